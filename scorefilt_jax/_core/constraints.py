@@ -1,0 +1,165 @@
+"""Smooth one-to-one maps between a parameter's domain and unconstrained real numbers."""
+
+import abc
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from scorefilt_jax._core import linalg
+
+__all__ = ["Constraint", "Interval", "Positive", "PositiveDefinite", "Real", "Simplex", "Stable"]
+
+
+class Constraint(eqx.Module):
+    """The domain of a parameter. Optimisers move the free value; models hold the natural one."""
+
+    @abc.abstractmethod
+    def constrain(self, free: Array) -> Array:
+        """The natural value of a free one."""
+
+    @abc.abstractmethod
+    def unconstrain(self, value: Array) -> Array:
+        """The free value of a natural one; not finite outside the domain's interior."""
+
+    @abc.abstractmethod
+    def violation(self, value: np.ndarray) -> str | None:
+        """What a concrete value should have been, or ``None`` if a model may hold it."""
+
+
+class Real(Constraint):
+    """Any real number. ``centre`` and ``scale`` carry its units, so the free value has none."""
+
+    centre: Any = 0.0
+    scale: Any = 1.0
+
+    def constrain(self, free: Array) -> Array:
+        return self.centre + self.scale * free
+
+    def unconstrain(self, value: Array) -> Array:
+        return (value - self.centre) / self.scale
+
+    def violation(self, value: np.ndarray) -> str | None:
+        return None if np.isfinite(value).all() else "finite"
+
+
+class Positive(Constraint):
+    """Numbers above ``lower``. With ``closed``, a model may also hold ``lower`` itself."""
+
+    lower: Any = 0.0
+    closed: bool = eqx.field(default=False, static=True)
+
+    def constrain(self, free: Array) -> Array:
+        return self.lower + jnp.exp(free)
+
+    def unconstrain(self, value: Array) -> Array:
+        return jnp.log(value - self.lower)
+
+    def violation(self, value: np.ndarray) -> str | None:
+        above = value >= self.lower if self.closed else value > self.lower
+        if np.all(above & np.isfinite(value)):
+            return None
+        return f"finite and {'at least' if self.closed else 'above'} {self.lower}"
+
+
+class Interval(Constraint):
+    """Numbers between two ends. With ``closed``, a model may also hold the ends."""
+
+    lower: Any = 0.0
+    upper: Any = 1.0
+    closed: bool = eqx.field(default=False, static=True)
+
+    def constrain(self, free: Array) -> Array:
+        return self.lower + (self.upper - self.lower) * jax.nn.sigmoid(free)
+
+    def unconstrain(self, value: Array) -> Array:
+        return jnp.log(value - self.lower) - jnp.log(self.upper - value)
+
+    def violation(self, value: np.ndarray) -> str | None:
+        inside = (value > self.lower) & (value < self.upper)
+        if self.closed:
+            inside |= (value == self.lower) | (value == self.upper)
+        if np.all(inside):
+            return None
+        return f"{'' if self.closed else 'strictly '}between {self.lower} and {self.upper}"
+
+
+class Simplex(Constraint):
+    """Positive vectors that sum to one; the free values are log ratios to the last entry."""
+
+    def constrain(self, free: Array) -> Array:
+        return jax.nn.softmax(jnp.append(free, 0.0))
+
+    def unconstrain(self, value: Array) -> Array:
+        return jnp.log(value[:-1]) - jnp.log(value[-1])
+
+    def violation(self, value: np.ndarray) -> str | None:
+        valid = np.all(value > 0) and np.isclose(value.sum(), 1)
+        return None if valid else "positive numbers that sum to 1"
+
+
+class PositiveDefinite(Constraint):
+    """Symmetric positive definite matrices. With ``closed``, a model may hold a singular one.
+
+    The free values are the log variances, then the rows of a unit-diagonal triangular factor
+    of the correlations, so a change of units only shifts the log variances.
+    """
+
+    closed: bool = eqx.field(default=False, static=True)
+
+    def constrain(self, free: Array) -> Array:
+        size = int(np.sqrt(2 * len(free)))
+        factor = jnp.eye(size, dtype=free.dtype).at[np.tril_indices(size, -1)].set(free[size:])
+        factor *= (jnp.exp(free[:size] / 2) / jnp.sqrt(jnp.sum(factor**2, axis=1)))[:, None]
+        return linalg.matmul(factor, factor.T)
+
+    def unconstrain(self, value: Array) -> Array:
+        factor = linalg.cholesky(value)
+        factor /= jnp.diagonal(factor)[:, None]
+        below = factor[np.tril_indices(len(value), -1)]
+        return jnp.concatenate([jnp.log(jnp.diagonal(value)), below])
+
+    def violation(self, value: np.ndarray) -> str | None:
+        if value.ndim == 2 and len(value) == len(value.T) and np.isfinite(value).all():
+            spread = np.sqrt(np.abs(np.diagonal(value)))
+            spread[spread == 0] = 1.0
+            unit = value / np.outer(spread, spread)
+            slack = 100 * np.finfo(unit.dtype).eps
+            smallest = np.linalg.eigvalsh(unit)[0]
+            if np.allclose(unit, unit.T) and smallest > (-slack if self.closed else 0):
+                return None
+        return f"a symmetric positive {'semi-' if self.closed else ''}definite matrix"
+
+
+class Stable(Constraint):
+    """Square matrices with every eigenvalue inside the unit circle.
+
+    A matrix is stable exactly when P = A P Aᵀ + I has a positive definite solution. The free
+    value is B = A L, where P = L Lᵀ; then P = B Bᵀ + I, which gives A back for any B.
+    ``scale`` holds the units of each coordinate of the state.
+    """
+
+    scale: Any = 1.0
+
+    def _units(self, size: int) -> Array:
+        scale = jnp.broadcast_to(self.scale, (size,))
+        return scale[:, None] / scale[None, :]
+
+    def constrain(self, free: Array) -> Array:
+        identity = jnp.eye(len(free), dtype=free.dtype)
+        factor = linalg.cholesky(linalg.matmul(free, free.T) + identity)
+        return linalg.matmul(free, linalg.solve_lower(factor, identity)) * self._units(len(free))
+
+    def unconstrain(self, value: Array) -> Array:
+        value = value / self._units(len(value))
+        stationary = linalg.stationary_covariance(value, jnp.eye(len(value), dtype=value.dtype))
+        return linalg.matmul(value, linalg.cholesky(stationary))
+
+    def violation(self, value: np.ndarray) -> str | None:
+        square = value.ndim == 2 and len(value) == len(value.T) and np.isfinite(value).all()
+        if square and np.abs(np.linalg.eigvals(value)).max() <= 1 + 1e-6:
+            return None
+        return "a square matrix with no eigenvalue outside the unit circle"

@@ -1,0 +1,90 @@
+"""Algebra on small matrices, written as elementwise operations.
+
+Inside a time loop, a call into BLAS or LAPACK costs more than the arithmetic and stops XLA from
+compiling the loop as one function. Matrices past ``SMALL`` rows go to those libraries anyway.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+SMALL = 8
+
+
+def matmul(left: Array, right: Array) -> Array:
+    """``left @ right`` for a matrix and a matrix or vector."""
+    if right.ndim == 1:
+        return jnp.sum(left * right, axis=-1)
+    return jnp.sum(left[:, :, None] * right[None, :, :], axis=1)
+
+
+def symmetrise(matrix: Array) -> Array:
+    return (matrix + matrix.T) / 2
+
+
+def cholesky(matrix: Array) -> Array:
+    """The lower factor; it holds NaN if the matrix is not positive definite."""
+    size = len(matrix)
+    if size > SMALL:
+        return jnp.linalg.cholesky(matrix)
+    columns = []
+    for j in range(size):
+        column = jnp.where(np.arange(size) >= j, matrix[:, j] / jnp.sqrt(matrix[j, j]), 0.0)
+        matrix = matrix - column[:, None] * column[None, :]
+        columns.append(column)
+    return jnp.stack(columns, axis=1)
+
+
+def solve_lower(factor: Array, right: Array) -> Array:
+    """``factor⁻¹ right`` for a lower triangular factor and a matrix or vector."""
+    if len(factor) > SMALL:
+        return jax.scipy.linalg.solve_triangular(factor, right, lower=True)
+    rows = []
+    for j in range(len(factor)):
+        rows.append(right[j] / factor[j, j])
+        right = right - (factor[:, j] if right.ndim == 1 else factor[:, j, None]) * rows[-1]
+    return jnp.stack(rows)
+
+
+def solve_definite(matrix: Array, right: Array) -> Array:
+    """``matrix⁻¹ right``; NaN if the symmetric matrix is not positive definite."""
+    factor = cholesky(matrix)
+    half = solve_lower(factor, right)
+    return solve_lower(factor.T[::-1, ::-1], half[::-1])[::-1]
+
+
+def inverse_definite(matrix: Array) -> Array:
+    """The inverse; NaN if the symmetric matrix is not positive definite."""
+    half = solve_lower(cholesky(matrix), jnp.eye(len(matrix), dtype=matrix.dtype))
+    return matmul(half.T, half)
+
+
+def inverse_square_root(matrix: Array) -> Array:
+    """The symmetric inverse root of a positive definite matrix, by Denman-Beavers iteration.
+
+    Unlike an eigendecomposition, it has derivatives where eigenvalues coincide.
+    """
+    size = len(matrix)
+
+    def refine(_: int, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        root, inverse_root = pair
+        # Scaling by the determinants makes ten turns enough at any condition number.
+        diagonals = jnp.diagonal(cholesky(root)) * jnp.diagonal(cholesky(inverse_root))
+        gain = jax.lax.stop_gradient(jnp.exp(-jnp.sum(jnp.log(diagonals)) / size))
+        return (
+            (gain * root + inverse_definite(inverse_root) / gain) / 2,
+            (gain * inverse_root + inverse_definite(root) / gain) / 2,
+        )
+
+    return jax.lax.fori_loop(0, 10, refine, (matrix, jnp.eye(size, dtype=matrix.dtype)))[1]
+
+
+def stationary_covariance(transition: Array, noise: Array) -> Array:
+    """The solution of P = A P Aᵀ + Q, by doubling the horizon; not finite for an unstable A."""
+
+    def double(_: int, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        power, total = pair
+        return matmul(power, power), total + matmul(matmul(power, total), power.T)
+
+    return symmetrise(jax.lax.fori_loop(0, 40, double, (transition, noise))[1])

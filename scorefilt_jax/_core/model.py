@@ -1,0 +1,127 @@
+"""What every model provides, so that one fitter, one tuner and one set of verbs serve them all."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from scorefilt_jax._core.arrays import as_parameter, is_traced
+from scorefilt_jax._core.constraints import Constraint
+
+# A function of the model stands for a constraint that depends on the other parameters.
+SearchSpace = dict[str, Constraint | Callable[[Any], Constraint]]
+
+
+def parameter(constraint: Constraint, **options: Any) -> Any:
+    """Declare a module field as a parameter that fitting may move within ``constraint``."""
+    return eqx.field(converter=as_parameter, metadata={"constraint": constraint}, **options)
+
+
+class Simulation(eqx.Module):
+    """Simulated observations ``y`` and the hidden ``states`` behind them, a row per step."""
+
+    y: Array
+    states: Array
+
+
+class Model(eqx.Module):
+    """An immutable model whose parameters are arrays in natural units.
+
+    Throughout, ``y`` has one row per time step and NaN means missing. ``x`` holds known inputs
+    with one row per time step, such as regressors or the gaps between observations: ``None``,
+    an array, or a dict of arrays. Rows of NaN after the last observation change no likelihood,
+    which is how series of different lengths share a batch.
+
+    Methods whose names start with ``check`` or ``describe`` see concrete values. All others
+    must work under ``jit`` and ``vmap``.
+    """
+
+    def __check_init__(self) -> None:
+        constraints = self.constraints()
+        for name, value in self.parameters().items():
+            if not is_traced(value) and (need := constraints[name].violation(np.asarray(value))):
+                raise ValueError(f"{name} must be {need}, but it is {value}")
+
+    def constraints(self) -> dict[str, Constraint]:
+        """The domain of each parameter, by name."""
+        return {
+            field.name: field.metadata["constraint"]
+            for field in dataclasses.fields(self)
+            if "constraint" in field.metadata
+        }
+
+    def parameters(self) -> dict[str, Array]:
+        """The value of each parameter, by name."""
+        return {name: self._locate(name) for name in self.constraints()}
+
+    def with_parameters(self, values: Mapping[str, Any]) -> Self:
+        """A copy that holds the given values in place of its own."""
+        names = [self.resolve(name) for name in values]
+        replacements = [as_parameter(value) for value in values.values()]
+        if not names:
+            return self
+        return eqx.tree_at(lambda model: [model._locate(n) for n in names], self, replacements)
+
+    def resolve(self, name: str) -> str:
+        """The full name of a parameter: ``df`` may stand for ``density.df``."""
+        names = list(self.constraints())
+        matches = [name] if name in names else [n for n in names if n.endswith(f".{name}")]
+        if len(matches) != 1:
+            raise ValueError(f"no parameter is named {name!r}; this model has {', '.join(names)}")
+        return matches[0]
+
+    def _locate(self, name: str) -> Array:
+        """The leaf that holds a parameter. Override it for those that are not plain fields."""
+        return getattr(self, name)
+
+    @abc.abstractmethod
+    def filter(self, y: Array, x: Any = None) -> Any:
+        """A module with ``predicted``, ``filtered``, ``log_densities`` and ``log_likelihood``."""
+
+    @abc.abstractmethod
+    def simulate(self, n: int, key: Array, x: Any = None) -> Simulation:
+        """Draw ``n`` rows."""
+
+    def smooth(self, y: Array, x: Any = None) -> Any:
+        """Estimates of the state at each row, given all rows."""
+        raise TypeError(
+            f"{type(self).__name__} has no smoother; use filter, or a Kalman or Bellman model"
+        )
+
+    def log_likelihood(self, y: Array, x: Any = None) -> Array:
+        """The log-likelihood with all constants; twice differentiable in the parameters."""
+        return self.filter(y, x).log_likelihood
+
+    def prepare(self, y: Any, x: Any = None) -> tuple[Self, Any, Any]:
+        """Check the shapes of the data, and return the model and data in matching shapes."""
+        return self, y, x
+
+    def check_values(self, y: np.ndarray, x: Any = None) -> None:
+        """Raise ``ValueError`` for values that the model cannot filter."""
+
+    def check_fittable(self, y: np.ndarray, x: Any, fixed: frozenset[str]) -> None:
+        """Raise ``ValueError`` for data on which the likelihood has no maximum."""
+
+    def starts(self, y: Array, x: Any, fixed: frozenset[str]) -> dict[str, Array]:
+        """Starting values from the data: some or all parameters, each with one leading axis.
+
+        The parameters named in ``fixed`` keep the model's values, whatever is returned.
+        """
+        return {}
+
+    def search_space(self, y: Array, x: Any) -> SearchSpace:
+        """The constraints to fit under, with ``Real`` ones scaled to the units of the data."""
+        return dict(self.constraints())
+
+    def is_degenerate(self, y: Array, x: Any) -> Array:
+        """Whether these parameters owe their likelihood to a spread that has collapsed."""
+        return jnp.asarray(False)
+
+    def describe(self) -> str:
+        """The model in a few words, for the head of a summary."""
+        return type(self).__name__

@@ -1,0 +1,63 @@
+"""A model's free parameters as one unconstrained vector, for optimisers."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from scorefilt_jax._core.constraints import Constraint
+from scorefilt_jax._core.model import Model, SearchSpace
+
+
+class Coordinates:
+    """The map between models like ``model`` and vectors. Build it inside the compiled function.
+
+    Parameters named in ``fixed`` keep the values they have in ``model``.
+    """
+
+    def __init__(self, model: Model, space: SearchSpace, fixed: Iterable[str] = ()) -> None:
+        self.model = model
+        free = {name: rule for name, rule in space.items() if name not in set(fixed)}
+        self._plain = {n: rule for n, rule in free.items() if isinstance(rule, Constraint)}
+        self._dependent = {n: rule for n, rule in free.items() if not isinstance(rule, Constraint)}
+        self.names = tuple(free)
+        shapes = eqx.filter_eval_shape(self._free_values, model)
+        self._shapes = {name: shapes[name].shape for name in self.names}
+        ends = np.cumsum([0, *(shapes[name].size for name in self.names)])
+        self.slices = {n: slice(ends[i], ends[i + 1]) for i, n in enumerate(self.names)}
+        self.size = int(ends[-1])
+
+    def _free_values(self, model: Model) -> dict[str, Array]:
+        values = model.parameters()
+        rules = self._plain | {name: rule(model) for name, rule in self._dependent.items()}
+        return {name: rule.unconstrain(values[name]) for name, rule in rules.items()}
+
+    def to_vector(self, model: Model) -> Array:
+        """Not finite where the model lies outside the space or on its edge."""
+        free = self._free_values(model)
+        return jnp.concatenate([jnp.zeros(0), *(jnp.ravel(free[name]) for name in self.names)])
+
+    def to_model(self, vector: Array) -> Any:
+        def piece(name: str) -> Array:
+            span = self.slices[name]
+            return jax.lax.slice(vector, (span.start,), (span.stop,)).reshape(self._shapes[name])
+
+        model = self.model.with_parameters(
+            {name: rule.constrain(piece(name)) for name, rule in self._plain.items()}
+        )
+        for name, rule in self._dependent.items():
+            model = model.with_parameters({name: rule(model).constrain(piece(name))})
+        return model
+
+    def start_vectors(self, starts: dict[str, Array]) -> Array:
+        """A row for each of ``Model.starts``, then one for the model's own values."""
+        own = self.to_vector(self.model)[None]
+        starts = {name: values for name, values in starts.items() if name in self.names}
+        if not starts:
+            return own
+        rows = jax.vmap(lambda start: self.to_vector(self.model.with_parameters(start)))(starts)
+        return jnp.concatenate([rows, own])

@@ -1,0 +1,33 @@
+"""How a fit ended. Compiled code returns a code per series; callers turn it into words."""
+
+import enum
+
+
+class ConvergenceWarning(UserWarning):
+    """A fit stopped short of an optimum."""
+
+
+class Status(enum.IntEnum):
+    """Why a fit stopped."""
+
+    CONVERGED = 0
+    STEP_LIMIT = 1
+    STALLED = 2
+    NO_FINITE_START = 3
+    BAD_DATA = 4
+    DEGENERATE = 5
+
+    @property
+    def message(self) -> str:
+        return _MESSAGES[self]
+
+
+_MESSAGES = {
+    Status.CONVERGED: "converged",
+    Status.STEP_LIMIT: "the likelihood was still rising at the step limit",
+    Status.STALLED: "no step improved the likelihood, yet its gradient is not zero",
+    Status.NO_FINITE_START: "the likelihood is not finite at any starting value",
+    Status.BAD_DATA: "the data cannot be fitted",
+    Status.DEGENERATE: "the likelihood has no maximum: it grows without limit as the spread "
+    "of some rows shrinks to zero, as it does on a run of identical values",
+}

@@ -1,0 +1,109 @@
+"""The public verbs: check concrete input, run the compiled model, and report failure in words."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax import Array
+
+from scorefilt_jax._core.arrays import Labels, as_inputs, as_rows, is_traced
+from scorefilt_jax._core.model import Model, Simulation
+
+
+def prepare(model: Model, y: Any, x: Any = None) -> tuple[Any, Any, Any]:
+    """The model and data as matching arrays, with every check that tracing allows."""
+    if not isinstance(model, Model):
+        raise TypeError(
+            "the first argument must be a model, such as ScoreFilter(densities.Poisson()) or "
+            f"kalman.LocalLevel(), but it is {getattr(model, '__name__', type(model).__name__)}"
+        )
+    y = as_rows(y)
+    model, y, x = model.prepare(y, as_inputs(x, len(y)))
+    if not is_traced((y, x)):
+        model.check_values(y, x)
+    return model, y, x
+
+
+def with_labels(result: Any, labels: Labels) -> Any:
+    """A result whose per-row fields carry the index of a pandas input.
+
+    Fields declared with ``metadata={"like_data": True}`` take the input's column names too.
+    """
+    if labels.index is None or is_traced(result):
+        return result
+    fields = [f for f in dataclasses.fields(result) if eqx.is_array(getattr(result, f.name))]
+    return eqx.tree_at(
+        lambda tree: [getattr(tree, field.name) for field in fields],
+        result,
+        [labels.attach(getattr(result, f.name), "like_data" in f.metadata) for f in fields],
+    )
+
+
+@eqx.filter_jit
+def _run(method: str, model: Model, *arguments: Any) -> Any:
+    return getattr(model, method)(*arguments)
+
+
+def _warn_if_diverged(rows: Any, what: str) -> None:
+    if is_traced(rows):
+        return
+    finite = np.isfinite(np.asarray(rows)).reshape(len(rows), -1).all(axis=1)
+    if not finite.all():
+        warnings.warn(
+            f"{what} is not finite at row {finite.argmin()} (counting from 0): with these "
+            "parameters the state diverges or leaves the domain of the density",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
+def filter(model: Model, y: Any, x: Any = None) -> Any:
+    """Run a model's filter over a series.
+
+    Args:
+        model: Any model.
+        y: One row per time step, as NumPy, JAX or pandas. NaN means missing.
+        x: Known inputs with one row per time step, if the model takes any.
+
+    Returns:
+        ``predicted`` (the state before each row is seen), ``filtered`` (after it),
+        ``log_densities`` (one per row) and their sum ``log_likelihood``. A pandas input's
+        index is kept.
+    """
+    result = _run("filter", *prepare(model, y, x))
+    _warn_if_diverged(result.log_densities, "the log density")
+    return with_labels(result, Labels.of(y))
+
+
+def log_likelihood(model: Model, y: Any, x: Any = None) -> Array:
+    """The log-likelihood alone, with all constants. Arguments are those of ``filter``."""
+    return _run("log_likelihood", *prepare(model, y, x))
+
+
+def smooth(model: Model, y: Any, x: Any = None) -> Any:
+    """Estimate the state at each row from all rows. Arguments are those of ``filter``."""
+    return with_labels(_run("smooth", *prepare(model, y, x)), Labels.of(y))
+
+
+def simulate(model: Model, n: int, *, key: Array | int, x: Any = None) -> Simulation:
+    """Draw a series from a model.
+
+    Args:
+        model: Any model.
+        n: The number of rows.
+        key: A JAX random key, or an integer seed.
+        x: Known inputs with ``n`` rows, if the model takes any.
+
+    Returns:
+        The observations ``y`` and the ``states`` that they were drawn from.
+    """
+    if not isinstance(n, int | np.integer) or n < 1:
+        raise ValueError(f"n must be a positive whole number, but it is {n!r}")
+    if isinstance(key, int | np.integer):
+        key = jax.random.key(key)
+    result = _run("simulate", model, int(n), key, as_inputs(x, n))
+    _warn_if_diverged(result.y, "the simulated series")
+    return result
