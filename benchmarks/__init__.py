@@ -1,0 +1,1 @@
+"""Speed, memory and Monte Carlo measurements. Run them with ``python -m benchmarks``."""
