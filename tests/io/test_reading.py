@@ -1,0 +1,191 @@
+import warnings
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+
+from scorefilt_jax import io
+from scorefilt_jax.io import reading
+
+CLEAN = "date,y,note\n2024-01-30,1234.5,a\n2024-01-31,-0.25,b\n2024-02-01,,c\n2024-02-02,7,d\n"
+VALUES = [1234.5, -0.25, np.nan, 7]
+
+
+@pytest.fixture
+def file(tmp_path):
+    def write(text, name="data.csv", encoding="utf-8"):
+        (tmp_path / name).write_bytes(text.encode(encoding))
+        return tmp_path / name
+
+    return write
+
+
+def values(path, **options):
+    return io.read_series(path, ["y"], **options).values[:, 0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", ", ").replace("y", "Y "),
+        "sep=;\n" + CLEAN.replace(",", ";").replace(".", ","),
+        CLEAN.replace(",", ";").replace(".", ",").replace("1234", "1.234"),
+        CLEAN.replace(",", ";").replace(".", ",").replace("1234", "1\u00a0234"),
+        CLEAN.replace("1234.5", '"1,234.5"').replace("-0.25", "−２.5e-1").replace(",,", ",NA,"),
+        'A 5" gauge, daily\n\nExported,2024-03-01,by me\n' + CLEAN + ",,\n\n",
+        CLEAN.replace("b\n", "b\n\n,,\n  \ndate,y,note\n").replace(",d", ""),
+        CLEAN.replace("a\n", '"two\nlines",\n'),
+        CLEAN.replace(",,", ",NA,").replace(",", "  "),
+        'y\n1234.5\n-0.25\n""\n7\n\n',
+        "y\n1234,5\n-0,25\nNA\n7",
+    ],
+)
+def test_files_as_people_save_them_give_the_same_numbers(file, text):
+    np.testing.assert_array_equal(values(file(text)), VALUES)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "is empty"),
+        ("y\n", "no rows of data"),
+        ("1.5\n2.5\n", "no header"),
+        (CLEAN.replace("y", "z"), "no column 'y'; the columns are 'date', 'z', 'note'"),
+        (CLEAN.replace("note", "y"), "2 columns are named 'y'"),
+        (CLEAN.replace(",7,", ",about 7,"), "line 5, column 'y': 'about 7' is not a finite"),
+        (CLEAN.replace(",7,", ",inf,"), "line 5.*not a finite"),
+        (CLEAN.replace(",7,", ",1_000,"), "line 5.*not a finite"),
+        (CLEAN.replace(",7,", ',"7,5",'), "line 5.*not a finite"),
+        (CLEAN.replace(",7,", ",7,5,"), "line 5 has 4 fields"),
+        (CLEAN.replace(",a", ',"a'), "line 2 has a stray quote"),
+        (CLEAN.replace("note\n", "note\n,(mm),\n"), "line 2.*units"),
+        (CLEAN + "Total,1241.25,\n", "line 6 is a row of totals"),
+        ("t;y\n1;1.120\n2;963\n", "line 2.*ambiguous.*--decimal"),
+        ('t,y\n1,"1,120"\n2,963\n', "line 2.*ambiguous.*--decimal"),
+    ],
+)
+def test_a_file_that_cannot_be_read_for_sure_says_why(file, text, message):
+    with pytest.raises(ValueError, match=message):
+        values(file(text))
+
+
+def test_options_and_other_columns_settle_what_is_ambiguous(file):
+    assert values(file("t;y\n1;1.120\n2;963\n"), decimal=",").tolist() == [1120, 963]
+    assert values(file("z;y\n1,5;1.120\n2;963\n")).tolist() == [1120, 963]
+    assert values(file("t,y\n1,1.120\n2,963\n")).tolist() == [1.12, 963]
+    windows = file("°C,y\n1,2\n", encoding="cp1252")
+    with pytest.raises(ValueError, match="not UTF-8.*--encoding"):
+        values(windows)
+    assert values(windows, encoding="cp1252").tolist() == [2]
+
+
+def test_a_row_of_empty_cells_is_a_gap_when_nothing_else_numbers_the_rows(file):
+    read = io.read_series(file("a,b\n1,2\n,\n3,4\n,\n"), ["a", "b"])
+    np.testing.assert_array_equal(read.values, [[1, 2], [np.nan, np.nan], [3, 4]])
+    with pytest.warns(UserWarning, match="blank lines, from line 3"):
+        assert values(file("y\n1\n\n2\n")).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "2024-03-01,3\n2024-02-01,2\n2024-01-01,1",
+        "01/03/2024,3\n01/02/2024,2\n01/01/2024,1",
+        "31 Jan 2024,2\n1 Feb 2024,3\n30 Jan 2024,1",
+        "1873,3\n1872,2\n1871,1",
+    ],
+)
+def test_rows_come_oldest_first(file, rows):
+    with pytest.warns(UserWarning, match="put in the order of column 'Date'"):
+        assert values(file(f"Date,y\n{rows}")).tolist() == [1, 2, 3]
+
+
+def test_a_time_column_of_durations_moves_no_rows(file):
+    with warnings.catch_warnings(action="error"):
+        assert values(file("time,y\n5,1\n2,2\n9,3\n")).tolist() == [1, 2, 3]
+
+
+def test_parquet_and_xlsx_match_text(file, tmp_path):
+    frame = pd.read_csv(file(CLEAN), parse_dates=["date"])
+    frame.set_index("date").to_parquet(tmp_path / "data.PARQUET")
+    book = openpyxl.Workbook()
+    book.active.append(["Read me"])
+    page = book.create_sheet("data")
+    for row in [["Title"], [], list(frame), *frame.astype(object).where(frame.notna()).values]:
+        page.append(list(row))
+    book.save(tmp_path / "data.xlsx")
+    for name in ("data.PARQUET", "data.xlsx"):
+        read = io.read_series(tmp_path / name, ["y"])
+        np.testing.assert_array_equal(read.values[:, 0], VALUES)
+        np.testing.assert_array_equal(read.times, frame["date"])
+    book.copy_worksheet(page)
+    book.save(tmp_path / "data.xlsx")
+    with pytest.raises(ValueError, match="name the sheet"):
+        values(tmp_path / "data.xlsx")
+    np.testing.assert_array_equal(values(tmp_path / "data.xlsx", sheet="data"), VALUES)
+    for name in ("broken.xlsx", "broken.parquet"):
+        with pytest.raises(ValueError, match="not a readable"):
+            values(file(CLEAN, name))
+
+
+def test_a_file_past_the_limit_is_refused(file, monkeypatch):
+    monkeypatch.setattr(reading, "MAX_CELLS", 10)
+    with pytest.raises(ValueError, match="over the limit"):
+        values(file(CLEAN))
+
+
+def times(*cells, **options):
+    return io.Table.from_frame(pd.DataFrame({"t": cells})).times("t", **options)
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "2024-01-31 17:05:00.000",
+        "2024-01-31T17:05Z",
+        "2024-01-31T19:05:00+02:00",
+        "2024-01-31 19:05:00 UTC+2",
+        "2024-01-31 17:05:00 UTC",
+        "2024.01.31 17:05:00",
+        "31/01/2024 17:05",
+        "1/31/24 5:05 PM",
+        "31.01.2024, 17:05",
+        "17:05:00 31-Jan-2024",
+        "January 31, 2024 17:05",
+        "20240131T170500Z",
+        pd.Timestamp("2024-01-31 12:05", tz="America/New_York"),
+    ],
+)
+def test_spellings_of_one_moment(cell):
+    assert times(cell)[0] == np.datetime64("2024-01-31T17:05")
+
+
+def test_numbers_are_times_only_with_a_unit():
+    with pytest.raises(ValueError, match="a number, not a date.*--time-unit"):
+        times(45322.5, 45323.5)
+    assert times(45322.5, time_unit="excel")[0] == np.datetime64("2024-01-31T12:00")
+    assert times("86400", time_unit="s")[0] == np.datetime64("1970-01-02")
+
+
+def test_what_is_no_whole_date_is_never_completed():
+    read = times("2024-01-31", "17:05", "now", "2024-02-30", "2024-13-01", "March", "", "12")
+    assert np.isnat(read).tolist() == [False] + [True] * 7
+    with pytest.raises(ValueError, match="not a date|offsets"):
+        times("2024-01-31 17:05 XYZ")
+
+
+def test_the_order_of_day_and_month_holds_for_the_whole_column():
+    assert times("01/02/2024", "13/02/2024")[0] == np.datetime64("2024-02-01")
+    assert times("01/02/2024", "01/13/2024")[0] == np.datetime64("2024-01-02")
+    assert times("01/02/2024", date_order="mdy")[0] == np.datetime64("2024-01-02")
+    assert times("24/01/30", date_order="ymd")[0] == np.datetime64("2024-01-30")
+    for cells in (["01/02/2024", "02/02/2024"], ["24/01/29", "24/01/30"]):
+        with pytest.raises(ValueError, match="ambiguous.*--date-order"):
+            times(*cells)
+    with pytest.raises(ValueError, match="day first, but.*month first"):
+        times("13/01/2024", "01/14/2024")
