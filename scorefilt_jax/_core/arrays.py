@@ -17,7 +17,11 @@ def is_traced(tree: Any) -> bool:
 
 def as_parameter(value: Any) -> Array:
     """A float array with a fixed dtype: Python floats would retrace and get no gradient."""
-    return jnp.asarray(value, dtype=float)
+    if isinstance(value, jax.Array) or is_traced(value):
+        return jnp.asarray(value, dtype=float)
+    # Converting on the host spares a compilation for each new shape.
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(np.asarray(value, dtype=float))
 
 
 def _is_pandas(value: Any) -> bool:
@@ -72,7 +76,9 @@ def _input(values: Any, n_rows: int, name: str) -> Any:
         raise ValueError(f"{name} has {len(rows)} rows, but {n_rows} are needed")
     if not is_traced(rows):
         columns = getattr(values, "columns", None)
-        require(~np.isnan(rows), rows, name, "is missing; inputs need a value in every row", columns)
+        require(
+            ~np.isnan(rows), rows, name, "is missing; inputs need a value in every row", columns
+        )
     return rows
 
 

@@ -54,6 +54,33 @@ def solve_definite(matrix: Array, right: Array) -> Array:
     return solve_lower(factor.T[::-1, ::-1], half[::-1])[::-1]
 
 
+def solve(matrix: Array, right: Array) -> Array:
+    """``matrix⁻¹ right`` for any regular matrix and a vector, by elimination with pivoting."""
+    size = len(matrix)
+    if size > SMALL:
+        return jnp.linalg.solve(matrix, right)
+    rows = list(jnp.concatenate([matrix, right[:, None]], axis=1))
+    for j in range(size):
+        for i in range(j + 1, size):
+            swap = jnp.abs(rows[i][j]) > jnp.abs(rows[j][j])
+            rows[i], rows[j] = jnp.where(swap, rows[j], rows[i]), jnp.where(swap, rows[i], rows[j])
+        pivot = rows[j] / rows[j][j]
+        rows = [pivot if i == j else row - row[j] * pivot for i, row in enumerate(rows)]
+    return jnp.stack([row[-1] for row in rows])
+
+
+def times(coefficient: Array, vector: Array) -> Array:
+    """Apply a number, a diagonal or a full matrix."""
+    return matmul(coefficient, vector) if coefficient.ndim == 2 else coefficient * vector
+
+
+def as_matrix(coefficient: Array, size: int) -> Array:
+    """A number, a diagonal or a full matrix as a full matrix."""
+    if coefficient.ndim == 2:
+        return coefficient
+    return coefficient * jnp.eye(size, dtype=coefficient.dtype)
+
+
 def inverse_definite(matrix: Array) -> Array:
     """The inverse; NaN if the symmetric matrix is not positive definite."""
     half = solve_lower(cholesky(matrix), jnp.eye(len(matrix), dtype=matrix.dtype))

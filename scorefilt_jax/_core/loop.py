@@ -1,14 +1,20 @@
 """The time loop, and what XLA needs to run it fast on each device."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import jaxprs_in_params
 
 # An accelerator launches a kernel per turn of a loop, so several steps share one. On a CPU,
 # unrolling only makes the loop body too large to compile as one function.
 ACCELERATOR_UNROLL = 8
+_RUNTIME_OPERATIONS = re.compile(
+    "^(cholesky|eigh?|lu|qr|svd|schur|sort|top_k|fft|ffi_call)$|^scatter|^debug|_solve$|callback"
+)
 
 
 def on_cpu() -> bool:
@@ -20,17 +26,30 @@ def one_call(function: Callable[..., Any]) -> Callable[..., Any]:
 
     Otherwise it may dispatch a loop body operation by operation, about ten times slower. The
     request survives ``vmap`` and forward derivatives, but on JAX 0.10 not the backward pass of
-    a gradient taken outside. ``function`` takes and returns pytrees of arrays, and may not
-    call into LAPACK, sort or scatter.
+    a gradient taken outside. ``function`` takes and returns pytrees of arrays. If it needs the
+    runtime, as LAPACK, sorts and callbacks do, it is compiled in the ordinary way.
     """
     if not on_cpu():
         return function
     inner = jax.jit(function)
 
     def call(*arguments: Any) -> Any:
-        return set_xla_metadata(inner(*arguments), xla_cpu_small_call="true", inlineable="false")
+        # XLA aborts if it folds a constant into the call and leaves the argument unused.
+        arguments = jax.lax.optimization_barrier(arguments)
+        result = inner(*arguments)
+        if _needs_runtime(inner.trace(*arguments).jaxpr.jaxpr):
+            return result
+        return set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false")
 
     return call
+
+
+def _needs_runtime(jaxpr: Any) -> bool:
+    return any(
+        _RUNTIME_OPERATIONS.search(equation.primitive.name)
+        or any(_needs_runtime(inner) for inner in jaxprs_in_params(equation.params))
+        for equation in jaxpr.eqns
+    )
 
 
 def scan(
@@ -39,3 +58,26 @@ def scan(
     """``lax.scan``, unrolled to suit the device."""
     unroll = 1 if on_cpu() else ACCELERATOR_UNROLL
     return jax.lax.scan(step, first, rows, reverse=reverse, unroll=unroll)
+
+
+def iterate(
+    improve: Callable[[Any], Any], done: Callable[[Any], Any], first: Any, limit: int
+) -> Any:
+    """Apply ``improve`` until ``done``, at most ``limit`` times: a solver inside a time step.
+
+    An accelerator would wait for the host at each test, so there the loop always runs in full.
+    """
+    if on_cpu():
+        return jax.lax.while_loop(
+            lambda pair: (pair[0] < limit) & ~done(pair[1]),
+            lambda pair: (pair[0] + 1, improve(pair[1])),
+            (0, first),
+        )[1]
+    return jax.lax.fori_loop(
+        0, limit, lambda _, state: select(done(state), state, improve(state)), first
+    )
+
+
+def select(condition: Any, if_true: Any, if_false: Any) -> Any:
+    """``jnp.where`` over two pytrees."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)

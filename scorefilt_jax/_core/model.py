@@ -37,7 +37,7 @@ class Model(eqx.Module):
     an array, or a dict of arrays. Rows of NaN after the last observation change no likelihood,
     which is how series of different lengths share a batch.
 
-    Methods whose names start with ``check`` or ``describe`` see concrete values. All others
+    Methods whose names start with ``check``, ``describe`` or ``inert`` see concrete values. All others
     must work under ``jit`` and ``vmap``.
     """
 
@@ -107,6 +107,15 @@ class Model(eqx.Module):
     def check_fittable(self, y: np.ndarray, x: Any, fixed: frozenset[str]) -> None:
         """Raise ``ValueError`` for data on which the likelihood has no maximum."""
 
+    def inert(self, fixed: frozenset[str], x: Any) -> frozenset[str]:
+        """The parameters that have no effect, given ``x`` and the values of those in ``fixed``."""
+        return frozenset()
+
+    @property
+    def kinked(self) -> bool:
+        """Whether the likelihood has corners, so that a maximum need not have zero gradient."""
+        return False
+
     def starts(self, y: Array, x: Any, fixed: frozenset[str]) -> dict[str, Array]:
         """Starting values from the data: some or all parameters, each with one leading axis.
 
@@ -125,3 +134,7 @@ class Model(eqx.Module):
     def describe(self) -> str:
         """The model in a few words, for the head of a summary."""
         return type(self).__name__
+
+    def describe_fit(self, y: np.ndarray, x: Any) -> list[str]:
+        """Sentences about these parameters on these data, for the foot of a summary."""
+        return []

@@ -1,0 +1,79 @@
+"""A hand-written derivative that holds at every order, in every context.
+
+``jax.custom_jvp`` is discarded when ``lax.scan`` is differentiated in reverse mode, so a Hessian
+through a loop silently differentiates the function's body instead of using the rule. A
+primitive cannot be discarded.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+_call = Primitive("call_with_derivative")
+_call.multiple_results = True
+
+
+def call_with_derivative(
+    function: Callable[[Any], Any], derivative: Callable[[Any, Any, Any], Any], arguments: Any
+) -> Any:
+    """``function(arguments)``, differentiated by ``derivative(arguments, result, tangents)``.
+
+    ``tangents`` mirrors ``arguments``, with ``None`` for leaves that do not move. The rule
+    returns the tangent of the result, and is itself differentiated for higher orders. Neither
+    function may close over traced values.
+    """
+    leaves, structure = jax.tree.flatten(arguments)
+    places = [i for i, leaf in enumerate(leaves) if eqx.is_array(leaf)]
+    constants = [None if eqx.is_array(leaf) else leaf for leaf in leaves]
+
+    def rebuild(arrays: Sequence[Any], others: list[Any]) -> Any:
+        by_place = dict(zip(places, arrays, strict=True))
+        return structure.unflatten([by_place.get(i, other) for i, other in enumerate(others)])
+
+    arrays = [leaves[i] for i in places]
+    compiled = jax.jit(lambda *arrays: function(rebuild(arrays, constants)))
+    result_structure = jax.tree.structure(compiled.eval_shape(*arrays))
+
+    def flat_derivative(arrays: list[Any], results: list[Any], tangents: list[Any]) -> list[Any]:
+        moving = rebuild(tangents, [None] * len(leaves))
+        result = result_structure.unflatten(results)
+        return jax.tree.leaves(derivative(rebuild(arrays, constants), result, moving))
+
+    results = _call.bind(*arrays, function=compiled, derivative=flat_derivative)
+    return result_structure.unflatten(results)
+
+
+def _evaluate(*arrays: Any, function: Any, derivative: Any) -> list[Any]:
+    return jax.tree.leaves(function(*arrays))
+
+
+def _shapes(*arrays: Any, function: Any, derivative: Any) -> list[Any]:
+    given = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in arrays]
+    results = jax.tree.leaves(function.eval_shape(*given))
+    return [jax.core.ShapedArray(result.shape, result.dtype) for result in results]
+
+
+def _jvp(arrays: Any, tangents: Any, *, function: Any, derivative: Any) -> tuple[Any, Any]:
+    results = _call.bind(*arrays, function=function, derivative=derivative)
+    moving = [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents]
+    return results, derivative(list(arrays), results, moving)
+
+
+def _batch(arrays: Any, axes: Any, *, function: Any, derivative: Any) -> tuple[Any, Any]:
+    results = _call.bind(
+        *arrays,
+        function=jax.jit(jax.vmap(function, tuple(axes))),
+        derivative=jax.vmap(derivative, (list(axes), 0, list(axes))),
+    )
+    return results, [0] * len(results)
+
+
+_call.def_impl(_evaluate)
+_call.def_abstract_eval(_shapes)
+ad.primitive_jvps[_call] = _jvp
+batching.primitive_batchers[_call] = _batch
+mlir.register_lowering(_call, mlir.lower_fun(_evaluate))

@@ -1,0 +1,88 @@
+"""A nonlinear recurrence whose derivatives cost little more than its value.
+
+Only the values need the time loop. Once they are known, every step can be linearised at once
+on the vector units, which leaves a linear recurrence of a few multiplications a step.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from scorefilt_jax._core import linalg, loop
+from scorefilt_jax._core.derivative import call_with_derivative
+
+# step(constants, state, row, solution) -> (next state, solution). A step that solves an
+# equation returns the solution, and is spared the search when it gets that back.
+Step = Callable[[Any, Any, Any, Any], tuple[Any, Any]]
+
+
+def recur(step: Step, constants: Any, first: Any, rows: Any) -> tuple[Any, Any]:
+    """The state before each row, and each row's solution, which carries no derivative."""
+    start, unravel = ravel_pytree(first)
+    if len(start) > linalg.SMALL:
+        # A Jacobian for every row would cost more than differentiating the loop itself.
+        states, solutions = _run(step, (constants, first, rows))
+        return states, jax.lax.stop_gradient(solutions)
+
+    def flat_step(constants: Any, state: Array, row: Any, solution: Any) -> tuple[Array, Any]:
+        following, solution = step(constants, unravel(state), row, solution)
+        return ravel_pytree(following)[0], solution
+
+    states, solutions = call_with_derivative(
+        lambda arguments: _run(flat_step, arguments),
+        lambda arguments, result, tangents: _derivative(flat_step, arguments, result, tangents),
+        (constants, start, rows),
+    )
+    return jax.vmap(unravel)(states), jax.lax.stop_gradient(solutions)
+
+
+def _run(step: Step, arguments: Any) -> tuple[Any, Any]:
+    arrays, others = eqx.partition(arguments, eqx.is_array)
+
+    def run(arrays: Any) -> tuple[Any, Any]:
+        constants, first, rows = eqx.combine(arrays, others)
+
+        def advance(state: Any, row: Any) -> tuple[Any, Any]:
+            following, solution = step(constants, state, row, None)
+            return following, (state, solution)
+
+        return loop.scan(advance, first, rows)[1]
+
+    return loop.one_call(run)(arrays)
+
+
+def _derivative(step: Step, arguments: Any, result: Any, tangents: Any) -> tuple[Array, Any]:
+    (constants, start, rows), (states, solutions) = arguments, result
+    constant_tangents, start_tangent, row_tangents = tangents
+    fixed = jax.lax.stop_gradient(solutions)
+
+    def following(constants: Any, state: Array, row: Any, solution: Any) -> Array:
+        return step(constants, state, row, solution)[0]
+
+    def over_rows(function: Any, constants: Any, rows: Any) -> Array:
+        return jax.vmap(lambda *row: function(constants, *row))(states, rows, fixed)
+
+    slopes = over_rows(jax.jacfwd(following, argnums=1), constants, rows)
+    pushes = jnp.zeros_like(states)
+    if jax.tree.leaves((constant_tangents, row_tangents)):
+        pushes = eqx.filter_jvp(
+            lambda constants, rows: over_rows(following, constants, rows),
+            (constants, rows),
+            (constant_tangents, row_tangents),
+        )[1]
+    first = jnp.zeros_like(start) if start_tangent is None else start_tangent
+    return _linear_recurrence(slopes, pushes, first), jax.tree.map(jnp.zeros_like, solutions)
+
+
+def _linear_recurrence(slopes: Array, pushes: Array, first: Array) -> Array:
+    """The value before each row of ``value ← slope @ value + push``."""
+
+    def advance(value: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+        return linalg.matmul(row[0], value) + row[1], value
+
+    return loop.scan(advance, first, (slopes, pushes))[1]

@@ -1,0 +1,64 @@
+"""Special functions from elementary operations, so that all their derivatives are cheap too."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+LOG_TWO_PI = math.log(2 * math.pi)
+_STIRLING_SERIES = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
+_SERIES_FROM = 8
+
+
+def _stirling_series(x: Array) -> Array:
+    inverse = 1 / x
+    total = jnp.zeros_like(x)
+    for coefficient in reversed(_STIRLING_SERIES):
+        total = total * inverse**2 + coefficient
+    return total * inverse
+
+
+def _shift_up(x: Array) -> tuple[Array, Array]:
+    """An argument large enough for Stirling's series, and log Γ(that) − log Γ(x)."""
+    small = x < _SERIES_FROM
+    base = jnp.where(small, x, 1.0)
+    product = math.prod(base + k for k in range(_SERIES_FROM))
+    return jnp.where(small, x + _SERIES_FROM, x), jnp.where(small, jnp.log(product), 0.0)
+
+
+@jax.jit
+def log_gamma(x: Array) -> Array:
+    """log Γ(x) for x > 0."""
+    x, excess = _shift_up(x)
+    return (x - 0.5) * jnp.log(x) - x + LOG_TWO_PI / 2 + _stirling_series(x) - excess
+
+
+@jax.jit
+def log_gamma_ratio(a: Array, b: Array) -> Array:
+    """log Γ(a + b) − log Γ(a) − b log a, which keeps its accuracy as a grows and it nears 0."""
+    (top, top_excess), (bottom, bottom_excess) = _shift_up(a + b), _shift_up(a)
+    gap = jnp.where(a < _SERIES_FROM, top - bottom, b)
+    shifted = jnp.where(a < _SERIES_FROM, gap * jnp.log(bottom) - b * jnp.log(a), 0.0)
+    leading = (top - 0.5) * jnp.log1p(gap / bottom) - gap + shifted
+    return leading + _stirling_series(top) - _stirling_series(bottom) - top_excess + bottom_excess
+
+
+def log_beta(a: Array, b: Array) -> Array:
+    large, small = jnp.where(a > b, a, b), jnp.where(a > b, b, a)
+    return log_gamma(small) - log_gamma_ratio(large, small) - small * jnp.log(large)
+
+
+def trigamma(x: Array) -> Array:
+    return jnp.vectorize(jax.grad(jax.grad(log_gamma)))(x)
+
+
+def softplus(x: Array) -> Array:
+    """log(1 + eˣ), with right derivatives at 0 and no overflow."""
+    positive = x > 0
+    return jnp.where(positive, x, 0.0) + jnp.log1p(jnp.exp(jnp.where(positive, -x, x)))
+
+
+def log_or_minus_infinity(x: Array) -> Array:
+    """log x for x ≥ 0, with a derivative of 0 at 0 in place of NaN."""
+    return jnp.where(x > 0, jnp.log(jnp.where(x > 0, x, 1.0)), -jnp.inf)

@@ -1,0 +1,360 @@
+"""What a family of observation densities states, and what follows from it."""
+
+import abc
+import importlib
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from scorefilt_jax._core.arrays import as_parameter, is_traced, require
+from scorefilt_jax._core.constraints import Constraint, Real
+from scorefilt_jax.densities import supports
+from scorefilt_jax.densities.links import LINKS
+from scorefilt_jax.solvers.implicit import maximiser, proximal, without_gradient
+
+Link = str | Constraint
+# Every parameter by name, as ``p.mean``, and under its default link, as ``p.free.mean``.
+Values = SimpleNamespace
+# Fisher information for pairs of free values. A pair stands once; those left out are zero.
+# A costly entry may be a function of no arguments, which is called only if it is needed.
+Information = dict[tuple[str, str], Any]
+Curvature = tuple[Any, Any]
+Curvatures = dict[str | tuple[str, ...], Curvature]
+CONCAVE: Curvature = (0.0, math.inf)
+
+
+def scipy_stats() -> Any:
+    """``scipy.stats``, loaded on first use because importing it takes longer than a fit."""
+    return importlib.import_module("scipy.stats")
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One parameter of a family.
+
+    Attributes:
+        name: Its keyword in the family's constructor.
+        domain: Its domain, which is also its default link.
+        default: Its value if none is given; this also sets its shape.
+        known: Whether it is given rather than estimated, like a number of trials.
+    """
+
+    name: str
+    domain: Constraint = field(default_factory=Real)
+    default: Any = 0.0
+    known: bool = False
+
+
+class Density(eqx.Module):
+    """A family of densities, some of whose parameters move with the state.
+
+    A family declares ``PARAMETERS`` and ``SUPPORT`` and writes ``log_pdf``; the other methods
+    of the first group below are optional. The state holds the moving parameters under their
+    links, in the order of ``varying``; it is a number if only one number moves.
+
+    Args:
+        varying: The name of the moving parameter, or several. The others are static.
+        link: A link's name (identity, log, logit, softplus, probit) or a constraint; for
+            several moving parameters, a dict by name. Positive parameters default to log.
+        **values: Values of static parameters. A fit treats them as one more start.
+    """
+
+    PARAMETERS: ClassVar[tuple[Parameter, ...]]
+    SUPPORT: ClassVar[supports.Support] = supports.REAL
+    VARYING: ClassVar[str | tuple[str, ...] | None] = None  # the first parameter unless stated
+    CENTRE: ClassVar[str | None] = None  # the parameter that shifts y, if there is one
+    KINKED: ClassVar[bool] = False  # whether the log density has corners
+
+    varying: tuple[str, ...] = eqx.field(static=True)
+    links: tuple[Link | None, ...] = eqx.field(static=True)
+    values: dict[str, Array]
+
+    def __init__(
+        self,
+        varying: str | Sequence[str] | None = None,
+        *,
+        link: Link | Mapping[str, Link] | None = None,
+        **values: Any,
+    ) -> None:
+        declared = self.declared()
+        varying = (self.VARYING or next(iter(declared))) if varying is None else varying
+        self.varying = (varying,) if isinstance(varying, str) else tuple(varying)
+        links = link if isinstance(link, Mapping) else dict.fromkeys(self.varying, link)
+        _check_names(type(self).__name__, declared, self.varying, links, values)
+        self.links = tuple(_chosen_link(declared[name], links.get(name)) for name in self.varying)
+        self.values = {
+            name: _static_value(parameter, values.get(name, parameter.default))
+            for name, parameter in declared.items()
+            if name not in self.varying
+        }
+
+    def __getattr__(self, name: str) -> Array:
+        if name in (values := vars(self).get("values", {})):
+            return values[name]
+        raise AttributeError(f"{type(self).__name__} has no attribute or static parameter {name!r}")
+
+    # What a family states.
+
+    @abc.abstractmethod
+    def log_pdf(self, y: Array, p: Values) -> Array:
+        """The log density of one row, with all constants. Prefer ``p.free`` to ``log(p...)``."""
+
+    def draw(self, key: Array, p: Values) -> Array:
+        """One random row."""
+        raise NotImplementedError(f"simulation needs {type(self).__name__} to define draw")
+
+    def information(self, p: Values) -> Information | None:
+        """The Fisher information of the free values, which scalings above 0 need."""
+        return None
+
+    def estimate(self, y: Array) -> dict[str, Array]:
+        """Rough constant values for the parameters, from rows that may be NaN."""
+        return _search_moments(self, y)
+
+    def distribution(self, p: Values) -> Any:
+        """A frozen SciPy distribution, for quantiles. ``p`` holds NumPy arrays of any shape."""
+        raise NotImplementedError(f"quantiles need {type(self).__name__} to define distribution")
+
+    def curvatures(self, p: Values) -> Curvatures:
+        """Bounds (α, β) on −∂² log_pdf for all y and states, by what moves, under default links."""
+        return {}
+
+    def closed_form(self, y: Array, prediction: Array, rate: Array, p: Values) -> Array | None:
+        """The implicit update under default links, if it needs no search. Not differentiated."""
+        return None
+
+    def other_start(self, y: Array, p: Values) -> Array | None:
+        """Where else to look for the implicit update if the log density is not concave.
+
+        Heavy tails can raise a second peak where the centre meets the observation.
+        """
+        if self.CENTRE is None or self.CENTRE not in self.varying:
+            return None
+        return self.state_of(vars(p) | {self.CENTRE: y})
+
+    def declared(self) -> dict[str, Parameter]:
+        """The parameters by name. Override it where their shapes depend on a dimension."""
+        return {parameter.name: parameter for parameter in self.PARAMETERS}
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return ()
+
+    def is_observed(self, y: Array) -> Array:
+        """Whether one row carries any information."""
+        return ~jnp.any(jnp.isnan(y))
+
+    def check_values(self, y: np.ndarray) -> None:
+        """Raise ``ValueError`` for the first observation outside the support."""
+        fault = f"is not {self.SUPPORT.description}, as {type(self).__name__} needs"
+        valid = np.asarray(self.SUPPORT.contains(y))
+        missing = np.isnan(y).reshape(*valid.shape, -1).all(axis=-1)
+        require(valid | missing, y, "y", fault)
+
+    # What follows from it.
+
+    def link(self, name: str) -> Constraint:
+        chosen = self.links[self.varying.index(name)]
+        if chosen is None:
+            return self.declared()[name].domain
+        return LINKS[chosen] if isinstance(chosen, str) else chosen
+
+    def link_name(self, name: str) -> str:
+        link = self.link(name)
+        return next((key for key, known in LINKS.items() if known == link), type(link).__name__)
+
+    @property
+    def has_default_links(self) -> bool:
+        return all(link is None for link in self.links)
+
+    def slices(self) -> dict[str, slice]:
+        """Where each moving parameter lies in the state."""
+        declared, places, end = self.declared(), {}, 0
+        for name in self.varying:
+            size, default = 1, np.asarray(declared[name].default, dtype=float)
+            if default.ndim:
+                size = jax.eval_shape(self.link(name).unconstrain, default).size
+            places[name], end = slice(end, end + size), end + size
+        return places
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        if len(self.varying) == 1 and np.ndim(self.declared()[self.varying[0]].default) == 0:
+            return ()
+        return (self.slices()[self.varying[-1]].stop,)
+
+    def at(self, state: Array) -> Values:
+        """All the parameters, given one state."""
+        declared, natural, free = self.declared(), dict(self.values), {}
+        for (name, place), chosen in zip(self.slices().items(), self.links, strict=True):
+            linked = state
+            if jnp.ndim(state):
+                linked = state[place] if np.ndim(declared[name].default) else state[place.start]
+            natural[name] = self.link(name).constrain(linked)
+            if chosen is None:
+                free[name] = linked
+        for name, value in natural.items():
+            if name not in free:
+                free[name] = declared[name].domain.unconstrain(value)
+        return SimpleNamespace(**natural, free=SimpleNamespace(**free))
+
+    def moving(self, states: Any) -> dict[str, Array]:
+        """The moving parameters in natural units, for states with one row per time step."""
+        pick = jax.vmap(lambda state: {n: getattr(self.at(state), n) for n in self.varying})
+        return pick(jnp.asarray(np.asarray(states) if hasattr(states, "index") else states))
+
+    def state_of(self, values: Mapping[str, Any]) -> Array:
+        """The state at which the moving parameters take the given natural values."""
+        linked = [jnp.ravel(self.link(n).unconstrain(jnp.asarray(values[n]))) for n in self.varying]
+        return jnp.concatenate(linked).reshape(self.state_shape)
+
+    def default_state(self) -> Any:
+        """Zero under the default links; under others, the parameters' declared defaults."""
+        if self.has_default_links:
+            return np.zeros(self.state_shape)
+        return self.state_of({n: as_parameter(p.default) for n, p in self.declared().items()})
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """A copy with new static parameters; other names in ``values`` are ignored."""
+        merged = {name: values.get(name, value) for name, value in self.values.items()}
+        return eqx.tree_at(lambda density: density.values, self, merged) if merged else self
+
+    def log_density(self, y: Array, state: Array) -> Array:
+        return self.log_pdf(y, self.at(state))
+
+    def score(self, y: Array, state: Array) -> Array:
+        return jax.grad(self.log_density, argnums=1)(y, state)
+
+    def sample(self, key: Array, state: Array) -> Array:
+        return jnp.asarray(self.draw(key, self.at(state)), dtype=state.dtype)
+
+    def fisher(self, state: Array) -> Array | None:
+        """The Fisher information of the state: a number or a matrix, or ``None`` if unstated."""
+        pairs = self.information(self.at(state))
+        if pairs is None:
+            return None
+        sizes = {name: place.stop - place.start for name, place in self.slices().items()}
+
+        def block(row: str, column: str) -> Array:
+            if (row, column) not in pairs and (column, row) in pairs:
+                return block(column, row).T
+            if (row, column) not in pairs:
+                return jnp.zeros((sizes[row], sizes[column]), state.dtype)
+            entry = pairs[row, column]() if callable(pairs[row, column]) else pairs[row, column]
+            return jnp.asarray(entry, state.dtype).reshape(sizes[row], sizes[column])
+
+        def free(state: Array) -> Array:
+            p = self.at(state.reshape(self.state_shape))
+            return jnp.concatenate([jnp.ravel(getattr(p.free, name)) for name in self.varying])
+
+        matrix = jnp.block([[block(row, column) for column in sizes] for row in sizes])
+        if not self.has_default_links:
+            slope = jax.jacfwd(free)(jnp.ravel(state))
+            matrix = slope.T @ matrix @ slope
+        return matrix.reshape(2 * self.state_shape)
+
+    def curvature(self) -> Curvature | None:
+        """Bounds (α, β) with α ≤ −∂² log_density/∂state² ≤ β everywhere, or ``None``."""
+        if not self.has_default_links:
+            return None
+        stated = self.curvatures(self.at(jnp.zeros(self.state_shape)))
+        return stated.get(self.varying[0] if len(self.varying) == 1 else self.varying)
+
+    def implicit_update(
+        self, y: Array, prediction: Array, rate: Array, solution: Array | None = None
+    ) -> Array:
+        """The state x = prediction + rate · score(y, x), with exact derivatives.
+
+        ``solution`` is the answer, if it is already known. A family with a kink overrides this.
+        """
+        if solution is None:
+            solution = _solve(*without_gradient((self, y, prediction, rate)))
+        return proximal(_log_density, (self, y), prediction, rate, solution)
+
+
+def _log_density(state: Array, given: tuple[Density, Array]) -> Array:
+    return given[0].log_density(given[1], state)
+
+
+def _solve(density: Density, y: Array, prediction: Array, rate: Array) -> Array:
+    p = density.at(prediction)
+    if density.has_default_links:
+        closed = density.closed_form(y, prediction, rate, p)
+        if closed is not None:
+            return closed
+    curvature = density.curvature()
+    concave = curvature is not None and not is_traced(curvature[0]) and curvature[0] >= 0
+    other = None if concave else density.other_start(y, p)
+    return maximiser(lambda state: density.log_density(y, state), prediction, rate, other)
+
+
+def _search_moments(density: Density, y: Array) -> dict[str, Array]:
+    """Try moments of the data for each parameter in turn, keeping what raises the likelihood."""
+    observed = jax.vmap(density.is_observed)(y)
+    mean, spread = jnp.nanmean(y), jnp.nanstd(y)
+    moments = jnp.stack([mean, spread, spread**2, 1 / mean, 1 / spread, 1 / spread**2])
+    moments = jnp.concatenate([moments, jnp.log(moments[:3])])
+    unknown = [p for p in density.declared().values() if not p.known]
+    values = {p.name: density.values.get(p.name, as_parameter(p.default)) for p in unknown}
+
+    def fitness(values: dict[str, Array]) -> Array:
+        rows = jax.vmap(density.with_values(values).log_density, (0, None))
+        total = jnp.sum(jnp.where(observed, rows(y, density.state_of(values)), 0.0))
+        return jnp.where(jnp.isnan(total), -jnp.inf, total)
+
+    def sweep(_: int, values: dict[str, Array]) -> dict[str, Array]:
+        for name in [p.name for p in unknown if np.ndim(p.default) == 0]:
+            options = jnp.append(values[name], moments)
+            tried = jax.vmap(lambda v, held=values, name=name: fitness(held | {name: v}))(options)
+            values = values | {name: options[jnp.argmax(tried)]}
+        return values
+
+    return jax.lax.fori_loop(0, 2, sweep, values)
+
+
+def _check_names(
+    family: str,
+    declared: dict[str, Parameter],
+    varying: tuple[str, ...],
+    links: Mapping[str, Any],
+    values: Mapping[str, Any],
+) -> None:
+    for name in (*varying, *links, *values):
+        if name not in declared:
+            raise ValueError(f"{family} has no parameter {name!r}; it has {', '.join(declared)}")
+    if not varying or len(set(varying)) < len(varying):
+        raise ValueError(f"varying must name one or more different parameters, not {varying}")
+    for name in varying:
+        if declared[name].known:
+            raise ValueError(f"{name} is a known quantity of {family}, so it cannot move")
+        if name in values:
+            raise ValueError(
+                f"{name} moves, so it takes no value; give ScoreFilter a mean or an initial state"
+            )
+    for name in set(links) - set(varying):
+        raise ValueError(f"{name} is static, so it takes no link")
+
+
+def _chosen_link(parameter: Parameter, link: Link | None) -> Link | None:
+    """``None`` for the default link, however it was spelt."""
+    if not isinstance(link, Constraint | None) and link not in LINKS:
+        raise ValueError(f"unknown link {link!r}; choose from {', '.join(LINKS)}")
+    chosen = LINKS[link] if isinstance(link, str) else link
+    return None if chosen == parameter.domain else link
+
+
+def _static_value(parameter: Parameter, value: Any) -> Array:
+    array, shape = as_parameter(value), np.shape(parameter.default)
+    if array.shape not in ((), shape):
+        raise ValueError(f"{parameter.name} must have shape {shape}, but it has {array.shape}")
+    if not is_traced(value) and (need := parameter.domain.violation(np.broadcast_to(value, shape))):
+        raise ValueError(f"{parameter.name} must be {need}, but it is {value}")
+    return array if array.shape == shape else jnp.broadcast_to(array, shape)

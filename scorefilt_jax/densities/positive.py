@@ -1,0 +1,127 @@
+"""The common families for durations and other positive amounts."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from scorefilt_jax._core.constraints import Positive
+from scorefilt_jax._core.special import log_gamma, trigamma
+from scorefilt_jax.densities import supports
+from scorefilt_jax.densities.base import (
+    CONCAVE,
+    Curvatures,
+    Density,
+    Information,
+    Parameter,
+    Values,
+    scipy_stats,
+)
+from scorefilt_jax.solvers.closed_forms import exponential_score_root
+
+SCALE, SHAPE = Parameter("scale", Positive(), 1.0), Parameter("shape", Positive(), 1.0)
+
+
+class Exponential(Density):
+    """The exponential density, whose ``scale`` is its mean."""
+
+    PARAMETERS = (SCALE,)
+    SUPPORT = supports.NON_NEGATIVE
+
+    def log_pdf(self, y: Array, p: Values) -> Array:
+        return -p.free.scale - y * jnp.exp(-p.free.scale)
+
+    def draw(self, key: Array, p: Values) -> Array:
+        return p.scale * jax.random.exponential(key)
+
+    def information(self, p: Values) -> Information:
+        return {("scale", "scale"): 1.0}
+
+    def estimate(self, y: Array) -> dict[str, Array]:
+        return {"scale": jnp.nanmean(y)}
+
+    def distribution(self, p: Values) -> object:
+        return scipy_stats().expon(scale=p.scale)
+
+    def curvatures(self, p: Values) -> Curvatures:
+        return {"scale": CONCAVE}
+
+    def closed_form(self, y: Array, prediction: Array, rate: Array, p: Values) -> Array:
+        return exponential_score_root(prediction, rate, -1.0, jnp.log(y), -1.0)
+
+
+class Gamma(Density):
+    """The gamma density with ``scale`` (moves by default) and ``shape``: mean scale · shape."""
+
+    PARAMETERS = (SCALE, SHAPE)
+    SUPPORT = supports.POSITIVE
+
+    def log_pdf(self, y: Array, p: Values) -> Array:
+        log_ratio = jnp.log(y) - p.free.scale
+        return p.shape * log_ratio - jnp.exp(log_ratio) - jnp.log(y) - log_gamma(p.shape)
+
+    def draw(self, key: Array, p: Values) -> Array:
+        return p.scale * jax.random.gamma(key, p.shape)
+
+    def information(self, p: Values) -> Information:
+        return {
+            ("scale", "scale"): p.shape,
+            ("scale", "shape"): p.shape,
+            ("shape", "shape"): lambda: p.shape**2 * trigamma(p.shape),
+        }
+
+    def estimate(self, y: Array) -> dict[str, Array]:
+        mean = jnp.nanmean(y)
+        gap = jnp.log(mean) - jnp.nanmean(jnp.log(y))
+        shape = (3 - gap + jnp.sqrt((gap - 3) ** 2 + 24 * gap)) / (12 * gap)
+        return {"scale": mean / shape, "shape": shape}
+
+    def distribution(self, p: Values) -> object:
+        return scipy_stats().gamma(p.shape, scale=p.scale)
+
+    def curvatures(self, p: Values) -> Curvatures:
+        return {"scale": CONCAVE}
+
+    def closed_form(self, y: Array, prediction: Array, rate: Array, p: Values) -> Array | None:
+        if self.varying == ("scale",):
+            return exponential_score_root(prediction, rate, -p.shape, jnp.log(y), -1.0)
+        return None
+
+
+class Weibull(Density):
+    """The Weibull density with ``scale`` (moves by default) and ``shape``."""
+
+    PARAMETERS = (SCALE, SHAPE)
+    SUPPORT = supports.POSITIVE
+
+    def log_pdf(self, y: Array, p: Values) -> Array:
+        log_hazard = p.shape * (jnp.log(y) - p.free.scale)
+        return p.free.shape - jnp.log(y) + log_hazard - jnp.exp(log_hazard)
+
+    def draw(self, key: Array, p: Values) -> Array:
+        return p.scale * jax.random.exponential(key) ** (1 / p.shape)
+
+    def information(self, p: Values) -> Information:
+        return {
+            ("scale", "scale"): p.shape**2,
+            ("scale", "shape"): -p.shape * (1 - np.euler_gamma),
+            ("shape", "shape"): (1 - np.euler_gamma) ** 2 + math.pi**2 / 6,
+        }
+
+    def estimate(self, y: Array) -> dict[str, Array]:
+        shape = math.pi / (math.sqrt(6) * jnp.nanstd(jnp.log(y)))
+        return {"scale": jnp.exp(jnp.nanmean(jnp.log(y)) + np.euler_gamma / shape), "shape": shape}
+
+    def distribution(self, p: Values) -> object:
+        return scipy_stats().weibull_min(p.shape, scale=p.scale)
+
+    def curvatures(self, p: Values) -> Curvatures:
+        return {"scale": CONCAVE}
+
+    def closed_form(self, y: Array, prediction: Array, rate: Array, p: Values) -> Array | None:
+        if self.varying == ("scale",):
+            log_size = p.free.shape + p.shape * jnp.log(y)
+            return exponential_score_root(prediction, rate, -p.shape, log_size, -p.shape)
+        return None

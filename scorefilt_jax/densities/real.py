@@ -1,0 +1,110 @@
+"""Smooth symmetric families on the real line."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from scorefilt_jax._core.constraints import Positive
+from scorefilt_jax._core.special import LOG_TWO_PI, log_gamma_ratio, trigamma
+from scorefilt_jax.densities.base import (
+    CONCAVE,
+    Curvatures,
+    Density,
+    Information,
+    Parameter,
+    Values,
+    scipy_stats,
+)
+from scorefilt_jax.densities.moments import centre_and_spread
+from scorefilt_jax.solvers import closed_forms
+
+
+class Normal(Density):
+    """The normal density, with parameters ``mean`` (moves by default) and ``variance``."""
+
+    PARAMETERS = (Parameter("mean"), Parameter("variance", Positive(), 1.0))
+    CENTRE = "mean"
+
+    def log_pdf(self, y: Array, p: Values) -> Array:
+        return -(LOG_TWO_PI + p.free.variance + (y - p.mean) ** 2 * jnp.exp(-p.free.variance)) / 2
+
+    def draw(self, key: Array, p: Values) -> Array:
+        return p.mean + jnp.sqrt(p.variance) * jax.random.normal(key)
+
+    def information(self, p: Values) -> Information:
+        return {("mean", "mean"): 1 / p.variance, ("variance", "variance"): 0.5}
+
+    def estimate(self, y: Array) -> dict[str, Array]:
+        return {"mean": jnp.nanmean(y), "variance": jnp.nanvar(y)}
+
+    def distribution(self, p: Values) -> object:
+        return scipy_stats().norm(p.mean, p.variance**0.5)
+
+    def curvatures(self, p: Values) -> Curvatures:
+        return {"mean": (1 / p.variance, 1 / p.variance), "variance": CONCAVE}
+
+    def closed_form(self, y: Array, prediction: Array, rate: Array, p: Values) -> Array | None:
+        if self.varying == ("mean",):
+            return prediction + rate / (rate + p.variance) * (y - prediction)
+        if self.varying == ("variance",):
+            log_size = jnp.log((y - p.mean) ** 2 / 2)
+            return closed_forms.exponential_score_root(prediction, rate, -0.5, log_size, -1.0)
+        return None
+
+
+class StudentT(Density):
+    """``location`` plus ``scale`` (moves by default) times Student's t with ``df`` degrees.
+
+    The variance is scale² · df / (df − 2).
+    """
+
+    PARAMETERS = (
+        Parameter("location"),
+        Parameter("scale", Positive(), 1.0),
+        Parameter("df", Positive(), 8.0),
+    )
+    VARYING = "scale"
+    CENTRE = "location"
+
+    def log_pdf(self, y: Array, p: Values) -> Array:
+        squared = (y - p.location) ** 2 * jnp.exp(-2 * p.free.scale)
+        constant = log_gamma_ratio(p.df / 2, 0.5) - LOG_TWO_PI / 2
+        return constant - p.free.scale - (p.df + 1) / 2 * jnp.log1p(squared / p.df)
+
+    def draw(self, key: Array, p: Values) -> Array:
+        return p.location + p.scale * jax.random.t(key, p.df)
+
+    def information(self, p: Values) -> Information:
+        df = p.df
+        return {
+            ("location", "location"): (df + 1) / ((df + 3) * p.scale**2),
+            ("scale", "scale"): 2 * df / (df + 3),
+            ("scale", "df"): -2 * df / ((df + 1) * (df + 3)),
+            ("df", "df"): lambda: _log_df_information(df),
+        }
+
+    def estimate(self, y: Array) -> dict[str, Array]:
+        centre, spread = centre_and_spread(y)
+        return {"location": centre, "scale": 0.75 * spread, "df": jnp.asarray(7.0)}
+
+    def distribution(self, p: Values) -> object:
+        return scipy_stats().t(p.df, p.location, p.scale)
+
+    def curvatures(self, p: Values) -> Curvatures:
+        peak = (p.df + 1) / (p.df * p.scale**2)
+        return {"location": (-peak / 8, peak), "scale": (0.0, (p.df + 1) / 2)}
+
+    def closed_form(self, y: Array, prediction: Array, rate: Array, p: Values) -> Array | None:
+        if self.varying == ("location",):
+            return closed_forms.student_t_location(y, prediction, rate, p.scale, p.df)
+        if self.varying == ("scale",):
+            centre = jnp.log((y - p.location) ** 2 / p.df) / 2
+            return closed_forms.logistic_score_root(prediction, rate, p.df, p.df + 1, centre, 2.0)
+        return None
+
+
+def _log_df_information(df: Array) -> Array:
+    tails = (trigamma(df / 2) - trigamma((df + 1) / 2)) / 4
+    exact = df**2 * tails - df * (df + 5) / (2 * (df + 1) * (df + 3))
+    # The exact form cancels to nothing as df grows.
+    return jnp.where(df < 2000, exact, 3.5 / df**2 - 13 / df**3)

@@ -1,0 +1,8 @@
+"""Score-driven filters, implicit and explicit."""
+
+from scorefilt_jax.score.model import ScoreFilter
+from scorefilt_jax.score.rates import RateRule
+from scorefilt_jax.score.recursion import Filtered, State, Step
+from scorefilt_jax.score.updates import Explicit, Implicit
+
+__all__ = ["Explicit", "Filtered", "Implicit", "RateRule", "ScoreFilter", "State", "Step"]

@@ -1,0 +1,160 @@
+"""Checks on a score filter's arguments and data, each with a message that names the cause."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from scorefilt_jax._core.arrays import as_parameter
+from scorefilt_jax.densities import Density
+from scorefilt_jax.score.rates import RateRule
+from scorefilt_jax.score.recursion import regressors_of
+from scorefilt_jax.score.updates import Update
+
+if TYPE_CHECKING:
+    from scorefilt_jax.score.model import ScoreFilter
+
+LONGEST_LAG = 1000
+
+
+def lags(given: Sequence[int], name: str) -> tuple[int, ...]:
+    valid = isinstance(given, Sequence | np.ndarray) and all(
+        isinstance(lag, int | np.integer) and 1 <= lag <= LONGEST_LAG for lag in given
+    )
+    if not valid or len(set(given)) < len(given) or (name == "lags" and len(given) == 0):
+        raise ValueError(
+            f"{name} must list different whole numbers from 1 to {LONGEST_LAG}, such as (1, 12), "
+            f"but it is {given!r}"
+        )
+    return tuple(int(lag) for lag in given)
+
+
+def structure(model: "ScoreFilter", has_leverage: bool, has_coefficients: bool) -> None:
+    density = model.density
+    if not isinstance(density, Density):
+        raise TypeError(f"density must be a family such as densities.Poisson(), not {density!r}")
+    if not isinstance(model.update, Update):
+        raise TypeError(f"update must be Implicit() or Explicit(), not {model.update!r}")
+    if model.regressors not in ("outside", "inside", "moving"):
+        raise ValueError(f"regressors must be outside, inside or moving: {model.regressors!r}")
+    if model.update.scaling and type(density).information is Density.information:
+        raise ValueError(
+            f"scaling {model.update.scaling:g} needs the Fisher information, which "
+            f"{type(density).__name__} does not state; use scaling 0, or define information"
+        )
+    if has_leverage and (density.CENTRE in (None, *density.varying) or density.row_shape):
+        raise ValueError("leverage needs one series with a static centre and a moving spread")
+    if model.regressors == "moving" and (has_leverage or has_coefficients):
+        raise ValueError(
+            "moving coefficients are the state, so leverage and coefficients are unused"
+        )
+
+
+def shaped(value: Any, shape: tuple[int, ...], name: str, or_matrix: bool = False) -> Array:
+    """``value`` in the given shape, repeating a single number."""
+    array = as_parameter(value)
+    if array.shape == shape or (or_matrix and array.shape == 2 * shape):
+        return array
+    if array.size == 1:
+        return jnp.broadcast_to(array.reshape(()), shape)
+    wanted = "a number"
+    if shape:
+        wanted += f" or have shape {shape}" + (f" or {2 * shape}" if or_matrix else "")
+    raise ValueError(f"{name} must be {wanted}, but it has shape {array.shape}")
+
+
+def persistence(value: Any, shape: tuple[int, ...], lags: tuple[int, ...]) -> Array:
+    if lags == (1,):
+        return shaped(0.9 if value is None else value, shape, "persistence", or_matrix=True)
+    per_lag = as_parameter([0.9] + [0.0] * (len(lags) - 1) if value is None else value)
+    if per_lag.shape[:1] != (len(lags),):
+        raise ValueError(f"persistence needs one entry for each of the lags {lags}")
+    return jnp.stack([shaped(entry, shape, "persistence", or_matrix=True) for entry in per_lag])
+
+
+def observations(density: Density, y: Any) -> Any:
+    if y.shape[1:] == (1,) and not density.row_shape:
+        return y[:, 0]
+    if y.shape[1:] != density.row_shape:
+        wanted = ", ".join(["rows", *map(str, density.row_shape)])
+        hint = "" if density.row_shape else "; for many series at once use fit_many or filter_many"
+        raise ValueError(
+            f"{type(density).__name__} needs y of shape ({wanted}), but it has {y.shape}{hint}"
+        )
+    return y
+
+
+def input_names(model: "ScoreFilter", x: Any) -> None:
+    if isinstance(x, dict) and not isinstance(model.learning_rate, RateRule):
+        known = ["regressors", *model.density.values]
+        for name in set(x) - set(known):
+            raise ValueError(f"x has the key {name!r}, but this model reads {', '.join(known)}")
+
+
+def sized_for(model: "ScoreFilter", columns: Any) -> dict[str, Array]:
+    """The fields that must change for the model to take these regressors."""
+    count = columns.shape[-1]
+    row_shape = (*model.density.state_shape, count) if model.regressors == "moving" else (count,)
+    if columns.shape[1:] != row_shape:
+        raise ValueError(f"each row of x must have shape {row_shape}, not {columns.shape[1:]}")
+    if model.regressors == "moving":
+        if model.mean.shape not in ((), (count,)):
+            raise ValueError(f"x has {count} columns, but the state has {len(model.mean)} entries")
+        names = ("mean", "persistence", "learning_rate", "initial", "score_loadings")
+        return {
+            name: jnp.repeat(value[..., None], count, axis=-1)
+            for name in (names if model.mean.ndim == 0 else ())
+            if not isinstance(value := getattr(model, name), RateRule | None)
+        }
+    changes, shape = {}, (*model.mean.shape, count)
+    if model.coefficients is None:
+        changes["coefficients"] = as_parameter(np.zeros(shape))
+    elif model.coefficients.shape != shape:
+        raise ValueError(
+            f"x has {count} columns, so coefficients must have shape {shape}, "
+            f"but they have {model.coefficients.shape}"
+        )
+    if model.regressors == "inside" and model.regressor_mean is None:
+        changes["regressor_mean"] = as_parameter(columns.mean(axis=0))
+    return changes
+
+
+def values(model: "ScoreFilter", y: np.ndarray, x: Any) -> None:
+    density = model.density
+    by_row = {n: v for n, v in x.items() if n in density.values} if isinstance(x, dict) else {}
+    for name, rows in by_row.items():
+        violation = density.declared()[name].domain.violation
+        for row, value in enumerate(rows if rows.ndim > 1 or violation(rows) else ()):
+            if need := violation(value):
+                raise ValueError(f"x[{name!r}] must be {need}, but row {row} is {value}")
+    density.with_values(by_row).check_values(y)
+
+
+def fittable(model: "ScoreFilter", y: np.ndarray, x: Any, fixed: frozenset[str]) -> None:
+    observed = ~np.isnan(y).reshape(len(y), -1).all(axis=1)
+    rows = y[observed]
+    if np.all(rows == rows[0]):
+        raise ValueError(
+            f"y is constant (every observed value is {rows[0]}), so there is no movement to fit "
+            "and the likelihood has no single maximum"
+        )
+    columns = regressors_of(x)
+    if columns is not None and columns.ndim == 2 and not fixed & {"coefficients"}:
+        _independent(
+            columns[observed], intercept=model.regressors != "moving" and "mean" not in fixed
+        )
+
+
+def _independent(columns: np.ndarray, intercept: bool) -> None:
+    """Name the first regressor that adds nothing to those before it."""
+    lengths = np.linalg.norm(columns, axis=0)
+    scaled = (columns - intercept * columns.mean(axis=0)) / np.where(lengths > 0, lengths, 1.0)
+    novelty = np.abs(np.diagonal(np.linalg.qr(scaled, mode="r")))
+    for column in np.flatnonzero(novelty < 1e-9):
+        if np.linalg.norm(scaled[:, column]) < 1e-9:
+            fault = "is constant over the observed rows, so it repeats the mean"
+        else:
+            fault = "is collinear with the columns before it" + " and the mean" * intercept
+        raise ValueError(f"column {column} of x (counting from 0) {fault}; drop it")

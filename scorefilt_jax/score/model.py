@@ -1,0 +1,225 @@
+"""The score-driven filter as a model."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from scorefilt_jax._core.arrays import as_parameter
+from scorefilt_jax._core.constraints import Constraint, Positive, PositiveDefinite, Real
+from scorefilt_jax._core.model import Model, SearchSpace, Simulation
+from scorefilt_jax.densities import Density
+from scorefilt_jax.score import checks, recursion, search
+from scorefilt_jax.score.rates import RateRule
+from scorefilt_jax.score.recursion import Filtered, State, Step
+from scorefilt_jax.score.updates import Implicit, Update
+
+_DENSITY = "density."
+
+
+class ScoreFilter(Model):
+    """A filter that moves the parameters of a density along the score of each observation.
+
+    With everything on the link scale, each row takes two steps::
+
+        predicted[t] = mean + persistence · (filtered[t−1] − mean)
+        filtered[t]  = predicted[t] + learning_rate · score(y[t], ·)
+
+    The update decides where the score is taken. The likelihood is that of each row at its
+    prediction, and a missing row leaves the prediction as it is.
+
+    Args:
+        density: A family from ``densities``, which says what moves.
+        update: ``Implicit()``, the default, or ``Explicit()``.
+        mean: The long-run state ω.
+        persistence: Φ. For a vector state, a number or vector gives a diagonal matrix, whose
+            entries are fitted separately; a matrix is fitted in full. With ``lags``, one per lag.
+        learning_rate: H, shaped like ``persistence``, or a ``RateRule``.
+        initial: The filtered state one step before the first row; the long-run state by default.
+        fit_initial: Whether a fit estimates ``initial`` rather than holding it.
+        regressors: What the columns of ``x`` do. ``"outside"`` adds ``coefficients · x[t]`` to
+            the mean; ``"inside"`` adds it to the prediction, so its effect builds up;
+            ``"moving"`` makes the state the coefficients of ``x[t]``.
+        coefficients: One per regressor (a row of them per coordinate of the state).
+        regressor_mean: With ``"inside"``, the regressors whose long-run state starts the
+            filter. It is the mean of the first ``x`` that the model meets, unless given.
+        lags: The lags of the filtered state in the prediction, such as ``(1, 12)``.
+        score_lags: Lags at which the move ``filtered − predicted`` enters the prediction too.
+        score_loadings: One per score lag.
+        leverage: ``True`` or a number: how much more volatility rises after a fall than after a
+            rise. The next prediction gains ``leverage`` times the size of the move, signed by
+            ``centre − y``.
+
+    ``x`` may also be a dict. ``x["regressors"]`` then holds the regressors, a key named after a
+    static parameter of the density sets it row by row, and a ``RateRule`` sees every key.
+    """
+
+    density: Density
+    update: Update
+    mean: Array
+    persistence: Array
+    learning_rate: Array | RateRule
+    initial: Array | None
+    coefficients: Array | None
+    regressor_mean: Array | None
+    score_loadings: Array | None
+    leverage: Array | None
+    fit_initial: bool = eqx.field(static=True)
+    regressors: str = eqx.field(static=True)
+    lags: tuple[int, ...] = eqx.field(static=True)
+    score_lags: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(
+        self,
+        density: Density,
+        update: Update | None = None,
+        mean: Any = None,
+        persistence: Any = None,
+        learning_rate: Any = 0.1,
+        *,
+        initial: Any = None,
+        fit_initial: bool = False,
+        regressors: Literal["outside", "inside", "moving"] = "outside",
+        coefficients: Any = None,
+        regressor_mean: Any = None,
+        lags: Sequence[int] = (1,),
+        score_lags: Sequence[int] = (),
+        score_loadings: Any = None,
+        leverage: Any = None,
+    ) -> None:
+        self.density, self.update = density, Implicit() if update is None else update
+        self.fit_initial, self.regressors = fit_initial, regressors
+        self.lags, self.score_lags = (
+            checks.lags(lags, "lags"),
+            checks.lags(score_lags, "score_lags"),
+        )
+        leverage = None if leverage is False else 0.0 if leverage is True else leverage
+        checks.structure(self, leverage is not None, coefficients is not None)
+
+        shape = density.state_shape
+        if regressors == "moving":
+            given = [mean, initial, learning_rate, persistence if self.lags == (1,) else None]
+            shapes = [jnp.asarray(v).shape for v in given if not isinstance(v, RateRule | None)]
+            shape = max(shapes, default=())[:1]
+            mean = 0.0 if mean is None else mean
+        elif mean is None:
+            mean = density.default_state()
+        self.mean = checks.shaped(mean, shape, "mean")
+        self.persistence = checks.persistence(persistence, shape, self.lags)
+        if not isinstance(learning_rate, RateRule):
+            learning_rate = checks.shaped(learning_rate, shape, "learning_rate", or_matrix=True)
+        self.learning_rate = learning_rate
+        initial = self.mean if initial is None and fit_initial else initial
+        self.initial = None if initial is None else checks.shaped(initial, shape, "initial")
+        self.leverage = None if leverage is None else checks.shaped(leverage, shape, "leverage")
+        self.score_loadings = None
+        if self.score_lags:
+            loadings = 0.0 if score_loadings is None else score_loadings
+            per_lag = (len(self.score_lags), *shape)
+            self.score_loadings = checks.shaped(loadings, per_lag, "score_loadings")
+        self.coefficients, self.regressor_mean = (
+            None if value is None else jnp.atleast_1d(as_parameter(value))
+            for value in (coefficients, regressor_mean)
+        )
+
+    def initial_state(self) -> State:
+        """The state before the first row."""
+        return recursion.initial_state(self)
+
+    def step(self, state: State, y: Any, x: Any = None) -> tuple[State, Step]:
+        """Take in one observation: a pure function for streaming, or for a loop of your own."""
+        return recursion.step(self, state, jnp.asarray(y, dtype=self.mean.dtype), x)
+
+    def filter(self, y: Array, x: Any = None, state: State | None = None) -> Filtered:
+        """Filter arrays without checking them, going on from ``state`` if it is given."""
+        return recursion.run(self, y, x, state or self.initial_state())
+
+    def log_likelihood(self, y: Array, x: Any = None) -> Array:
+        return recursion.log_likelihood(self, y, x, self.initial_state())
+
+    def simulate(self, n: int, key: Array, x: Any = None, state: State | None = None) -> Simulation:
+        """Draw each row from the density at its prediction, going on from ``state`` if given."""
+        model, x = self._with_regressors(x)
+        return recursion.simulate(model, n, key, x, state or model.initial_state())
+
+    def constraints(self) -> dict[str, Constraint]:
+        domains: dict[str, Constraint] = {"mean": Real(), "persistence": Real()}
+        if not isinstance(self.learning_rate, RateRule):
+            full = self.learning_rate.ndim == 2
+            domains["learning_rate"] = PositiveDefinite() if full else Positive(closed=True)
+        for name in ("score_loadings", "leverage", "coefficients"):
+            if getattr(self, name) is not None:
+                domains[name] = Real()
+        if self.fit_initial:
+            domains["initial"] = Real()
+        return domains | {
+            _DENSITY + name: parameter.domain
+            for name, parameter in self.density.declared().items()
+            if name in self.density.values and not parameter.known
+        }
+
+    def _locate(self, name: str) -> Array:
+        if name.startswith(_DENSITY):
+            return self.density.values[name.removeprefix(_DENSITY)]
+        return getattr(self, name)
+
+    def prepare(self, y: Any, x: Any = None) -> tuple[Self, Any, Any]:
+        model, x = self._with_regressors(x)
+        return model, checks.observations(self.density, y), x
+
+    def _with_regressors(self, x: Any) -> tuple[Self, Any]:
+        """The model sized for the regressors in ``x``, and ``x`` with them as columns."""
+        checks.input_names(self, x)
+        columns = recursion.regressors_of(x)
+        if columns is None:
+            if self.coefficients is not None or self.regressors != "outside":
+                raise ValueError("this model has regressors, so it needs x, with a row for each y")
+            return self, x
+        columns = columns[:, None] if columns.ndim == 1 else columns
+        x = x | {"regressors": columns} if isinstance(x, dict) else columns
+        changes = checks.sized_for(self, columns)
+        if not changes:
+            return self, x
+        return eqx.tree_at(
+            lambda model: [getattr(model, name) for name in changes],
+            self,
+            list(changes.values()),
+            is_leaf=lambda leaf: leaf is None,
+        ), x
+
+    def check_values(self, y: np.ndarray, x: Any = None) -> None:
+        checks.values(self, y, x)
+
+    def check_fittable(self, y: np.ndarray, x: Any, fixed: frozenset[str]) -> None:
+        checks.fittable(self, y, x, fixed)
+
+    def inert(self, fixed: frozenset[str], x: Any) -> frozenset[str]:
+        names = {_DENSITY + name for name in (x if isinstance(x, dict) else ())}
+        if "persistence" in fixed and self.initial is not None and self.lags == (1,):
+            held = np.asarray(self.persistence)
+            if np.all(held == (np.eye(len(held)) if held.ndim == 2 else 1)):
+                names.add("mean")
+        return frozenset(names & set(self.constraints()))
+
+    @property
+    def kinked(self) -> bool:
+        return self.density.KINKED
+
+    def starts(self, y: Array, x: Any, fixed: frozenset[str]) -> dict[str, Array]:
+        return search.starts(self, y, x, fixed)
+
+    def search_space(self, y: Array, x: Any) -> SearchSpace:
+        return search.space(self, y, x)
+
+    def is_degenerate(self, y: Array, x: Any) -> Array:
+        return search.has_collapsed(self, y, x)
+
+    def describe(self) -> str:
+        density = self.density
+        moving = ", ".join(f"{name} ({density.link_name(name)})" for name in density.varying)
+        update = f"{type(self.update).__name__} score filter"
+        scaling = f", scaling {self.update.scaling:g}" if self.update.scaling else ""
+        return f"{update}{scaling}: {type(density).__name__}, moving {moving}"

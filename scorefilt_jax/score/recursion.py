@@ -1,0 +1,256 @@
+"""One step of a score-driven filter, and the loops built on it."""
+
+from typing import TYPE_CHECKING, Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from scorefilt_jax._core import linalg, loop
+from scorefilt_jax._core.model import Simulation
+from scorefilt_jax._core.recurrence import recur
+from scorefilt_jax.densities import Density
+from scorefilt_jax.score.rates import RateRule
+
+if TYPE_CHECKING:
+    from scorefilt_jax.score.model import ScoreFilter
+
+
+class State(eqx.Module):
+    """All that the next step needs. Histories have the newest row first.
+
+    Attributes:
+        deviations: Past filtered states, less the mean and any outside regression.
+        moves: Past differences between filtered and predicted states, for ``score_lags``.
+        shock: The last signed move, for ``leverage``.
+        memory: What a ``RateRule`` remembers.
+    """
+
+    deviations: Array
+    moves: Array | None
+    shock: Array | None
+    memory: Any
+
+
+class Step(eqx.Module):
+    """One row's results. ``signal`` is the density's state at the prediction."""
+
+    predicted: Array
+    filtered: Array
+    signal: Array
+    log_density: Array
+
+
+class Filtered(eqx.Module):
+    """A filter's results, on the link scale, with one row per observation.
+
+    Attributes:
+        predicted: The state before the row is seen.
+        filtered: The state after it.
+        signal: The density's moving parameters at the prediction. It differs from ``predicted``
+            only when the state holds moving regression coefficients.
+        log_densities: The log density of each row at its prediction; 0 where it is missing.
+        log_likelihood: Their sum.
+        state: What ``ScoreFilter.filter``, ``step`` or ``simulate`` need in order to go on.
+    """
+
+    predicted: Array
+    filtered: Array
+    signal: Array
+    log_densities: Array
+    log_likelihood: Array
+    state: State
+
+
+def regressors_of(x: Any) -> Any:
+    return x.get("regressors") if isinstance(x, dict) else x
+
+
+def density_of(model: "ScoreFilter", x: Any) -> Density:
+    """The density for one row, where the inputs may set static parameters by name."""
+    return model.density.with_values(x) if isinstance(x, dict) else model.density
+
+
+def initial_state(model: "ScoreFilter") -> State:
+    zero = jnp.zeros_like(model.mean)
+    deviation = zero
+    if model.initial is not None:
+        deviation = model.initial - model.mean
+    elif model.regressor_mean is not None:
+        deviation = _long_run_effect(model, _regression(model, model.regressor_mean))
+    rule = model.learning_rate
+    return State(
+        jnp.broadcast_to(deviation, (max(model.lags), *zero.shape)),
+        jnp.zeros((max(model.score_lags), *zero.shape), zero.dtype) if model.score_lags else None,
+        None if model.leverage is None else zero,
+        rule.start() if isinstance(rule, RateRule) else None,
+    )
+
+
+def _long_run_effect(model: "ScoreFilter", push: Array) -> Array:
+    """Where a constant push takes the state; nowhere in particular at a unit root."""
+    total = model.persistence if model.lags == (1,) else jnp.sum(model.persistence, axis=0)
+    if total.ndim == 2:
+        effect = linalg.solve(jnp.eye(len(total), dtype=total.dtype) - total, push)
+        return jnp.where(jnp.isfinite(effect), effect, 0.0)
+    return jnp.where(total == 1, 0.0, push / jnp.where(total == 1, 1.0, 1 - total))
+
+
+def _regression(model: "ScoreFilter", regressors: Array) -> Array:
+    return jnp.sum(model.coefficients * regressors, axis=-1)
+
+
+def predict(model: "ScoreFilter", state: State, x: Any) -> tuple[Array, Array, Array]:
+    """The level that the state reverts to, the predicted state, and the density's state."""
+    level = model.mean
+    persistence = [model.persistence] if model.lags == (1,) else model.persistence
+    terms = [
+        linalg.times(p, state.deviations[k - 1])
+        for k, p in zip(model.lags, persistence, strict=True)
+    ]
+    if state.moves is not None and model.score_loadings is not None:
+        terms += [
+            model.score_loadings[i] * state.moves[k - 1] for i, k in enumerate(model.score_lags)
+        ]
+    if state.shock is not None:
+        terms.append(model.leverage * state.shock)
+    if model.coefficients is not None and model.regressors == "outside":
+        level = level + _regression(model, regressors_of(x))
+    elif model.coefficients is not None:
+        terms.append(_regression(model, regressors_of(x)))
+    predicted = sum(terms, level)
+    if model.regressors == "moving":
+        return level, predicted, jnp.sum(regressors_of(x) * predicted, axis=-1)
+    return level, predicted, predicted
+
+
+def _update_signal(
+    model: "ScoreFilter", density: Density, y: Array, signal: Array, rate: Array, solution: Any
+) -> tuple[Array, Array, Any]:
+    """The density's updated state, the rate after scaling, and the update's solution."""
+    if model.update.scaling:
+        rate = model.update.scaled(rate, density.fisher(signal))
+    updated, solution = model.update.apply(density, y, signal, rate, solution)
+    return updated, rate, solution
+
+
+def _through_design(rate: Array, design: Array) -> tuple[Array, Array]:
+    """The rate Z H Zᵀ of the signal Z·state, and the gain that carries its move to the state."""
+    if design.ndim == 1:
+        reach = linalg.times(rate, design)
+        signal_rate = jnp.sum(design * reach)
+        return signal_rate, reach / jnp.where(signal_rate > 0, signal_rate, 1.0)
+    reach = linalg.matmul(design, linalg.as_matrix(rate, design.shape[1]))
+    signal_rate = linalg.matmul(reach, design.T)
+    return signal_rate, linalg.solve_definite(signal_rate, reach).T
+
+
+def _advance(
+    model: "ScoreFilter", state: State, row: tuple[Array, Array, Any], solution: Any
+) -> tuple[State, Array, Any]:
+    """The next state, the filtered state, and the solution of the implicit update."""
+    y, observed, x = row
+    level, predicted, signal = predict(model, state, x)
+    density, rate, memory = density_of(model, x), model.learning_rate, None
+    if isinstance(rate, RateRule):
+        rate, memory = rate(state.memory, density, predicted, y, observed, x)
+    if model.regressors == "moving":
+        rate, gain = _through_design(rate, regressors_of(x))
+    updated, rate, solution = _update_signal(model, density, y, signal, rate, solution)
+    if model.regressors == "moving":
+        updated = predicted + linalg.times(gain, updated - signal)
+    filtered = jnp.where(observed, updated, predicted)
+
+    shock = None
+    if model.leverage is not None:
+        # Measured from the move that a row at the centre causes, the size is never negative.
+        centre = getattr(density.at(signal), str(density.CENTRE))
+        size = filtered - predicted - linalg.times(rate, density.score(centre, signal))
+        shock = jnp.where(observed, jnp.sign(centre - y) * size, 0.0)
+    moves = None if state.moves is None else _push(filtered - predicted, state.moves)
+    return (
+        State(_push(filtered - level, state.deviations), moves, shock, memory),
+        filtered,
+        solution,
+    )
+
+
+def _push(newest: Array, history: Array) -> Array:
+    return jnp.concatenate([newest[None], history[:-1]])
+
+
+def _score_row(model: "ScoreFilter", state: State, row: Any) -> tuple[Array, Array, Array]:
+    """The predicted state, the signal, and the row's log density there."""
+    y, observed, x = row
+    _, predicted, signal = predict(model, state, x)
+    return predicted, signal, jnp.where(observed, density_of(model, x).log_density(y, signal), 0.0)
+
+
+def _placeholder(density: Density, like: Array) -> Array:
+    return jnp.broadcast_to(jnp.asarray(density.SUPPORT.example, like.dtype), density.row_shape)
+
+
+def masked_rows(density: Density, y: Array) -> tuple[Array, Array]:
+    """``y`` with missing rows filled in, so that no NaN reaches a gradient, and which are real.
+
+    A real row fills them where there is one: it is in the data's units, so it cannot overflow.
+    """
+    observed = jax.vmap(density.is_observed)(y)
+    filler = jnp.where(jnp.any(observed), y[jnp.argmax(observed)], _placeholder(density, y))
+    return jnp.where(observed.reshape(-1, *[1] * (y.ndim - 1)), y, filler), observed
+
+
+def step(model: "ScoreFilter", state: State, y: Array, x: Any) -> tuple[State, Step]:
+    observed = model.density.is_observed(y)
+    row = (jnp.where(observed, y, _placeholder(model.density, y)), observed, x)
+    predicted, signal, log_density = _score_row(model, state, row)
+    following, filtered, _ = _advance(model, state, row, None)
+    return following, Step(predicted, filtered, signal, log_density)
+
+
+def _transition(model: "ScoreFilter", state: State, row: Any, solution: Any) -> tuple[State, Any]:
+    following, _, solution = _advance(model, state, row, solution)
+    return following, solution
+
+
+def log_likelihood(model: "ScoreFilter", y: Array, x: Any, first: State) -> Array:
+    rows = (*masked_rows(model.density, y), x)
+    states, _ = recur(_transition, model, first, rows)
+    return jnp.sum(jax.vmap(lambda state, row: _score_row(model, state, row)[2])(states, rows))
+
+
+def run(model: "ScoreFilter", y: Array, x: Any, first: State) -> Filtered:
+    rows = (*masked_rows(model.density, y), x)
+    states, solutions = recur(_transition, model, first, rows)
+    predicted, signal, log_densities = jax.vmap(lambda *row: _score_row(model, *row))(states, rows)
+    following, filtered, _ = jax.vmap(lambda *row: _advance(model, *row))(states, rows, solutions)
+    last = jax.tree.map(lambda history: history[-1], following)
+    return Filtered(predicted, filtered, signal, log_densities, jnp.sum(log_densities), last)
+
+
+def simulate(model: "ScoreFilter", n: int, key: Array, x: Any, first: State) -> Simulation:
+    def draw(state: State, row: tuple[Array, Any]) -> tuple[State, Simulation]:
+        y = density_of(model, row[1]).sample(row[0], predict(model, state, row[1])[2])
+        following, result = step(model, state, y, row[1])
+        return following, Simulation(y, result.predicted)
+
+    return loop.scan(draw, first, (jax.random.split(key, n), x))[1]
+
+
+def empirical_contraction(model: "ScoreFilter", y: Array, x: Any) -> Array:
+    """The mean factor a step by which a small change of the state shrinks along these data."""
+    rows = (*masked_rows(model.density, y), x)
+    first = initial_state(model)
+    states, solutions = recur(_transition, model, first, rows)
+
+    def carry_on(change: State, row: Any) -> tuple[State, Array]:
+        change = jax.jvp(lambda state: _transition(model, state, *row[1:])[0], row[:1], (change,))[
+            1
+        ]
+        size = jnp.sqrt(sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(change)))
+        return jax.tree.map(lambda leaf: leaf / jnp.where(size > 0, size, 1.0), change), size
+
+    count = sum(leaf.size for leaf in jax.tree.leaves(first))
+    change = jax.tree.map(lambda leaf: jnp.full_like(leaf, count**-0.5), first)
+    return jnp.exp(jnp.mean(jnp.log(loop.scan(carry_on, change, (states, rows, solutions))[1])))

@@ -1,0 +1,175 @@
+"""Where a fit of a score filter starts, and the unit-free space in which it moves."""
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from scorefilt_jax._core import linalg
+from scorefilt_jax._core.constraints import Constraint, Interval, Real, Stable
+from scorefilt_jax._core.model import SearchSpace
+from scorefilt_jax.densities import Density
+from scorefilt_jax.score.rates import RateRule
+from scorefilt_jax.score.recursion import masked_rows, regressors_of
+from scorefilt_jax.score.updates import Implicit
+
+if TYPE_CHECKING:
+    from scorefilt_jax.score.model import ScoreFilter
+
+# Persistence, gain, and whether the mean comes from the first rows. The gain is the learning
+# rate times the information: for an explicit update, the share of a small error that is removed.
+# A very persistent filter uses its mean mostly as its first state.
+_GRID = np.array(
+    [
+        (0.98, 0.08, False),
+        (0.90, 0.30, False),
+        (0.995, 0.01, False),
+        (0.995, 0.10, True),
+        (0.995, 0.90, True),
+        (0.50, 0.50, False),
+        (-0.50, 0.10, False),
+    ]
+)
+LARGEST_GAIN = {True: 1e9, False: 1e3}  # by whether the update is implicit
+
+
+def _constant_fit(model: "ScoreFilter", y: Array, fixed: frozenset[str]) -> tuple[Density, Array]:
+    """The density and state of a rough fit in which nothing moves."""
+    estimate = model.density.estimate(y)
+    free = {name: value for name, value in estimate.items() if f"density.{name}" not in fixed}
+    return model.density.with_values(free), model.density.state_of(estimate)
+
+
+def _information(density: Density, state: Array, y: Array) -> Array:
+    """The information in each coordinate of the state; from the data if the family states none."""
+    fisher = density.fisher(state)
+    if fisher is not None:
+        return jnp.diagonal(fisher) if fisher.ndim else fisher
+    rows, observed = masked_rows(density, y)
+    squares = jax.vmap(density.score, (0, None))(rows, state) ** 2
+    return jnp.sum(squares.T * observed, axis=-1) / jnp.sum(observed)
+
+
+def _used_regressors(y: Array, x: Any) -> Array:
+    """The regressors, with NaN in the rows where ``y`` is missing."""
+    missing = jnp.isnan(y).reshape(len(y), -1).all(axis=1)
+    return jnp.where(missing, jnp.nan, regressors_of(x).T).T
+
+
+def _per_coefficient(signal_value: Array, y: Array, x: Any) -> Array:
+    """The mean over rows of Σ signal_value · x², for each moving coefficient."""
+    squares = jnp.nanmean(_used_regressors(y, x) ** 2, axis=0)
+    return jnp.sum(jnp.atleast_2d(signal_value[..., None] * squares), axis=0)
+
+
+def _unit_rate(model: "ScoreFilter", density: Density, state: Array, y: Array, x: Any) -> Array:
+    """The learning rate of each coordinate at a gain of 1."""
+    weight = _information(density, state, y) ** (1 - model.update.scaling)
+    if model.regressors == "moving":
+        weight = _per_coefficient(weight, y, x) * len(model.mean)
+    return 1 / weight
+
+
+def _largest_rate(model: "ScoreFilter", state: Array, y: Array, x: Any) -> Array:
+    density, implicit = model.density, isinstance(model.update, Implicit)
+    largest = LARGEST_GAIN[implicit] * _unit_rate(model, density, state, y, x)
+    curvature = density.curvature()
+    if implicit and curvature is not None and model.regressors != "moving":
+        # Past −1/α the update can have two peaks and jump between them, and the likelihood too.
+        bounded = (curvature[0] < 0) & jnp.isfinite(curvature[0])
+        limit = -1 / jnp.where(bounded, curvature[0], -1.0)
+        if model.update.scaling:
+            limit *= _information(density, state, y) ** model.update.scaling
+        largest = jnp.where(bounded, limit, largest)
+    return largest
+
+
+def _shaped_like(diagonal: Array, like: Array, state_shape: tuple[int, ...]) -> Array:
+    diagonal = jnp.broadcast_to(diagonal, state_shape)
+    return linalg.as_matrix(diagonal, len(like)) if like.ndim == 2 else diagonal
+
+
+def starts(model: "ScoreFilter", y: Array, x: Any, fixed: frozenset[str]) -> dict[str, Array]:
+    count = jnp.cumsum(jax.vmap(model.density.is_observed)(y))
+    early = (count <= jnp.clip(count[-1] // 10, 8, 50)).reshape(-1, *[1] * (y.ndim - 1))
+    density, state = _constant_fit(model, y, fixed)
+    first_state = _constant_fit(model, jnp.where(early, y, jnp.nan), fixed)[1]
+    levels = jnp.stack([state, jnp.where(jnp.isfinite(first_state), first_state, state)])
+    if model.regressors == "moving":
+        design = jnp.nan_to_num(_used_regressors(y, x)).reshape(-1, len(model.mean))
+        targets = jnp.tile(levels.reshape(2, -1), len(y))
+        levels = jnp.linalg.lstsq(design, targets.T)[0].T
+    unit_rate, shape = _unit_rate(model, density, state, y, x), model.mean.shape
+
+    def start(persistence: Array, gain: Array, level: Array) -> dict[str, Array]:
+        values = {f"density.{name}": value for name, value in density.values.items()}
+        values |= {"mean": level, "initial": levels[1]}
+        if model.lags == (1,):
+            values["persistence"] = _shaped_like(persistence, model.persistence, shape)
+        else:
+            first = _shaped_like(persistence, model.persistence[0], shape)
+            values["persistence"] = jnp.stack([first * (k == min(model.lags)) for k in model.lags])
+        if not isinstance(model.learning_rate, RateRule):
+            values["learning_rate"] = _shaped_like(gain * unit_rate, model.learning_rate, shape)
+        for name in ("coefficients", "score_loadings", "leverage"):
+            if getattr(model, name) is not None:
+                values[name] = jnp.zeros_like(getattr(model, name))
+        return values
+
+    grid = jnp.asarray(_GRID, y.dtype)
+    return jax.vmap(start)(grid[:, 0], grid[:, 1], levels[_GRID[:, 2].astype(int)])
+
+
+def _unit(density: Density, name: str, link: Constraint, linked: Array, y: Array) -> Array:
+    """A change of a parameter, under the given link, that the data can plainly tell."""
+    if name == density.CENTRE:
+        spread = jnp.nanstd(y, axis=0)
+        return spread if isinstance(link, Real) else jnp.ones_like(linked)
+    if not isinstance(link, Real):
+        return jnp.ones_like(linked)
+    if isinstance(density.declared()[name].domain, Real):
+        return jnp.maximum(jnp.abs(linked), 1.0)
+    return jnp.abs(linked)
+
+
+def space(model: "ScoreFilter", y: Array, x: Any) -> SearchSpace:
+    density, state = _constant_fit(model, y, frozenset())
+    rules: SearchSpace = dict(model.constraints())
+    for name, value in density.values.items():
+        if isinstance(rules.get(f"density.{name}"), Real):
+            rules[f"density.{name}"] = Real(value, _unit(density, name, Real(), value, y))
+
+    pieces = [
+        jnp.ravel(_unit(density, name, density.link(name), jnp.ravel(state)[place], y))
+        for name, place in density.slices().items()
+    ]
+    centre, unit = state, jnp.concatenate(pieces).reshape(state.shape)
+    if model.regressors == "moving":
+        centre, unit = jnp.zeros_like(model.mean), _per_coefficient(unit**-2, y, x) ** -0.5
+    for name in {"mean", "initial"} & set(rules):
+        rules[name] = Real(centre, unit)
+    if model.coefficients is not None:
+        used = _used_regressors(y, x)
+        spread = jnp.nanstd(used, axis=0)
+        spread = jnp.where(spread > 0, spread, jnp.nanmax(jnp.abs(used), axis=0))
+        rules["coefficients"] = Real(0.0, unit[..., None] / spread)
+    if model.lags == (1,):
+        full = model.persistence.ndim == 2
+        rules["persistence"] = Stable(unit) if full else Interval(-1.0, 1.0)
+    if not isinstance(model.learning_rate, RateRule) and model.learning_rate.ndim < 2:
+        # Tying the rate to the information keeps the gain still while a static spread moves.
+        rules["learning_rate"] = lambda fitted: Interval(0.0, _largest_rate(fitted, state, y, x))
+    return rules
+
+
+def has_collapsed(model: "ScoreFilter", y: Array, x: Any) -> Array:
+    """Whether a run of equal values has a density far above that of any other row."""
+    if model.density.SUPPORT.discrete:
+        return jnp.asarray(False)
+    log_densities = model.filter(y, x).log_densities[1:]
+    observed = jax.vmap(model.density.is_observed)(y[1:])
+    repeats = (y[1:] == y[:-1]).reshape(len(y) - 1, -1).any(axis=1)
+    best_other = jnp.max(jnp.where(observed & ~repeats, log_densities, -jnp.inf))
+    return jnp.any(repeats & (log_densities > best_other + 5))
