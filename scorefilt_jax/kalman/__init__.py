@@ -1,0 +1,24 @@
+"""The Kalman filter and smoother, and linear Gaussian models to run them on."""
+
+from scorefilt_jax.kalman.custom import LinearGaussian
+from scorefilt_jax.kalman.model import Filtered, Smoothed, StateSpaceModel
+from scorefilt_jax.kalman.ready import DCRW, LocalLevel
+from scorefilt_jax.kalman.steps import Forecast, State, initial_state, observe, predict, update
+from scorefilt_jax.kalman.system import Matrices, System
+
+__all__ = [
+    "DCRW",
+    "Filtered",
+    "Forecast",
+    "LinearGaussian",
+    "LocalLevel",
+    "Matrices",
+    "Smoothed",
+    "State",
+    "StateSpaceModel",
+    "System",
+    "initial_state",
+    "observe",
+    "predict",
+    "update",
+]

@@ -1,0 +1,235 @@
+"""What all linear Gaussian models share: the filter, smoother, simulator and checks."""
+
+import abc
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from scorefilt_jax._core import linalg, loop
+from scorefilt_jax._core.model import Model, Simulation
+from scorefilt_jax._core.space import Coordinates
+from scorefilt_jax.kalman import passes, steps
+from scorefilt_jax.kalman.algebra import decorrelate, product, sandwich
+from scorefilt_jax.kalman.starts import implied_step_variance, rescaled_starts, step_variance
+from scorefilt_jax.kalman.system import System
+
+
+class Filtered(eqx.Module):
+    """The Kalman filter's results for n rows, m states and p series.
+
+    Attributes:
+        predicted: (n, m), the state's mean before each row is seen.
+        predicted_covariance: (n, m, m). In diffuse rows it is only the finite part.
+        filtered: (n, m), the state's mean after each row is seen.
+        filtered_covariance: (n, m, m).
+        forecasts: Shaped like y, the mean of each row given the earlier ones.
+        forecast_covariance: (n, p, p), observation noise included.
+        diffuse: (n,), whether part of the row's forecast still has infinite variance.
+        log_densities: (n,), zero for a missing row.
+        log_likelihood: Their sum.
+        last: The filtered ``State`` of the last row, to continue from with ``predict``.
+    """
+
+    predicted: Array
+    predicted_covariance: Array
+    filtered: Array
+    filtered_covariance: Array
+    forecasts: Array = eqx.field(metadata={"like_data": True})
+    forecast_covariance: Array
+    diffuse: Array
+    log_densities: Array
+    log_likelihood: Array
+    last: steps.State
+
+
+class Smoothed(eqx.Module):
+    """The state at each row, given all rows.
+
+    Attributes:
+        smoothed: (n, m), the state's mean.
+        covariance: (n, m, m).
+        fitted: Shaped like y, the signal Z state + d, at missing rows too.
+        fitted_covariance: (n, p, p), without observation noise.
+        log_likelihood: That of the data.
+        identified: Whether the data settle every diffuse direction. If not, the variances
+            are infinite, and the means are one of many that fit equally well.
+    """
+
+    smoothed: Array
+    covariance: Array
+    fitted: Array = eqx.field(metadata={"like_data": True})
+    fitted_covariance: Array
+    log_likelihood: Array
+    identified: Array
+
+
+def as_columns(y: Any) -> Any:
+    return y.reshape(len(y), -1)
+
+
+def signal(system: System, mean: Array, covariance: Array) -> tuple[Array, Array]:
+    """The mean (n, p) and covariance (n, p, p) of Z state + d, from those of the states."""
+
+    def one(row: dict, mean: Array, covariance: Array) -> tuple[Array, Array]:
+        observation, offset, _ = system.matrices(row)[3:]
+        return product(observation, mean) + offset, sandwich(observation, covariance)
+
+    return jax.vmap(one)(system.per_row(), mean, covariance)
+
+
+def smooth_system(system: System, y: Array) -> Smoothed:
+    result = passes.sweep(system.looking_ahead(), as_columns(y))
+    mean, covariance = result.rows[:2]
+    fitted, fitted_covariance = signal(system, mean, covariance)
+    return Smoothed(
+        mean,
+        jnp.where(result.identified, covariance, jnp.inf),
+        fitted.reshape(y.shape),
+        jnp.where(result.identified, fitted_covariance, jnp.inf),
+        result.log_likelihood,
+        result.identified,
+    )
+
+
+def _filter_rows(system: System, y: Array) -> Any:
+    def step(state: steps.State, row: tuple[Array, dict]) -> tuple[steps.State, Any]:
+        matrices = system.matrices(row[1])
+        filtered, log_density = steps.update(state, row[0], matrices)
+        outputs = state, steps.observe(state, matrices), filtered, log_density
+        return steps.predict(filtered, matrices), outputs
+
+    return loop.scan(step, steps.initial_state(system), (y, system.per_row()))[1]
+
+
+def _draw(covariance: Array, normal: Array) -> Array:
+    unmix, variances = decorrelate(covariance)
+    spread = jnp.where(variances == 0, 0.0, jnp.sqrt(jnp.where(variances == 0, 1.0, variances)))
+    return linalg.solve_lower(unmix, spread * normal)
+
+
+class StateSpaceModel(Model):
+    """A linear Gaussian model. A subclass declares its parameters and implements ``system``."""
+
+    @abc.abstractmethod
+    def system(self, x: Any = None) -> System:
+        """The matrices, from the parameters and the per-row inputs ``x``."""
+
+    def ignores_origin(self) -> bool:
+        """Whether adding a constant to a series leaves the likelihood as it is."""
+        return False
+
+    def break_directions(self, x: Any = None) -> Array:
+        """The ways in which the state may break: (kinds, m, q), each kind a set of q directions
+        that shift together. By default each state may shift alone."""
+        return jnp.eye(self.system(x).n_states)[:, :, None]
+
+    def centred(self, y: Array) -> Array:
+        """``y`` as (n, p), moved near zero if that changes nothing but the rounding error."""
+        y = as_columns(jnp.asarray(y))
+        if not self.ignores_origin():
+            return y
+        # The value nearest zero cannot be a wild one, and no value grows by more than itself.
+        values = jax.lax.stop_gradient(y)
+        low, high = jnp.nanmin(values, axis=0), jnp.nanmax(values, axis=0)
+        return y - jnp.nan_to_num(jnp.clip(0.0, low, high))
+
+    def log_likelihood(self, y: Array, x: Any = None) -> Array:
+        return passes.log_likelihood(self.system(x).looking_ahead(), self.centred(y))
+
+    def filter(self, y: Array, x: Any = None) -> Filtered:
+        system = self.system(x).looking_ahead()
+        run = passes.compiled(_filter_rows, system)
+        predicted, forecast, filtered, log_densities = run(system, as_columns(y))
+        return Filtered(
+            predicted.mean,
+            predicted.covariance,
+            filtered.mean,
+            filtered.covariance,
+            forecast.mean.reshape(y.shape),
+            forecast.covariance,
+            jnp.any(forecast.diffuse, axis=1),
+            log_densities,
+            self.log_likelihood(y, x),
+            jax.tree.map(lambda rows: rows[-1], filtered),
+        )
+
+    def smooth(self, y: Array, x: Any = None) -> Smoothed:
+        return smooth_system(self.system(x), y)
+
+    def simulate(self, n: int, key: Array, x: Any = None) -> Simulation:
+        """Diffuse directions start at zero. ``y`` is (n, p), or (n,) for one series."""
+        system = self.system(x).looking_ahead()
+        system.check_rows(n)
+        m, p = system.n_states, system.n_series
+        normals = jax.random.normal(key, (n + 1, m + p), system.transition.dtype)
+
+        def step(state: Array, row: tuple[Array, dict]) -> tuple[Array, tuple[Array, Array]]:
+            normal, matrices = row[0], system.matrices(row[1])
+            y = product(matrices.observation, state) + matrices.observation_offset
+            y += _draw(matrices.observation_covariance, normal[m:])
+            ahead = product(matrices.transition, state) + matrices.state_offset
+            return ahead + _draw(matrices.state_covariance, normal[:m]), (y, state)
+
+        first = system.initial_mean + _draw(system.initial_covariance, normals[0, :m])
+        y, states = loop.scan(step, first, (normals[1:], system.per_row()))[1]
+        return Simulation(y[:, 0] if p == 1 else y, states)
+
+    def prepare(self, y: Any, x: Any = None) -> tuple[Self, Any, Any]:
+        system = _shapes(self, x)
+        system.check_rows(len(y))
+        if y.ndim > 2 or y.size != len(y) * system.n_series:
+            raise ValueError(
+                f"{self.describe()} observes {system.n_series} series, so y needs a row per time "
+                f"step and {system.n_series} columns, but its shape is {y.shape}"
+            )
+        return self, y, x
+
+    def check_fittable(self, y: np.ndarray, x: Any, fixed: frozenset[str]) -> None:
+        y = as_columns(y)
+        counts = np.sum(~np.isnan(y), axis=0)
+        if not counts.all():
+            which = f"column {counts.argmin()} (counting from 0) of y" if counts.any() else "y"
+            raise ValueError(f"every value of {which} is missing")
+        free, unknown = _free_size(self, fixed).size, _shapes(self, x).diffuse.shape[1]
+        rows = np.sum(~np.isnan(y).all(axis=1))
+        if free and (counts.sum() <= free + unknown or rows <= (free + unknown) / y.shape[1] + 1):
+            raise ValueError(
+                f"y has {rows} observed rows, too few to estimate {free} parameters and "
+                f"{unknown} unknown initial states"
+            )
+        still = np.nanmin(y, axis=0) == np.nanmax(y, axis=0)
+        if free and still.any():
+            which = "y" if still.all() else f"column {still.argmax()} (counting from 0) of y"
+            raise ValueError(f"{which} is constant, so it holds nothing to estimate variances from")
+
+    def starts(self, y: Array, x: Any, fixed: frozenset[str]) -> dict[str, Array]:
+        """The model's own values, with its variances scaled to the data."""
+        return rescaled_starts(self, as_columns(y), x, fixed)
+
+    def is_degenerate(self, y: Array, x: Any) -> Array:
+        return has_collapsed(self.system(x), as_columns(y))
+
+
+def has_collapsed(system: System, y: Array) -> Array:
+    """Whether the noise of some series is nothing beside the steps that the series takes."""
+    tiny = jnp.finfo(y.dtype).eps ** 0.75
+    return jnp.any(implied_step_variance(system) < tiny * step_variance(y))
+
+
+# Tracing costs milliseconds, so these are traced once for each structure.
+_system = eqx.filter_jit(lambda model, x: model.system(x))
+_free_vector = eqx.filter_jit(
+    lambda model, fixed: jnp.zeros(Coordinates(model, model.constraints(), fixed).size)
+)
+
+
+def _shapes(model: StateSpaceModel, x: Any) -> System:
+    return eqx.filter_eval_shape(_system, model, x)
+
+
+def _free_size(model: StateSpaceModel, fixed: frozenset[str]) -> Any:
+    return eqx.filter_eval_shape(_free_vector, model, fixed)

@@ -1,0 +1,191 @@
+"""The local level model and the correlated random walk."""
+
+from typing import Any, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from scorefilt_jax._core.arrays import as_parameter, is_traced
+from scorefilt_jax._core.constraints import Interval, Positive, PositiveDefinite
+from scorefilt_jax._core.model import parameter
+from scorefilt_jax.kalman.model import StateSpaceModel, as_columns
+from scorefilt_jax.kalman.starts import step_variance
+from scorefilt_jax.kalman.system import System
+
+
+def per_series(value: Any, size: int, name: str) -> Array:
+    """One number for each series, from that or from a single number."""
+    value = as_parameter(value)
+    if value.shape not in ((), (1,), (size,)):
+        raise ValueError(f"{name} must be one number or {size}, but its shape is {value.shape}")
+    return value if value.shape == (size,) else jnp.broadcast_to(value, (size,))
+
+
+def _diagonal_matrix(variances: Array) -> Array:
+    return np.eye(variances.size, dtype=variances.dtype) * variances
+
+
+def _refuse_inputs(model: StateSpaceModel, x: Any) -> None:
+    if x is not None:
+        raise ValueError(f"{model.describe()} takes no inputs x")
+
+
+class LocalLevel(StateSpaceModel):
+    """A random walk seen through noise, with a diffuse first level.
+
+        level[t] = level[t-1] + N(0, state_variance)
+        y[t] = level[t] + N(0, observation_variance)
+
+    Args:
+        state_variance: One number, or one for each level.
+        observation_variance: One number, or one for each series.
+        shared: With several series, whether they all measure one level. Otherwise each has its
+            own.
+    """
+
+    state_variance: Array = parameter(Positive(closed=True), default=1.0)
+    observation_variance: Array = parameter(Positive(closed=True), default=1.0)
+    shared: bool = eqx.field(default=False, static=True)
+
+    def _sized(self, p: int) -> Self:
+        sizes = {"state_variance": 1 if self.shared else p, "observation_variance": p}
+        values = self.parameters()
+        return self.with_parameters(
+            {
+                name: per_series(values[name], size, name)
+                for name, size in sizes.items()
+                if values[name].size != size or values[name].ndim > 1
+            }
+        )
+
+    def prepare(self, y: Any, x: Any = None) -> tuple[Self, Any, Any]:
+        _refuse_inputs(self, x)
+        return StateSpaceModel.prepare(self._sized(y.shape[1] if y.ndim > 1 else 1), y)
+
+    def system(self, x: Any = None) -> System:
+        model = self._sized(max(self.state_variance.size, self.observation_variance.size))
+        m, p = model.state_variance.size, model.observation_variance.size
+        return System(
+            np.eye(m),
+            _diagonal_matrix(model.state_variance),
+            np.ones((p, 1)) if self.shared else np.eye(p),
+            _diagonal_matrix(model.observation_variance),
+        )
+
+    def ignores_origin(self) -> bool:
+        return not self.shared
+
+    def starts(self, y: Array, x: Any, fixed: frozenset[str]) -> dict[str, Array]:
+        steps = step_variance(as_columns(y))
+        shares = jnp.array([0.2, 0.01, 0.8])[:, None]
+        state = shares * (jnp.min(steps) if self.shared else steps)
+        error = (1 - shares) * steps / 2
+        return {
+            "state_variance": state.reshape(3, *self.state_variance.shape),
+            "observation_variance": error.reshape(3, *self.observation_variance.shape),
+        }
+
+
+class DCRW(StateSpaceModel):
+    """The first-difference correlated random walk in a plane, for fixes at equal intervals.
+
+        z[t] = z[t-1] + persistence (z[t-1] - z[t-2]) + N(0, diag(state_variance))
+        y[t] = z[t] + N(0, diag(observation_variance))
+
+    The state is (z[t], z[t-1]), four numbers. By default the first position is diffuse and the
+    first step has its stationary distribution, so the origin of the coordinates does not matter.
+
+    Args:
+        persistence: From 0 to 1; 1 itself needs an explicit prior.
+        state_variance: One number, or one for each axis.
+        observation_variance: One number, or one for each axis.
+        initial_mean: (4,). If given, the state one step before the first row has this mean.
+        initial_covariance: (4, 4), the covariance of that state; zero by default.
+    """
+
+    persistence: Array = parameter(Interval(0.0, 1.0, closed=True))
+    state_variance: Array = parameter(Positive(closed=True))
+    observation_variance: Array = parameter(Positive(closed=True))
+    initial_mean: Array | None = None
+    initial_covariance: Array | None = None
+
+    def __init__(
+        self,
+        persistence: Any = 0.5,
+        state_variance: Any = (1.0, 1.0),
+        observation_variance: Any = (1.0, 1.0),
+        initial_mean: Any = None,
+        initial_covariance: Any = None,
+    ) -> None:
+        self.persistence = persistence
+        self.state_variance = per_series(state_variance, 2, "state_variance")
+        self.observation_variance = per_series(observation_variance, 2, "observation_variance")
+        if initial_mean is None and initial_covariance is not None:
+            raise ValueError("initial_covariance needs an initial_mean")
+        if initial_mean is not None:
+            initial_mean = as_parameter(initial_mean)
+            given = np.zeros((4, 4)) if initial_covariance is None else initial_covariance
+            initial_covariance = as_parameter(given)
+        self.initial_mean, self.initial_covariance = initial_mean, initial_covariance
+
+    def __check_init__(self) -> None:
+        if self.persistence.ndim:
+            raise ValueError(f"persistence must be one number, but it is {self.persistence}")
+        if is_traced(self):
+            return
+        if self.initial_mean is None:
+            if np.asarray(self.persistence) == 1:
+                raise ValueError("persistence 1 has no stationary step, so give an initial_mean")
+        elif not np.isfinite(self.initial_mean).all():
+            raise ValueError(f"initial_mean must be finite, but it is {self.initial_mean}")
+        elif need := PositiveDefinite(closed=True).violation(np.asarray(self.initial_covariance)):
+            raise ValueError(f"initial_covariance must be {need}")
+
+    def prepare(self, y: Any, x: Any = None) -> tuple[Self, Any, Any]:
+        _refuse_inputs(self, x)
+        return super().prepare(y)
+
+    def system(self, x: Any = None) -> System:
+        def both_axes(*rows: tuple[int, ...]) -> Array:
+            return as_parameter(np.kron(rows, np.eye(2)))
+
+        variances = jnp.concatenate([self.state_variance, self.state_variance])
+        start: dict[str, Any]
+        if self.initial_mean is None:
+            step = variances / (1 - self.persistence**2)
+            start = {
+                "initial_covariance": both_axes((0, 0), (0, 1)) * step,
+                "diffuse": both_axes((1,), (1,)),
+            }
+        else:
+            start = {
+                "initial_mean": self.initial_mean,
+                "initial_covariance": self.initial_covariance,
+            }
+        return System(
+            both_axes((1, 0), (1, 0)) + self.persistence * both_axes((1, -1), (0, 0)),
+            both_axes((1, 0), (0, 0)) * variances,
+            both_axes((1, 0)),
+            _diagonal_matrix(self.observation_variance),
+            starts_before=self.initial_mean is not None,
+            **start,
+        )
+
+    def ignores_origin(self) -> bool:
+        return self.initial_mean is None
+
+    def break_directions(self, x: Any = None) -> Array:
+        """A jump moves both positions and keeps the velocity; a turn moves only the newer."""
+        return as_parameter(np.stack([np.kron([[1], [older]], np.eye(2)) for older in (1, 0)]))
+
+    def starts(self, y: Array, x: Any, fixed: frozenset[str]) -> dict[str, Array]:
+        steps = step_variance(y)
+        persistence = jnp.array([0.6, 0.9, 0.2])
+        shares = jnp.array([0.4, 0.1, 0.8])[:, None]
+        return {
+            "persistence": persistence,
+            "state_variance": shares * steps * (1 - persistence[:, None] ** 2),
+            "observation_variance": (1 - shares) * steps / 2,
+        }

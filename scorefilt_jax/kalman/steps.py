@@ -1,0 +1,116 @@
+"""The Kalman filter one row at a time, with an exact diffuse start."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from scorefilt_jax._core import linalg
+from scorefilt_jax.kalman.algebra import decorrelate, product, sandwich, total
+from scorefilt_jax.kalman.system import Matrices, System, observed_part
+
+LOG_TWO_PI = math.log(2 * math.pi)
+
+
+class State(NamedTuple):
+    """What is known of the state: it is ``N(mean, covariance) + diffuse @ δ`` for an unknown δ.
+
+    The shapes are (m,), (m, m) and (m, k). Columns of ``diffuse`` turn to zero as the data
+    settle them.
+    """
+
+    mean: Array
+    covariance: Array
+    diffuse: Array
+
+
+class Forecast(NamedTuple):
+    """A row's distribution: ``mean`` (p,), ``covariance`` (p, p), and whether each coordinate is
+    still ``diffuse`` (p,), so that its true variance is infinite."""
+
+    mean: Array
+    covariance: Array
+    diffuse: Array
+
+
+def initial_state(system: System) -> State:
+    """The prediction for the first row: pass it to ``update``, not to ``predict``."""
+    system = system.from_first_row()
+    return State(system.initial_mean, system.initial_covariance, system.diffuse)
+
+
+def predict(state: State, matrices: Matrices) -> State:
+    """Move a filtered state on to the next row, whose ``matrices`` are ``system.at(t)``.
+
+    The mean becomes T a + c and the covariance T P Tᵀ + Q.
+    """
+    transition = matrices.transition
+    return State(
+        product(transition, state.mean) + matrices.state_offset,
+        linalg.symmetrise(sandwich(transition, state.covariance) + matrices.state_covariance),
+        _loading(transition, state.diffuse),
+    )
+
+
+def observe(state: State, matrices: Matrices) -> Forecast:
+    """The distribution N(Z a + d, Z P Zᵀ + H) of a row, given its predicted state."""
+    observation = matrices.observation
+    return Forecast(
+        product(observation, state.mean) + matrices.observation_offset,
+        sandwich(observation, state.covariance) + matrices.observation_covariance,
+        jax.vmap(total)(jnp.abs(_loading(observation, state.diffuse))) > 0,
+    )
+
+
+def update(state: State, y: Array, matrices: Matrices) -> tuple[State, Array]:
+    """Condition a predicted state on a row ``y`` (p,), in which NaN means missing.
+
+    Returns:
+        The filtered state, and the log density of the observed coordinates. A coordinate that
+        settles a diffuse direction contributes -½ log(2π g²), where g is its loading on it.
+    """
+    y = jnp.atleast_1d(y)
+    target, observation, noise = observed_part(y, matrices)
+    unmix, variances = decorrelate(noise)
+    scalars = product(unmix, target), product(unmix, observation), variances
+    state, deviances = jax.lax.scan(_update_scalar, state, scalars)
+    return state, -total(jnp.where(jnp.isnan(y), 0.0, deviances + LOG_TWO_PI)) / 2
+
+
+def _update_scalar(state: State, scalar: tuple[Array, Array, Array]) -> tuple[State, Array]:
+    mean, covariance, diffuse = state
+    target, observation, noise = scalar
+    error = target - product(observation, mean)
+    cross = product(covariance, observation)
+    variance = product(observation, cross) + noise
+
+    # Eliminating one column, rather than projecting, keeps states of unlike units accurate.
+    loading = _loading(observation[None], diffuse)[0]
+    largest, direction = jnp.zeros_like(error), cross
+    for j in range(len(loading)):
+        larger = jnp.abs(loading[j]) > jnp.abs(largest)
+        largest = jnp.where(larger, loading[j], largest)
+        direction = jnp.where(larger, diffuse[:, j], direction)
+    settles = largest != 0
+    pivot = jnp.where(settles, largest, variance)
+    gain = direction / pivot
+
+    # Joseph's form: a sum of squares stays positive when the prior dwarfs the noise.
+    kept = covariance - gain[:, None] * cross
+    covariance = kept + (noise * gain - product(kept, observation))[:, None] * gain
+    removed = gain[:, None] * loading
+    diffuse = _drop_rounding(diffuse - removed, jnp.abs(removed))
+    deviance = jnp.log(jnp.where(settles, pivot**2, pivot))
+    deviance += jnp.where(settles, 0.0, error**2 / pivot)
+    return State(mean + gain * error, covariance, diffuse), deviance
+
+
+def _loading(matrix: Array, diffuse: Array) -> Array:
+    return _drop_rounding(product(matrix, diffuse), product(jnp.abs(matrix), jnp.abs(diffuse)))
+
+
+def _drop_rounding(values: Array, terms: Array) -> Array:
+    """Zero where a sum is no more than the rounding error of its ``terms``."""
+    return jnp.where(jnp.abs(values) > jnp.finfo(values.dtype).eps ** 0.7 * terms, values, 0.0)
