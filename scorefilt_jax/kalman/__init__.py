@@ -1,5 +1,6 @@
 """The Kalman filter and smoother, and linear Gaussian models to run them on."""
 
+from scorefilt_jax.kalman.ctcrw import CTCRW
 from scorefilt_jax.kalman.custom import LinearGaussian
 from scorefilt_jax.kalman.model import Filtered, Smoothed, StateSpaceModel
 from scorefilt_jax.kalman.ready import DCRW, LocalLevel
@@ -7,6 +8,7 @@ from scorefilt_jax.kalman.steps import Forecast, State, initial_state, observe, 
 from scorefilt_jax.kalman.system import Matrices, System
 
 __all__ = [
+    "CTCRW",
     "DCRW",
     "Filtered",
     "Forecast",
