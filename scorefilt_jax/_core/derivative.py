@@ -13,18 +13,24 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from scorefilt_jax._core import loop
+
 _call = Primitive("call_with_derivative")
 _call.multiple_results = True
 
 
 def call_with_derivative(
-    function: Callable[[Any], Any], derivative: Callable[[Any, Any, Any], Any], arguments: Any
+    function: Callable[[Any], Any],
+    derivative: Callable[[Any, Any, Any], Any],
+    arguments: Any,
+    as_one_call: bool = False,
 ) -> Any:
     """``function(arguments)``, differentiated by ``derivative(arguments, result, tangents)``.
 
     ``tangents`` mirrors ``arguments``, with ``None`` for leaves that do not move. The rule
     returns the tangent of the result, and is itself differentiated for higher orders. Neither
-    function may close over traced values.
+    function may close over traced values. ``as_one_call`` compiles ``function`` through
+    ``loop.one_call``, once its final shapes are known.
     """
     leaves, structure = jax.tree.flatten(arguments)
     places = [i for i, leaf in enumerate(leaves) if eqx.is_array(leaf)]
@@ -43,36 +49,37 @@ def call_with_derivative(
         result = result_structure.unflatten(results)
         return jax.tree.leaves(derivative(rebuild(arrays, constants), result, moving))
 
-    results = _call.bind(*arrays, function=compiled, derivative=flat_derivative)
+    results = _call.bind(*arrays, function=compiled, derivative=flat_derivative, whole=as_one_call)
     return result_structure.unflatten(results)
 
 
-def _evaluate(*arrays: Any, function: Any, derivative: Any) -> list[Any]:
-    return jax.tree.leaves(function(*arrays))
+def _evaluate(*arrays: Any, function: Any, derivative: Any, whole: bool) -> list[Any]:
+    return jax.tree.leaves((loop.one_call(function) if whole else function)(*arrays))
 
 
-def _shapes(*arrays: Any, function: Any, derivative: Any) -> list[Any]:
+def _shapes(*arrays: Any, function: Any, **_: Any) -> list[Any]:
     given = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in arrays]
     results = jax.tree.leaves(function.eval_shape(*given))
     return [jax.core.ShapedArray(result.shape, result.dtype) for result in results]
 
 
-def _jvp(arrays: Any, tangents: Any, *, function: Any, derivative: Any) -> tuple[Any, Any]:
-    results = _call.bind(*arrays, function=function, derivative=derivative)
+def _jvp(arrays: Any, tangents: Any, **call: Any) -> tuple[Any, Any]:
+    results = _call.bind(*arrays, **call)
     moving = [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents]
-    return results, derivative(list(arrays), results, moving)
+    return results, call["derivative"](list(arrays), results, moving)
 
 
-def _batch(arrays: Any, axes: Any, *, function: Any, derivative: Any) -> tuple[Any, Any]:
+def _batch(arrays: Any, axes: Any, *, function: Any, derivative: Any, whole: bool) -> Any:
     results = _call.bind(
         *arrays,
         function=jax.jit(jax.vmap(function, tuple(axes))),
         derivative=jax.vmap(derivative, (list(axes), 0, list(axes))),
+        whole=whole,
     )
     return results, [0] * len(results)
 
 
-_call.def_impl(_evaluate)
+_call.def_impl(lambda *arrays, function, **_: jax.tree.leaves(function(*arrays)))
 _call.def_abstract_eval(_shapes)
 ad.primitive_jvps[_call] = _jvp
 batching.primitive_batchers[_call] = _batch

@@ -27,19 +27,27 @@ def one_call(function: Callable[..., Any]) -> Callable[..., Any]:
     Otherwise it may dispatch a loop body operation by operation, about ten times slower. The
     request survives ``vmap`` and forward derivatives, but on JAX 0.10 not the backward pass of
     a gradient taken outside. ``function`` takes and returns pytrees of arrays. If it needs the
-    runtime, as LAPACK, sorts and callbacks do, it is compiled in the ordinary way.
+    runtime, as LAPACK, sorts and long sums do, it is compiled in the ordinary way. A ``vmap``
+    outside hides how long a sum becomes; ``call_with_derivative`` asks after all batching.
     """
     if not on_cpu():
         return function
-    inner = jax.jit(function)
+
+    # XLA aborts the process if it optimises away every use of one of the call's arguments. The
+    # first barrier stops it from folding constants in, and the witness reads each argument.
+    @jax.jit
+    def inner(*arguments: Any) -> Any:
+        leaves = [leaf for leaf in jax.tree.leaves(arguments) if leaf.size]
+        witness = sum(jnp.ravel(leaf)[0].astype(jnp.float32) for leaf in leaves)
+        return function(*arguments), witness
 
     def call(*arguments: Any) -> Any:
-        # XLA aborts if it folds a constant into the call and leaves the argument unused.
         arguments = jax.lax.optimization_barrier(arguments)
-        result = inner(*arguments)
+        result, witness = inner(*arguments)
         if _needs_runtime(inner.trace(*arguments).jaxpr.jaxpr):
             return result
-        return set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false")
+        witness = set_xla_metadata(witness, xla_cpu_small_call="true", inlineable="false")
+        return jax.tree.map(lambda leaf: jax.lax.optimization_barrier((leaf, witness))[0], result)
 
     return call
 
@@ -47,9 +55,16 @@ def one_call(function: Callable[..., Any]) -> Callable[..., Any]:
 def _needs_runtime(jaxpr: Any) -> bool:
     return any(
         _RUNTIME_OPERATIONS.search(equation.primitive.name)
+        or _is_large_sum(equation)
         or any(_needs_runtime(inner) for inner in jaxprs_in_params(equation.params))
         for equation in jaxpr.eqns
     )
+
+
+def _is_large_sum(equation: Any) -> bool:
+    """Whether XLA may hand the operation to a library kernel, as it does from 4096 entries."""
+    summing = equation.primitive.name.startswith(("reduce", "dot_general", "cum", "conv_general"))
+    return summing and any(operand.aval.size >= 2048 for operand in equation.invars)
 
 
 def scan(

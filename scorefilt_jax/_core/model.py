@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import equinox as eqx
@@ -15,6 +15,8 @@ from scorefilt_jax._core.constraints import Constraint
 
 # A function of the model stands for a constraint that depends on the other parameters.
 SearchSpace = dict[str, Constraint | Callable[[Any], Constraint]]
+# Names of parameters to hold, or names with their values.
+Fixed = str | Iterable[str] | Mapping[str, Any]
 
 
 def parameter(constraint: Constraint, **options: Any) -> Any:
@@ -37,8 +39,8 @@ class Model(eqx.Module):
     an array, or a dict of arrays. Rows of NaN after the last observation change no likelihood,
     which is how series of different lengths share a batch.
 
-    Methods whose names start with ``check``, ``describe`` or ``inert`` see concrete values. All others
-    must work under ``jit`` and ``vmap``.
+    Methods whose names start with ``check``, ``describe`` or ``inert`` see concrete values. The
+    others must work under ``jit`` and ``vmap``.
     """
 
     def __check_init__(self) -> None:
@@ -66,6 +68,21 @@ class Model(eqx.Module):
         if not names:
             return self
         return eqx.tree_at(lambda model: [model._locate(n) for n in names], self, replacements)
+
+    def holding(self, fixed: Fixed) -> tuple[Self, frozenset[str]]:
+        """The model with any values given in ``fixed``, and the full names of those parameters."""
+        names = frozenset(map(self.resolve, [fixed] if isinstance(fixed, str) else fixed))
+        if not isinstance(fixed, Mapping):
+            return self, names
+        values = {}
+        for name, value in fixed.items():
+            shape = self._locate(self.resolve(name)).shape
+            if np.shape(value) not in ((), shape):
+                raise ValueError(f"{name} has shape {shape}, but is fixed at {value}")
+            values[name] = np.broadcast_to(value, shape)
+        model = self.with_parameters(values)
+        Model.__check_init__(model)
+        return model, names
 
     def resolve(self, name: str) -> str:
         """The full name of a parameter: ``df`` may stand for ``density.df``."""

@@ -37,23 +37,19 @@ def recur(step: Step, constants: Any, first: Any, rows: Any) -> tuple[Any, Any]:
         lambda arguments: _run(flat_step, arguments),
         lambda arguments, result, tangents: _derivative(flat_step, arguments, result, tangents),
         (constants, start, rows),
+        as_one_call=True,
     )
     return jax.vmap(unravel)(states), jax.lax.stop_gradient(solutions)
 
 
 def _run(step: Step, arguments: Any) -> tuple[Any, Any]:
-    arrays, others = eqx.partition(arguments, eqx.is_array)
+    constants, first, rows = arguments
 
-    def run(arrays: Any) -> tuple[Any, Any]:
-        constants, first, rows = eqx.combine(arrays, others)
+    def advance(state: Any, row: Any) -> tuple[Any, Any]:
+        following, solution = step(constants, state, row, None)
+        return following, (state, solution)
 
-        def advance(state: Any, row: Any) -> tuple[Any, Any]:
-            following, solution = step(constants, state, row, None)
-            return following, (state, solution)
-
-        return loop.scan(advance, first, rows)[1]
-
-    return loop.one_call(run)(arrays)
+    return loop.scan(advance, first, rows)[1]
 
 
 def _derivative(step: Step, arguments: Any, result: Any, tangents: Any) -> tuple[Array, Any]:

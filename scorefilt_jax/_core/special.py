@@ -49,6 +49,10 @@ def log_beta(a: Array, b: Array) -> Array:
     return log_gamma(small) - log_gamma_ratio(large, small) - small * jnp.log(large)
 
 
+def digamma(x: Array) -> Array:
+    return jnp.vectorize(jax.grad(log_gamma))(x)
+
+
 def trigamma(x: Array) -> Array:
     return jnp.vectorize(jax.grad(jax.grad(log_gamma)))(x)
 

@@ -16,6 +16,7 @@ class Status(enum.IntEnum):
     NO_FINITE_START = 3
     BAD_DATA = 4
     DEGENERATE = 5
+    TOO_MANY_OUTLIERS = 20
 
     @property
     def message(self) -> str:
@@ -27,6 +28,8 @@ _MESSAGES = {
     Status.STEP_LIMIT: "the likelihood was still rising at the step limit",
     Status.STALLED: "no step improved the likelihood, yet its gradient is not zero",
     Status.NO_FINITE_START: "the likelihood is not finite at any starting value",
+    Status.TOO_MANY_OUTLIERS: "half the rows or more look like outliers, so the good rows "
+    "cannot be told from the bad",
     Status.BAD_DATA: "the data cannot be fitted",
     Status.DEGENERATE: "the likelihood has no maximum: it grows without limit as the spread "
     "of some rows shrinks to zero, as it does on a run of identical values",

@@ -1,0 +1,203 @@
+"""Many series through one compiled function, in chunks, on every core and local device."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
+from tqdm.auto import tqdm
+
+from scorefilt_jax._core import loop
+from scorefilt_jax._core.model import Model
+
+# Rows of data in a chunk. On a CPU, small chunks stay in cache and spread evenly over the cores.
+CPU_CHUNK_ROWS = 2**16
+CPU_CHUNK_SERIES = 32
+ACCELERATOR_CHUNK_ROWS = 2**26
+# Series share a shape, and so a compilation, if none is this many times longer than another.
+LENGTH_RATIO = 4
+
+Series = tuple[Model, Any, Any]  # a prepared model, y and x
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Checked series. One that failed its checks has ``None`` and an entry in ``errors``."""
+
+    series: list[Series | None]
+    errors: dict[int, str]
+
+    @classmethod
+    def of(
+        cls, prepare: Callable[[Any, Any, Any], Series], models: Any, ys: Any, xs: Any = None
+    ) -> "Batch":
+        """Run ``prepare(model, y, x)`` on each series, keeping each ``ValueError`` as a message.
+
+        ``models`` is one model or a list. ``ys`` is an array with a series per row, a list of
+        series, or a DataFrame with a series per column. ``xs`` has an entry for each series.
+        """
+        ys = split_series(ys)
+        if not isinstance(models, Sequence):
+            models = [models] * len(ys)
+        xs = split_inputs(xs) or [None] * len(ys)
+        for name, given in (("models", models), ("x", xs)):
+            if len(given) != len(ys):
+                raise ValueError(f"there are {len(ys)} series, but {name} has {len(given)} entries")
+        batch = cls([], {})
+        for index, given in enumerate(zip(models, ys, xs, strict=True)):
+            try:
+                batch.series.append(prepare(*given))
+            except ValueError as error:
+                batch.series.append(None)
+                batch.errors[index] = str(error)
+        if len(batch.errors) == len(ys):
+            raise ValueError(f"no series can be used; for the first, {batch.errors[0]}")
+        return batch
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.array([0 if series is None else len(series[1]) for series in self.series])
+
+    def map(
+        self,
+        function: Callable[..., Any],
+        *options: Any,
+        chunk_size: int | None = None,
+        progress: bool = False,
+    ) -> Any:
+        """Apply ``function(models, ys, xs, *options)`` to stacked chunks, and join the results.
+
+        ``function`` is compiled here, so define it at module level. Series are padded with
+        missing rows. Results come back as NumPy arrays in the order of the series, filled with
+        NaN (or 0) for a series with an error and for rows beyond a chunk's length.
+        """
+        chunks = list(_chunks(self.lengths, chunk_size))
+
+        def run(chunk: tuple[np.ndarray, int, int]) -> Any:
+            indices, size, length = chunk
+            filled = [self.series[i] for i in np.resize(indices, size)]
+            return jax.device_get(across_devices(function, _stack(filled, length), *options))
+
+        joined = None
+        with tqdm(total=len(self.series), unit="series", disable=not progress) as bar:
+            for (indices, _, _), result in zip(chunks, _in_threads(run, chunks), strict=True):
+                joined = _place(joined, result, indices, len(self.series))
+                bar.update(len(indices))
+        return joined
+
+
+def split_series(data: Any) -> list[Any]:
+    if hasattr(data, "columns"):
+        return [column for _, column in data.items()]
+    if hasattr(data, "shape"):
+        if len(data.shape) < 2:
+            raise ValueError(f"a batch needs one series per row, but its shape is {data.shape}")
+        data = np.asanyarray(data)
+    if isinstance(data, dict) or len(data) == 0:
+        raise ValueError("a batch must be an array, a DataFrame or a list with at least one series")
+    return list(data)
+
+
+def split_inputs(xs: Any) -> list[Any] | None:
+    if isinstance(xs, dict):
+        columns = map(split_series, xs.values())
+        return [dict(zip(xs, rows, strict=True)) for rows in zip(*columns, strict=True)]
+    return None if xs is None else split_series(xs)
+
+
+def _chunks(lengths: np.ndarray, size: int | None) -> Iterator[tuple[np.ndarray, int, int]]:
+    """The members of each chunk, longest series first, with the shape that it is padded to."""
+    if size is not None and size < 1:
+        raise ValueError(f"chunk_size must be at least 1, but it is {size}")
+    waiting = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
+    devices = jax.local_device_count()
+    while len(waiting):
+        length = int(lengths[waiting[0]])
+        group, waiting = np.split(waiting, [np.sum(lengths[waiting] * LENGTH_RATIO > length)])
+        if loop.on_cpu():
+            fitting = min(CPU_CHUNK_ROWS // length, CPU_CHUNK_SERIES, -(-len(group) // _cores()))
+        else:
+            fitting = ACCELERATOR_CHUNK_ROWS // length
+        members = min(size or max(fitting, 1) * devices, len(group))
+        for start in range(0, len(group), members):
+            yield group[start : start + members], -(-members // devices) * devices, length
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _in_threads(run: Callable[[Any], Any], jobs: Sequence[Any]) -> Iterator[Any]:
+    """Results in order. With an accelerator, one thread stacks a chunk while another computes."""
+    pool = ThreadPoolExecutor(_cores() if loop.on_cpu() else 2)
+    # JAX keeps a precision chosen by a ``with`` block per thread.
+    x64 = jax.config.jax_enable_x64
+
+    def run_like_caller(job: Any) -> Any:
+        with jax.enable_x64(x64):
+            return run(job)
+
+    try:
+        yield from pool.map(run_like_caller, jobs)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _stack(series: list[Any], length: int) -> Series:
+    def padded(rows: np.ndarray, **how: Any) -> np.ndarray:
+        if len(rows) == length:
+            return rows
+        return np.pad(rows, [(0, length - len(rows))] + [(0, 0)] * (rows.ndim - 1), **how)
+
+    def stack_leaves(*leaves: Any) -> Any:
+        if not eqx.is_array(leaves[0]):
+            return leaves[0]
+        if all(leaf is leaves[0] for leaf in leaves):
+            return np.repeat(np.asarray(leaves[0])[None], len(leaves), axis=0)
+        return np.stack(leaves)
+
+    models, ys, xs = zip(*series, strict=True)
+    return (
+        jax.tree.map(stack_leaves, *models),
+        np.stack([padded(y, constant_values=np.nan) for y in ys]),
+        jax.tree.map(lambda *inputs: np.stack([padded(x, mode="edge") for x in inputs]), *xs),
+    )
+
+
+def _place(joined: Any, result: Any, indices: np.ndarray, count: int) -> Any:
+    """Write a chunk's results into arrays for the whole batch, which the first chunk shapes."""
+
+    def blank(leaf: Any) -> Any:
+        fill = np.nan if eqx.is_inexact_array(leaf) else 0
+        return np.full((count, *leaf.shape[1:]), fill, leaf.dtype) if eqx.is_array(leaf) else leaf
+
+    joined = jax.tree.map(blank, result) if joined is None else joined
+    for whole, part in zip(jax.tree.leaves(joined), jax.tree.leaves(result), strict=True):
+        if eqx.is_array(part):
+            whole[(indices, *map(slice, part.shape[1:]))] = part[: len(indices)]
+    return joined
+
+
+@eqx.filter_jit
+def across_devices(function: Callable[..., Any], stacked: tuple[Any, ...], *options: Any) -> Any:
+    """``function(*stacked, *options)``, with the leading axis split over this host's devices."""
+    if jax.local_device_count() == 1:
+        return function(*stacked, *options)
+    arrays, others = eqx.partition(stacked, eqx.is_array)
+    static_results = []
+
+    def on_one_device(arrays: Any) -> Any:
+        results = function(*eqx.combine(arrays, others), *options)
+        static_results.append(eqx.filter(results, eqx.is_array, inverse=True))
+        return eqx.filter(results, eqx.is_array)
+
+    split, mesh = PartitionSpec("series"), Mesh(jax.local_devices(), ("series",))
+    shard = jax.shard_map(
+        on_one_device, mesh=mesh, in_specs=split, out_specs=split, check_vma=False
+    )
+    return eqx.combine(shard(arrays), static_results[0])

@@ -1,0 +1,129 @@
+"""Fitting and filtering many series at once."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+from jax import Array
+
+from scorefilt_jax._core import verbs
+from scorefilt_jax._core.batch import Batch, split_inputs, split_series
+from scorefilt_jax._core.model import Fixed, Model, SearchSpace
+from scorefilt_jax._core.status import ConvergenceWarning, Status
+from scorefilt_jax.fitting import likelihood
+from scorefilt_jax.fitting.results import Fit
+from scorefilt_jax.fitting.single import by_full_name, prepare_fit
+
+
+def fit_many(
+    model: Model | Sequence[Model],
+    ys: Any,
+    x: Any = None,
+    *,
+    fixed: Fixed = (),
+    constraints: SearchSpace | None = None,
+    max_steps: int = 200,
+    chunk_size: int | None = None,
+    progress: bool = False,
+) -> Fit:
+    """Fit a model to each of many series, on every core and local device.
+
+    Each series gets the optimum that ``fit`` would give it, and its own status, so a bad one
+    neither spoils nor stalls the rest.
+
+    Args:
+        model: Any model, or a list with one of the same structure for each series.
+        ys: An array with a series per row, a list of series of any lengths, or a DataFrame with
+            a series per column.
+        x: Inputs for each series: a list, an array with a leading axis, or a dict of those.
+        fixed: As for ``fit``.
+        constraints: As for ``fit``.
+        max_steps: As for ``fit``.
+        chunk_size: How many series are in memory on the device at once; chosen by default.
+        progress: Show a progress bar.
+
+    Returns:
+        A ``Fit`` whose numbers have a leading axis. Series that cannot be fitted have NaN, the
+        status ``BAD_DATA`` and an entry in ``errors``. One ``ConvergenceWarning`` counts the
+        failures.
+    """
+    held: set[frozenset[str]] = set()
+
+    def prepare(model: Model, y: Any, x: Any) -> Any:
+        prepared, names = prepare_fit(model, y, x, fixed)
+        held.add(names)
+        return prepared
+
+    ys, x = split_series(ys), split_inputs(x)
+    batch = Batch.of(prepare, model, ys, x)
+    settings = likelihood.Settings(frozenset.intersection(*held), max_steps)
+    constraints = by_full_name(next(filter(None, batch.series))[0], constraints)
+    optimum = batch.map(
+        likelihood.maximise_stack, settings, constraints, chunk_size=chunk_size, progress=progress
+    )
+    optimum.status[list(batch.errors)] = Status.BAD_DATA
+    fits = Fit(**vars(optimum), fixed=settings.fixed, y=ys, x=x, errors=batch.errors)
+    if not fits.converged.all():
+        first = int(fits.converged.argmin())
+        warnings.warn(
+            f"only {fits.message}; series {first}: {fits[first].message}",
+            ConvergenceWarning,
+            stacklevel=2,
+        )
+    return fits
+
+
+@dataclass(frozen=True)
+class FilteredMany:
+    """The results of ``filter`` with a leading axis of series. Rows past a series' end are NaN.
+
+    Attributes:
+        predicted: The state before each row is seen.
+        filtered: The state after it.
+        log_densities: The log density of each row at its prediction.
+        log_likelihood: Their sum for each series.
+        errors: Why each series that has only NaN was refused, or where it diverged, by position.
+    """
+
+    predicted: np.ndarray
+    filtered: np.ndarray
+    log_densities: np.ndarray
+    log_likelihood: np.ndarray
+    errors: dict[int, str]
+
+
+def filter_many(
+    model: Model | Sequence[Model] | Fit,
+    ys: Any,
+    x: Any = None,
+    *,
+    chunk_size: int | None = None,
+    progress: bool = False,
+) -> FilteredMany:
+    """Filter many series, with one model, a list of models, or the result of ``fit_many``.
+
+    The other arguments are those of ``fit_many``.
+    """
+    if isinstance(model, Fit):
+        model = [fit.model for fit in model] if model.is_batch else model.model
+    batch = Batch.of(verbs.prepare, model, ys, x)
+    *rows, totals = batch.map(_filter_stack, chunk_size=chunk_size, progress=progress)
+    beyond = np.arange(rows[0].shape[1]) >= batch.lengths[:, None]
+    for values in rows:
+        values[beyond] = np.nan
+    errors = {
+        int(i): f"the log density is not finite at row {np.isfinite(rows[2][i]).argmin()}"
+        for i in np.flatnonzero(~np.isfinite(totals))
+    } | batch.errors
+    if errors:
+        message = f"{len(errors)} series failed; series {min(errors)}: {errors[min(errors)]}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return FilteredMany(*rows, totals, errors)
+
+
+def _filter_stack(models: Model, ys: Array, xs: Any) -> tuple[Array, ...]:
+    result = eqx.filter_vmap(lambda model, y, x: model.filter(y, x))(models, ys, xs)
+    return result.predicted, result.filtered, result.log_densities, result.log_likelihood

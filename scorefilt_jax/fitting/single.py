@@ -1,0 +1,89 @@
+"""Fitting one series."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from scorefilt_jax._core import verbs
+from scorefilt_jax._core.arrays import is_traced
+from scorefilt_jax._core.model import Fixed, Model, SearchSpace
+from scorefilt_jax._core.status import ConvergenceWarning, Status
+from scorefilt_jax.fitting import likelihood
+from scorefilt_jax.fitting.results import Fit
+
+
+def fit(
+    model: Model,
+    y: Any,
+    x: Any = None,
+    *,
+    fixed: Fixed = (),
+    constraints: SearchSpace | None = None,
+    max_steps: int = 200,
+) -> Fit:
+    """Fit any model by maximum likelihood.
+
+    Newton's method runs on the exact Hessian from starting values found in the data. The
+    model's own numbers are one more start.
+
+    Args:
+        model: Any model.
+        y: One row per time step, as NumPy, JAX or pandas. NaN means missing.
+        x: Known inputs with one row per time step, if the model takes any.
+        fixed: Names of parameters to hold at the model's values, or a dict of names and values.
+        constraints: Domains to search in place of the usual ones, by parameter name, such as
+            ``{"persistence": sf.constraints.Interval(0, 0.99)}``.
+        max_steps: The most Newton steps from each start.
+
+    Returns:
+        The fit. If it did not reach a maximum, ``converged`` is false and a
+        ``ConvergenceWarning`` says why.
+
+    Raises:
+        ValueError: If the data cannot be fitted; the message names the cause.
+    """
+    if is_traced((model, y, x)):
+        raise TypeError("fit compiles itself and cannot be traced; for a batch, use fit_many")
+    prepared, held = prepare_fit(model, y, x, fixed)
+    settings = likelihood.Settings(held, max_steps)
+    optimum = likelihood.maximise(*prepared, settings, by_full_name(prepared[0], constraints))
+    result = Fit(
+        model=optimum.model,
+        log_likelihood=float(optimum.log_likelihood),
+        status=Status(int(optimum.status)),
+        steps=int(optimum.steps),
+        n_parameters=int(optimum.n_parameters),
+        n_observations=int(optimum.n_observations),
+        covariance=np.asarray(optimum.covariance),
+        identified=np.asarray(optimum.identified),
+        fixed=held,
+        y=y,
+        x=x,
+    )
+    if not result.converged:
+        warnings.warn(
+            f"the fit did not converge: {result.message}", ConvergenceWarning, stacklevel=2
+        )
+    return result
+
+
+def by_full_name(model: Model, constraints: SearchSpace | None) -> SearchSpace:
+    return {model.resolve(name): rule for name, rule in (constraints or {}).items()}
+
+
+def prepare_fit(model: Model, y: Any, x: Any, fixed: Fixed) -> tuple[Any, frozenset[str]]:
+    """The checked model, y and x, and the full names of the parameters to hold."""
+    model, y, x = verbs.prepare(model, y, x)
+    model, held = model.holding(fixed)
+    held |= model.inert(held, x)
+    unknowns = sum(value.size for name, value in model.parameters().items() if name not in held)
+    observed = np.count_nonzero(~np.isnan(y))
+    if observed == 0:
+        raise ValueError("y has no observed value: every row is missing")
+    if unknowns == 0:
+        raise ValueError("every parameter is fixed, so there is nothing to fit; use filter")
+    if observed <= unknowns:
+        raise ValueError(f"y has {observed} observed values, too few for {unknowns} parameters")
+    model.check_fittable(y, x, held)
+    return (model, y, x), held
