@@ -13,11 +13,12 @@ from scorefilt_jax._core.constraints import Constraint, Positive, PositiveDefini
 from scorefilt_jax._core.model import Model, SearchSpace, Simulation
 from scorefilt_jax.densities import Density
 from scorefilt_jax.score import checks, recursion, search
-from scorefilt_jax.score.rates import RateRule
+from scorefilt_jax.score.rates import NetworkRate, RateRule
 from scorefilt_jax.score.recursion import Filtered, State, Step
 from scorefilt_jax.score.updates import Implicit, Update
 
 _DENSITY = "density."
+_RULE = "learning_rate."
 
 
 class ScoreFilter(Model):
@@ -37,7 +38,8 @@ class ScoreFilter(Model):
         mean: The long-run state ω.
         persistence: Φ. For a vector state, a number or vector gives a diagonal matrix, whose
             entries are fitted separately; a matrix is fitted in full. With ``lags``, one per lag.
-        learning_rate: H, shaped like ``persistence``, or a ``RateRule``.
+        learning_rate: H, shaped like ``persistence``; a ``RateRule``; or any Equinox module,
+            which becomes a ``NetworkRate``.
         initial: The filtered state one step before the first row; the long-run state by default.
         fit_initial: Whether a fit estimates ``initial`` rather than holding it.
         regressors: What the columns of ``x`` do. ``"outside"`` adds ``coefficients · x[t]`` to
@@ -99,6 +101,8 @@ class ScoreFilter(Model):
         leverage = None if leverage is False else 0.0 if leverage is True else leverage
         checks.structure(self, leverage is not None, coefficients is not None)
 
+        if callable(learning_rate) and not isinstance(learning_rate, RateRule):
+            learning_rate = NetworkRate(learning_rate)
         shape = density.state_shape
         if regressors == "moving":
             given = [mean, initial, learning_rate, persistence if self.lags == (1,) else None]
@@ -124,6 +128,8 @@ class ScoreFilter(Model):
             None if value is None else jnp.atleast_1d(as_parameter(value))
             for value in (coefficients, regressor_mean)
         )
+        if isinstance(learning_rate, RateRule):
+            learning_rate.check(self)
 
     def initial_state(self) -> State:
         """The state before the first row."""
@@ -147,7 +153,9 @@ class ScoreFilter(Model):
 
     def constraints(self) -> dict[str, Constraint]:
         domains: dict[str, Constraint] = {"mean": Real(), "persistence": Real()}
-        if not isinstance(self.learning_rate, RateRule):
+        if isinstance(self.learning_rate, RateRule):
+            domains |= {_RULE + name: d for name, d in self.learning_rate.constraints().items()}
+        else:
             full = self.learning_rate.ndim == 2
             domains["learning_rate"] = PositiveDefinite() if full else Positive(closed=True)
         for name in ("score_loadings", "leverage", "coefficients"):
@@ -164,6 +172,8 @@ class ScoreFilter(Model):
     def _locate(self, name: str) -> Array:
         if name.startswith(_DENSITY):
             return self.density.values[name.removeprefix(_DENSITY)]
+        if name.startswith(_RULE):
+            return getattr(self.learning_rate, name.removeprefix(_RULE))
         return getattr(self, name)
 
     def prepare(self, y: Any, x: Any = None) -> tuple[Self, Any, Any]:

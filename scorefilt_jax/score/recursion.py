@@ -11,7 +11,7 @@ from scorefilt_jax._core import linalg, loop
 from scorefilt_jax._core.model import Simulation
 from scorefilt_jax._core.recurrence import recur
 from scorefilt_jax.densities import Density
-from scorefilt_jax.score.rates import RateRule
+from scorefilt_jax.score.rates import RateRule, Row
 
 if TYPE_CHECKING:
     from scorefilt_jax.score.model import ScoreFilter
@@ -84,7 +84,7 @@ def initial_state(model: "ScoreFilter") -> State:
         jnp.broadcast_to(deviation, (max(model.lags), *zero.shape)),
         jnp.zeros((max(model.score_lags), *zero.shape), zero.dtype) if model.score_lags else None,
         None if model.leverage is None else zero,
-        rule.start() if isinstance(rule, RateRule) else None,
+        rule.start(model) if isinstance(rule, RateRule) else None,
     )
 
 
@@ -154,7 +154,8 @@ def _advance(
     level, predicted, signal = predict(model, state, x)
     density, rate, memory = density_of(model, x), model.learning_rate, None
     if isinstance(rate, RateRule):
-        rate, memory = rate(state.memory, density, predicted, y, observed, x)
+        design = regressors_of(x) if model.regressors == "moving" else None
+        rate, memory = rate(state.memory, Row(model, density, signal, design, y, observed, x))
     if model.regressors == "moving":
         rate, gain = _through_design(rate, regressors_of(x))
     updated, rate, solution = _update_signal(model, density, y, signal, rate, solution)

@@ -7,11 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core import linalg
 from scorefilt_jax._core.constraints import Constraint, Interval, Real, Stable
 from scorefilt_jax._core.model import SearchSpace
 from scorefilt_jax.densities import Density
-from scorefilt_jax.score.rates import RateRule
+from scorefilt_jax.score.rates import RateRule, shaped_like
 from scorefilt_jax.score.recursion import masked_rows, regressors_of
 from scorefilt_jax.score.updates import Implicit
 
@@ -86,11 +85,6 @@ def _largest_rate(model: "ScoreFilter", state: Array, y: Array, x: Any) -> Array
     return largest
 
 
-def _shaped_like(diagonal: Array, like: Array, state_shape: tuple[int, ...]) -> Array:
-    diagonal = jnp.broadcast_to(diagonal, state_shape)
-    return linalg.as_matrix(diagonal, len(like)) if like.ndim == 2 else diagonal
-
-
 def starts(model: "ScoreFilter", y: Array, x: Any, fixed: frozenset[str]) -> dict[str, Array]:
     count = jnp.cumsum(jax.vmap(model.density.is_observed)(y))
     early = (count <= jnp.clip(count[-1] // 10, 8, 50)).reshape(-1, *[1] * (y.ndim - 1))
@@ -101,18 +95,21 @@ def starts(model: "ScoreFilter", y: Array, x: Any, fixed: frozenset[str]) -> dic
         design = jnp.nan_to_num(_used_regressors(y, x)).reshape(-1, len(model.mean))
         targets = jnp.tile(levels.reshape(2, -1), len(y))
         levels = jnp.linalg.lstsq(design, targets.T)[0].T
-    unit_rate, shape = _unit_rate(model, density, state, y, x), model.mean.shape
+    unit_rate = _unit_rate(model, density, state, y, x)
 
     def start(persistence: Array, gain: Array, level: Array) -> dict[str, Array]:
         values = {f"density.{name}": value for name, value in density.values.items()}
         values |= {"mean": level, "initial": levels[1]}
         if model.lags == (1,):
-            values["persistence"] = _shaped_like(persistence, model.persistence, shape)
+            values["persistence"] = shaped_like(persistence, model.persistence)
         else:
-            first = _shaped_like(persistence, model.persistence[0], shape)
+            first = shaped_like(persistence, model.persistence[0])
             values["persistence"] = jnp.stack([first * (k == min(model.lags)) for k in model.lags])
-        if not isinstance(model.learning_rate, RateRule):
-            values["learning_rate"] = _shaped_like(gain * unit_rate, model.learning_rate, shape)
+        if isinstance(model.learning_rate, RateRule):
+            ruled = model.learning_rate.starts(gain * unit_rate, gain, persistence)
+            values |= {f"learning_rate.{name}": value for name, value in ruled.items()}
+        else:
+            values["learning_rate"] = shaped_like(gain * unit_rate, model.learning_rate)
         for name in ("coefficients", "score_loadings", "leverage"):
             if getattr(model, name) is not None:
                 values[name] = jnp.zeros_like(getattr(model, name))

@@ -1,0 +1,160 @@
+"""The forward and backward passes of the Bellman filter, and simulation of its model."""
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from scorefilt_jax._core import linalg, loop
+from scorefilt_jax._core.model import Simulation
+from scorefilt_jax._core.recurrence import recur
+from scorefilt_jax.bellman.results import Filtered, Smoothed
+from scorefilt_jax.densities import Density
+from scorefilt_jax.score import covariance
+from scorefilt_jax.score.recursion import density_of, masked_rows, regressors_of
+from scorefilt_jax.solvers import proximal
+
+if TYPE_CHECKING:
+    from scorefilt_jax.bellman.model import BellmanFilter
+
+# A state and its covariance matrix.
+Belief = tuple[Array, Array]
+
+
+def _design(model: "BellmanFilter", x: Any) -> Array | None:
+    return regressors_of(x) if model.design is None else model.design
+
+
+def _signal(state: Array, design: Array | None) -> Array:
+    return state if design is None else jnp.sum(design * state, axis=-1)
+
+
+def _first(model: "BellmanFilter") -> Belief:
+    return model.mean, covariance.first_prediction(
+        model.persistence, model.state_covariance, model.initial_covariance, model.mean.size
+    )
+
+
+def _log_density(state: Array, given: tuple[Density, Array, Array]) -> Array:
+    density, y, design = given
+    return density.log_density(y, _signal(state, design))
+
+
+def _mode(
+    density: Density, y: Array, belief: Belief, design: Array | None, solution: Any
+) -> tuple[Array, Array, Array]:
+    """The most likely state, its squared distance from the prediction, and the solve's answer."""
+    predicted, spread = belief
+    if design is not None and design.ndim == 1:
+        # The update of one signal has closed forms, and the state follows it by regression.
+        reach, signal = linalg.matmul(spread, design), _signal(predicted, design)
+        variance = jnp.sum(design * reach)
+        solution = density.implicit_update(y, signal, variance, solution)
+        pull = (solution - signal) / jnp.where(variance > 0, variance, 1.0)
+        return predicted + reach * pull, variance * pull**2, solution
+    if design is None:
+        mode = density.implicit_update(y, predicted, spread.reshape(2 * predicted.shape), solution)
+    else:
+        mode = proximal(_log_density, (density, y, design), predicted, spread, solution)
+    whitened = linalg.solve_lower(linalg.cholesky(spread), jnp.ravel(mode - predicted))
+    return mode, jnp.sum(whitened**2), mode
+
+
+def _skew(spread: Array, slope: Array) -> Array:
+    """The mean less the mode, to first order, from the slope of the log precision at the mode."""
+    shift = -linalg.matmul(spread, jnp.ravel(slope)) / 2
+    squared_deviations = -jnp.sum(shift * jnp.ravel(slope)) / 2
+    # Under a vague prior the expansion overshoots; it is held within one standard deviation.
+    return (shift * jax.lax.rsqrt(1 + squared_deviations)).reshape(slope.shape)
+
+
+def _update(
+    model: "BellmanFilter", belief: Belief, row: Any, solution: Any
+) -> tuple[Belief, Array, Array]:
+    """The belief after one row, the row's approximate log density, and the solve's answer."""
+    y, observed, x = row
+    density, design = density_of(model, x), _design(model, x)
+    mode, distance, solution = _mode(density, y, belief, design, solution)
+
+    def shrink(state: Array) -> tuple[Array, Array]:
+        gained = covariance.information(density, y, _signal(state, design))
+        return covariance.condition(belief[1], gained, design)
+
+    state, (spread, log_shrinkage) = mode, shrink(mode)
+    if model.estimate == "mean":
+        state = mode + _skew(spread, jax.jacfwd(lambda state: shrink(state)[1])(mode))
+    log_density = density.log_density(y, _signal(mode, design)) - (distance + log_shrinkage) / 2
+    updated = loop.select(observed, (state, spread), belief)
+    return updated, jnp.where(observed, log_density, 0.0), solution
+
+
+def _step(model: "BellmanFilter", belief: Belief, row: Any, solution: Any) -> tuple[Belief, Array]:
+    (state, spread), _, solution = _update(model, belief, row, solution)
+    predicted = model.mean + linalg.times(model.persistence, state - model.mean)
+    spread = covariance.propagate(spread, model.persistence, model.state_covariance)
+    return (predicted, spread), solution
+
+
+def run(model: "BellmanFilter", y: Array, x: Any) -> Filtered:
+    rows = (*masked_rows(model.density, y), x)
+    before, solutions = recur(_step, model, _first(model), rows)
+    after, log_densities, _ = jax.vmap(lambda *row: _update(model, *row))(before, rows, solutions)
+    shape = (len(y), *2 * model.mean.shape)
+    return Filtered(
+        predicted=before[0],
+        predicted_covariance=before[1].reshape(shape),
+        filtered=after[0],
+        filtered_covariance=after[1].reshape(shape),
+        signal=jax.vmap(lambda state, x: _signal(state, _design(model, x)))(before[0], x),
+        log_densities=log_densities,
+        log_likelihood=jnp.sum(log_densities),
+    )
+
+
+def smooth(model: "BellmanFilter", forward: Filtered) -> Smoothed:
+    """The backward pass of Rauch, Tung and Striebel, on the filter's modes and covariances."""
+    size = model.mean.size
+    transition = linalg.as_matrix(model.persistence, size)
+    before, after = (
+        (states.reshape(-1, size), spreads.reshape(-1, size, size))
+        for states, spreads in (
+            (forward.predicted, forward.predicted_covariance),
+            (forward.filtered, forward.filtered_covariance),
+        )
+    )
+
+    def step_back(later: Belief, row: tuple[Belief, Belief]) -> tuple[Belief, Belief]:
+        (state, spread), predicted = row
+        gain = linalg.solve_definite(predicted[1], linalg.matmul(transition, spread)).T
+        state += linalg.matmul(gain, later[0] - predicted[0])
+        spread += linalg.matmul(linalg.matmul(gain, later[1] - predicted[1]), gain.T)
+        return (state, linalg.symmetrise(spread)), later
+
+    last = (after[0][-1], after[1][-1])
+    rows = ((after[0][:-1], after[1][:-1]), (before[0][1:], before[1][1:]))
+    first, rest = loop.scan(step_back, last, rows, reverse=True)
+    states, spreads = (jnp.concatenate([a[None], b]) for a, b in zip(first, rest, strict=True))
+    return Smoothed(
+        states.reshape(forward.filtered.shape),
+        spreads.reshape(forward.filtered_covariance.shape),
+        forward.log_likelihood,
+    )
+
+
+def simulate(model: "BellmanFilter", n: int, key: Array, x: Any) -> Simulation:
+    state_key, y_key = jax.random.split(key)
+    draws = jax.random.normal(state_key, (n, model.mean.size), model.mean.dtype)
+    shocks = draws @ covariance.factor(linalg.as_matrix(model.state_covariance, model.mean.size)).T
+
+    def advance(deviation: Array, shock: Array) -> tuple[Array, Array]:
+        return linalg.times(model.persistence, deviation) + shock, deviation
+
+    # The last shock leads past the end, so its draw is free to place the first state.
+    first = covariance.factor(_first(model)[1]) @ draws[-1]
+    states = model.mean + loop.scan(advance, first, shocks)[1].reshape(n, *model.mean.shape)
+
+    def observe(key: Array, state: Array, x: Any) -> Array:
+        return density_of(model, x).sample(key, _signal(state, _design(model, x)))
+
+    return Simulation(jax.vmap(observe)(jax.random.split(y_key, n), states, x), states)

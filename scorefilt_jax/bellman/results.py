@@ -1,0 +1,60 @@
+"""Estimates of the state with their covariances, and the bands that follow from them."""
+
+from statistics import NormalDist
+from typing import Any
+
+import equinox as eqx
+from jax import Array
+
+
+def _band(centre: Any, covariance: Any, level: float) -> tuple[Any, Any]:
+    if not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1, such as 0.95, but it is {level}")
+    variance = covariance.diagonal(0, 1, 2) if covariance.ndim == 3 else covariance
+    half_width = NormalDist().inv_cdf((1 + level) / 2) * variance**0.5
+    return centre - half_width, centre + half_width
+
+
+class Filtered(eqx.Module):
+    """The Bellman filter's results, on the link scale, with one row per observation.
+
+    Attributes:
+        predicted: The state before the row is seen.
+        predicted_covariance: Its variance; for a vector state, its covariance matrix.
+        filtered: The state after it.
+        filtered_covariance: Its variance or covariance matrix.
+        signal: The density's moving parameters at the prediction.
+        log_densities: Laplace's approximation to the log density of each row given the earlier
+            ones; 0 where the row is missing.
+        log_likelihood: Their sum.
+    """
+
+    predicted: Array
+    predicted_covariance: Array
+    filtered: Array
+    filtered_covariance: Array
+    signal: Array
+    log_densities: Array
+    log_likelihood: Array
+
+    def band(self, level: float = 0.95) -> tuple[Any, Any]:
+        """Lower and upper limits that hold each filtered state with about this probability."""
+        return _band(self.filtered, self.filtered_covariance, level)
+
+
+class Smoothed(eqx.Module):
+    """The state at each row given all rows, on the link scale.
+
+    Attributes:
+        smoothed: The estimate.
+        covariance: Its variance; for a vector state, its covariance matrix.
+        log_likelihood: As from the filter.
+    """
+
+    smoothed: Array
+    covariance: Array
+    log_likelihood: Array
+
+    def band(self, level: float = 0.95) -> tuple[Any, Any]:
+        """Lower and upper limits that hold each state with about this probability."""
+        return _band(self.smoothed, self.covariance, level)
