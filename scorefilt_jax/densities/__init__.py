@@ -4,6 +4,7 @@ from scorefilt_jax.densities import supports
 from scorefilt_jax.densities.base import Density, Parameter
 from scorefilt_jax.densities.counts import Bernoulli, NegativeBinomial, Poisson
 from scorefilt_jax.densities.custom import Custom
+from scorefilt_jax.densities.elliptical import MultivariateNormal, MultivariateStudentT
 from scorefilt_jax.densities.positive import Exponential, Gamma, Weibull
 from scorefilt_jax.densities.real import Normal, StudentT
 
@@ -25,6 +26,8 @@ __all__ = [
     "Density",
     "Exponential",
     "Gamma",
+    "MultivariateNormal",
+    "MultivariateStudentT",
     "NegativeBinomial",
     "Normal",
     "Parameter",

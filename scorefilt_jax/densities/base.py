@@ -18,6 +18,7 @@ from scorefilt_jax._core.arrays import as_parameter, is_traced, require
 from scorefilt_jax._core.constraints import Constraint, Real
 from scorefilt_jax.densities import supports
 from scorefilt_jax.densities.links import LINKS
+from scorefilt_jax.densities.moments import search_moments
 from scorefilt_jax.solvers.implicit import maximiser, proximal, without_gradient
 
 Link = str | Constraint
@@ -29,6 +30,7 @@ Information = dict[tuple[str, str], Any]
 Curvature = tuple[Any, Any]
 Curvatures = dict[str | tuple[str, ...], Curvature]
 CONCAVE: Curvature = (0.0, math.inf)
+LARGEST_DIMENSION = 200
 
 
 def scipy_stats() -> Any:
@@ -72,6 +74,7 @@ class Density(eqx.Module):
     VARYING: ClassVar[str | tuple[str, ...] | None] = None  # the first parameter unless stated
     CENTRE: ClassVar[str | None] = None  # the parameter that shifts y, if there is one
     KINKED: ClassVar[bool] = False  # whether the log density has corners
+    PARTIAL_ROWS: ClassVar[bool] = False  # whether log_pdf takes rows that are partly NaN
 
     varying: tuple[str, ...] = eqx.field(static=True)
     links: tuple[Link | None, ...] = eqx.field(static=True)
@@ -117,10 +120,10 @@ class Density(eqx.Module):
 
     def estimate(self, y: Array) -> dict[str, Array]:
         """Rough constant values for the parameters, from rows that may be NaN."""
-        return _search_moments(self, y)
+        return search_moments(self, y)
 
     def distribution(self, p: Values) -> Any:
-        """A frozen SciPy distribution, for quantiles. ``p`` holds NumPy arrays of any shape."""
+        """An object with SciPy's ``cdf``, ``sf`` and ``ppf``. ``p`` holds NumPy arrays."""
         raise NotImplementedError(f"quantiles need {type(self).__name__} to define distribution")
 
     def curvatures(self, p: Values) -> Curvatures:
@@ -150,11 +153,15 @@ class Density(eqx.Module):
 
     def is_observed(self, y: Array) -> Array:
         """Whether one row carries any information."""
-        return ~jnp.any(jnp.isnan(y))
+        return ~(jnp.all if self.PARTIAL_ROWS else jnp.any)(jnp.isnan(y))
 
     def check_values(self, y: np.ndarray) -> None:
         """Raise ``ValueError`` for the first observation outside the support."""
-        fault = f"is not {self.SUPPORT.description}, as {type(self).__name__} needs"
+        family, gaps = type(self).__name__, np.isnan(y).reshape(len(y), -1)
+        if not self.PARTIAL_ROWS:
+            fault = f"is partly missing; {family} needs a row to be complete or all NaN"
+            require(gaps.all(axis=1) | ~gaps.any(axis=1), y, "y", fault)
+        fault = f"is not {self.SUPPORT.description}, as {family} needs"
         valid = np.asarray(self.SUPPORT.contains(y))
         missing = np.isnan(y).reshape(*valid.shape, -1).all(axis=-1)
         require(valid | missing, y, "y", fault)
@@ -184,6 +191,10 @@ class Density(eqx.Module):
                 size = jax.eval_shape(self.link(name).unconstrain, default).size
             places[name], end = slice(end, end + size), end + size
         return places
+
+    def coordinates(self) -> tuple[str, ...]:
+        """The name of the parameter behind each coordinate of the state."""
+        return tuple(name for name, at in self.slices().items() for _ in range(at.start, at.stop))
 
     @property
     def state_shape(self) -> tuple[int, ...]:
@@ -231,7 +242,7 @@ class Density(eqx.Module):
         return self.log_pdf(y, self.at(state))
 
     def score(self, y: Array, state: Array) -> Array:
-        return jax.grad(self.log_density, argnums=1)(y, state)
+        return jax.grad(_log_density)(state, (self, y))
 
     def sample(self, key: Array, state: Array) -> Array:
         return jnp.asarray(self.draw(key, self.at(state)), dtype=state.dtype)
@@ -268,6 +279,23 @@ class Density(eqx.Module):
         stated = self.curvatures(self.at(jnp.zeros(self.state_shape)))
         return stated.get(self.varying[0] if len(self.varying) == 1 else self.varying)
 
+    def largest_rate(self) -> Array | None:
+        """The learning rate, per coordinate, past which the implicit update can jump."""
+        curvature = self.curvature()
+        if curvature is None:
+            return None
+        bounded = (curvature[0] < 0) & jnp.isfinite(curvature[0])
+        return jnp.where(bounded, -1 / jnp.where(bounded, curvature[0], -1.0), jnp.inf)
+
+    def solve(self, y: Array, prediction: Array, rate: Array) -> Array:
+        """The value of the implicit update, which is never differentiated."""
+        p = self.at(prediction)
+        closed = self.closed_form(y, prediction, rate, p) if self.has_default_links else None
+        if closed is not None:
+            return closed
+        other = self.other_start(y, p)
+        return maximiser(lambda state: _log_density(state, (self, y)), prediction, rate, other)
+
     def implicit_update(
         self, y: Array, prediction: Array, rate: Array, solution: Array | None = None
     ) -> Array:
@@ -276,48 +304,37 @@ class Density(eqx.Module):
         ``solution`` is the answer, if it is already known. A family with a kink overrides this.
         """
         if solution is None:
-            solution = _solve(*without_gradient((self, y, prediction, rate)))
+            solution = type(self).solve(*without_gradient((self, y, prediction, rate)))
         return proximal(_log_density, (self, y), prediction, rate, solution)
 
 
+class VectorDensity(Density):
+    """A family whose rows are vectors of length ``dimension``. It overrides ``declared``."""
+
+    dimension: int = eqx.field(static=True)
+
+    def __init__(
+        self, dimension: int, varying: str | Sequence[str] | None = None, **options: Any
+    ) -> None:
+        self.dimension = checked_dimension(dimension)
+        super().__init__(varying, **options)
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return (self.dimension,)
+
+
+def checked_dimension(dimension: int) -> int:
+    if not isinstance(dimension, int | np.integer) or not 2 <= dimension <= LARGEST_DIMENSION:
+        raise ValueError(
+            f"dimension, the number of columns of y, must be a whole number from 2 to "
+            f"{LARGEST_DIMENSION}, but it is {dimension!r}"
+        )
+    return int(dimension)
+
+
 def _log_density(state: Array, given: tuple[Density, Array]) -> Array:
-    return given[0].log_density(given[1], state)
-
-
-def _solve(density: Density, y: Array, prediction: Array, rate: Array) -> Array:
-    p = density.at(prediction)
-    if density.has_default_links:
-        closed = density.closed_form(y, prediction, rate, p)
-        if closed is not None:
-            return closed
-    curvature = density.curvature()
-    concave = curvature is not None and not is_traced(curvature[0]) and curvature[0] >= 0
-    other = None if concave else density.other_start(y, p)
-    return maximiser(lambda state: density.log_density(y, state), prediction, rate, other)
-
-
-def _search_moments(density: Density, y: Array) -> dict[str, Array]:
-    """Try moments of the data for each parameter in turn, keeping what raises the likelihood."""
-    observed = jax.vmap(density.is_observed)(y)
-    mean, spread = jnp.nanmean(y), jnp.nanstd(y)
-    moments = jnp.stack([mean, spread, spread**2, 1 / mean, 1 / spread, 1 / spread**2])
-    moments = jnp.concatenate([moments, jnp.log(moments[:3])])
-    unknown = [p for p in density.declared().values() if not p.known]
-    values = {p.name: density.values.get(p.name, as_parameter(p.default)) for p in unknown}
-
-    def fitness(values: dict[str, Array]) -> Array:
-        rows = jax.vmap(density.with_values(values).log_density, (0, None))
-        total = jnp.sum(jnp.where(observed, rows(y, density.state_of(values)), 0.0))
-        return jnp.where(jnp.isnan(total), -jnp.inf, total)
-
-    def sweep(_: int, values: dict[str, Array]) -> dict[str, Array]:
-        for name in [p.name for p in unknown if np.ndim(p.default) == 0]:
-            options = jnp.append(values[name], moments)
-            tried = jax.vmap(lambda v, held=values, name=name: fitness(held | {name: v}))(options)
-            values = values | {name: options[jnp.argmax(tried)]}
-        return values
-
-    return jax.lax.fori_loop(0, 2, sweep, values)
+    return given[0].log_pdf(given[1], given[0].at(state))
 
 
 def _check_names(

@@ -68,8 +68,10 @@ class Custom(Density):
         return self.stated_curvature
 
     def other_start(self, y: Array, p: Values) -> Array | None:
+        if y.ndim or (self.stated_curvature and self.stated_curvature[0] >= 0):
+            return None
         # Nothing says which parameter is a location, so try the first at the observation.
-        return None if y.ndim else self.state_of(vars(p) | {self.varying[0]: y})
+        return self.state_of(vars(p) | {self.varying[0]: y})
 
 
 _DOMAINS = {"real": LINKS["identity"], "positive": LINKS["log"], "probability": LINKS["logit"]}

@@ -80,7 +80,7 @@ class StudentT(Density):
             ("location", "location"): (df + 1) / ((df + 3) * p.scale**2),
             ("scale", "scale"): 2 * df / (df + 3),
             ("scale", "df"): -2 * df / ((df + 1) * (df + 3)),
-            ("df", "df"): lambda: _log_df_information(df),
+            ("df", "df"): lambda: log_df_information(df),
         }
 
     def estimate(self, y: Array) -> dict[str, Array]:
@@ -103,8 +103,11 @@ class StudentT(Density):
         return None
 
 
-def _log_df_information(df: Array) -> Array:
-    tails = (trigamma(df / 2) - trigamma((df + 1) / 2)) / 4
-    exact = df**2 * tails - df * (df + 5) / (2 * (df + 1) * (df + 3))
+def log_df_information(df: Array, dimension: int = 1) -> Array:
+    """The information in the log degrees of freedom of Student's t."""
+    total = df + dimension
+    tails = (trigamma(df / 2) - trigamma(total / 2)) / 4
+    exact = df**2 * tails - dimension * df * (total + 4) / (2 * total * (total + 2))
     # The exact form cancels to nothing as df grows.
-    return jnp.where(df < 2000, exact, 3.5 / df**2 - 13 / df**3)
+    first, second = dimension * (dimension + 6) / 2, dimension * (dimension**2 + 6 * dimension + 6)
+    return jnp.where(df < 2000 * dimension, exact, first / df**2 - second / df**3)
