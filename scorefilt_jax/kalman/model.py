@@ -14,7 +14,7 @@ from scorefilt_jax._core.model import Model, Simulation
 from scorefilt_jax._core.space import Coordinates
 from scorefilt_jax.kalman import passes, steps
 from scorefilt_jax.kalman.algebra import decorrelate, product, sandwich
-from scorefilt_jax.kalman.starts import implied_step_variance, rescaled_starts, step_variance
+from scorefilt_jax.kalman.starts import collapse_floor, implied_step_variance, rescaled_starts
 from scorefilt_jax.kalman.system import System
 
 
@@ -211,13 +211,7 @@ class StateSpaceModel(Model):
         return rescaled_starts(self, as_columns(y), x, fixed)
 
     def is_degenerate(self, y: Array, x: Any) -> Array:
-        return has_collapsed(self.system(x), as_columns(y))
-
-
-def has_collapsed(system: System, y: Array) -> Array:
-    """Whether the noise of some series is nothing beside the steps that the series takes."""
-    tiny = jnp.finfo(y.dtype).eps ** 0.75
-    return jnp.any(implied_step_variance(system) < tiny * step_variance(y))
+        return jnp.any(implied_step_variance(self.system(x)) < collapse_floor(as_columns(y)))
 
 
 # Tracing costs milliseconds, so these are traced once for each structure.

@@ -53,14 +53,13 @@ class Sweep(NamedTuple):
     system_gradient: System
     rows: Smoothed
     identified: Array
+    row_deviances: Array
 
 
 def compiled(function: Callable[..., Any], system: System) -> Callable[..., Any]:
     """``function`` as one call, unless the system is large enough to use BLAS and LAPACK."""
     small = max(system.n_states, system.n_series, 1 + system.diffuse.shape[1]) <= linalg.SMALL
-    call = loop.one_call(function) if small else function
-    # XLA aborts if it folds a constant argument into the call and leaves the parameter unused.
-    return lambda *arguments: call(*jax.tree.map(jax.lax.optimization_barrier, arguments))
+    return loop.one_call(function) if small else function
 
 
 def _first_column(vector: Array, like: Array) -> Array:
@@ -113,7 +112,7 @@ def _forward(system: System, y: Array, start: tuple[Array, Array]) -> Updated:
 
 
 def _settle_start(updated: Updated, y: Array) -> tuple[Array, Array, Array]:
-    """The log-likelihood, the matrix that mixes the columns, and whether δ is identified."""
+    """Each row's share of -2 log-likelihood, the columns' mix, and whether δ is identified."""
     errors = updated.white_errors.reshape(y.size, -1)
     mix, identified = jnp.ones((1, 1), errors.dtype), jnp.asarray(True)
     log_determinant = jnp.zeros((), errors.dtype)
@@ -125,9 +124,9 @@ def _settle_start(updated: Updated, y: Array) -> tuple[Array, Array, Array]:
         mix = jnp.concatenate([top, jnp.concatenate([estimate[:, None], root.T], axis=1)])
         identified = jnp.all(diagonal(root) > 0)
     # Squaring the residuals at δ̂ avoids subtracting two huge sums when the data are far from 0.
-    deviance = jnp.sum((errors @ mix[:, 0]) ** 2) + log_determinant
-    deviance += LOG_TWO_PI * jnp.sum(~jnp.isnan(y)) - 2 * jnp.sum(jnp.log(diagonal(updated.whiten)))
-    return -deviance / 2, mix, identified
+    terms = (errors @ mix[:, 0]).reshape(y.shape) ** 2 - 2 * jnp.log(diagonal(updated.whiten))
+    deviances = jnp.sum(jnp.where(jnp.isnan(y), 0.0, terms + LOG_TWO_PI), axis=1)
+    return deviances + jnp.where(jnp.arange(len(y)) == 0, log_determinant, 0.0), mix, identified
 
 
 def step_back(
@@ -197,7 +196,7 @@ def _backward(system: System, y: Array, updated: Updated, mix: Array) -> tuple[A
 def sweep(system: System, y: Array) -> Sweep:
     """Run both passes over ``y`` (n, p), for a system in the form of ``looking_ahead``."""
     updated = compiled(_forward, system)(system, y, _start(system))
-    value, mix, identified = _settle_start(updated, y)
+    deviances, mix, identified = _settle_start(updated, y)
     (scores, precision), gradients, smoothed = compiled(_backward, system)(system, y, updated, mix)
     gradient = system.replace(
         initial_mean=scores[:, 0],
@@ -205,7 +204,7 @@ def sweep(system: System, y: Array) -> Sweep:
         diffuse=product(scores, mix[1:].T),
         **gradients,
     )
-    return Sweep(value, gradient, smoothed, identified)
+    return Sweep(-jnp.sum(deviances) / 2, gradient, smoothed, identified, deviances)
 
 
 @jax.jit
@@ -217,7 +216,8 @@ def _value_and_gradient(system: System, y: Array) -> tuple[Array, tuple[System, 
 @jax.custom_jvp
 def log_likelihood(system: System, y: Array) -> Array:
     """The diffuse log-likelihood. Its gradient is the backward pass, not automatic."""
-    return _settle_start(compiled(_forward, system)(system, y, _start(system)), y)[0]
+    updated = compiled(_forward, system)(system, y, _start(system))
+    return -jnp.sum(_settle_start(updated, y)[0]) / 2
 
 
 def _log_likelihood_jvp(primals: tuple[System, Array], tangents: Any) -> tuple[Array, Array]:

@@ -1,0 +1,16 @@
+"""State-space estimation that finds outliers and breaks while it fits."""
+
+from scorefilt_jax.robust.fitting import fit, fit_many
+from scorefilt_jax.robust.penalised import Settings, estimate, objective
+from scorefilt_jax.robust.result import Path, RobustFit, RobustFits
+
+__all__ = [
+    "Path",
+    "RobustFit",
+    "RobustFits",
+    "Settings",
+    "estimate",
+    "fit",
+    "fit_many",
+    "objective",
+]

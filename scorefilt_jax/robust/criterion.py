@@ -1,0 +1,97 @@
+"""What an outlier and a break cost, in units of deviance.
+
+The default criterion is -2 log of the joint probability of the data, of which rows are bad and
+of where the breaks are, with a uniform prior on the rate of each.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.special import gammaln
+
+from scorefilt_jax.robust.evidence import Events, Point, Problem
+
+# A typical outlier lies this many standard deviations from its prediction.
+TYPICAL_SHIFT = 7.0
+# The likelihood pays for the size of a break; this pays for fitting that size.
+BREAK_SIZE_COST = 2.0
+
+
+class Prices(NamedTuple):
+    """The penalty (n,) for flagging each row, and the penalty for each break."""
+
+    outliers: Array
+    breaks: Array
+
+    def of_rows(self, events: Events) -> Array:
+        flags = jnp.where(events.outliers, self.outliers, 0.0)
+        return flags + self.breaks * jnp.sum(events.breaks, axis=1)
+
+    def objective(self, point: Point) -> Array:
+        return point.deviance + jnp.sum(self.of_rows(point.events))
+
+
+def outlier_cost(width: Array | int) -> Array:
+    """The mean deviance of an outlier with ``width`` coordinates, over its reference log det 2πV.
+
+    Its covariance is τ²V, with τ² = 1 + TYPICAL_SHIFT² / width, which gives width (1 + log τ²).
+    """
+    return width * (1 + jnp.log1p(TYPICAL_SHIFT**2 / jnp.maximum(width, 1)))
+
+
+def row_reference(problem: Problem, spreads: Array) -> Array:
+    """The c of each row's penalty λ² + c. A partly missing row pays for its observed part."""
+    return spreads + outlier_cost(problem.widths) - outlier_cost(problem.y.shape[1])
+
+
+def _counts(problem: Problem, events: Events) -> tuple[Array, Array]:
+    dtype = problem.y.dtype
+    return jnp.sum(events.outliers, dtype=dtype), jnp.sum(events.breaks, dtype=dtype)
+
+
+def _naming_cost(chosen: Array, places: Array) -> Array:
+    """-2 log of the probability of one set of ``chosen`` places, relative to the empty set."""
+    return 2 * (gammaln(places + 1) - gammaln(chosen + 1) - gammaln(places - chosen + 1))
+
+
+def _marginal_cost(chosen: Array, places: Array) -> Array:
+    return 2 * jnp.log(jnp.maximum((places - chosen) / jnp.maximum(chosen, 1), 1.0))
+
+
+def going_rates(problem: Problem, events: Events) -> tuple[Array, Array]:
+    """The λ² and the price of a break at which the objective is tangent to the criterion."""
+    flags, breaks = _counts(problem, events)
+    n = problem.n_observed
+    return (
+        outlier_cost(problem.y.shape[1]) + _marginal_cost(flags, n),
+        BREAK_SIZE_COST + _marginal_cost(breaks, n * len(problem.directions)),
+    )
+
+
+def criterion(problem: Problem, point: Point, reference: Array, penalty: Array) -> Array:
+    """The default criterion; or, if ``penalty`` is not NaN, the same with that λ² for each flag."""
+    flags, breaks = _counts(problem, point.events)
+    n = problem.n_observed
+    default = flags * outlier_cost(problem.y.shape[1]) + _naming_cost(flags, n)
+    return (
+        _unit_free_deviance(point, reference)
+        + jnp.where(jnp.isnan(penalty), default, flags * penalty)
+        + breaks * BREAK_SIZE_COST
+        + _naming_cost(breaks, n * len(problem.directions))
+    )
+
+
+def bic(problem: Problem, point: Point, reference: Array) -> Array:
+    """Schwarz's criterion, counting one parameter for each flagged row and each break."""
+    flags, breaks = _counts(problem, point.events)
+    return _unit_free_deviance(point, reference) + (flags + breaks) * jnp.log(problem.n_observed)
+
+
+def _unit_free_deviance(point: Point, reference: Array) -> Array:
+    return point.deviance + jnp.sum(jnp.where(point.events.outliers, reference, 0.0))
+
+
+def is_crowded(problem: Problem, events: Events) -> Array:
+    """Whether half the rows are flagged, so that good and bad can no longer be told apart."""
+    return 2 * jnp.sum(events.outliers) >= problem.n_observed

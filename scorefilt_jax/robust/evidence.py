@@ -1,0 +1,159 @@
+"""What one pass of the smoother says about every possible outlier and break."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from scorefilt_jax._core.space import Coordinates
+from scorefilt_jax.kalman import passes
+from scorefilt_jax.kalman.algebra import inverse_root, product, sandwich, total
+from scorefilt_jax.kalman.starts import implied_step_variance
+from scorefilt_jax.kalman.steps import LOG_TWO_PI
+from scorefilt_jax.kalman.system import System, observed_part
+
+
+class Events(NamedTuple):
+    """The flagged rows (n,), and the covariance (n, kinds, q, q) of each break; zero if none."""
+
+    outliers: Array
+    sizes: Array
+
+    @property
+    def breaks(self) -> Array:
+        return self.sizes[..., 0, 0] > 0
+
+
+class Problem(NamedTuple):
+    """One series and how to search it.
+
+    Breaks of kinds that are ``rivals`` (kinds, kinds) fall on one row or ``spacing`` rows apart.
+    ``floor`` (p,) is the variance that counts as collapsed.
+    """
+
+    coordinates: Coordinates
+    y: Array
+    x: Any
+    directions: Array
+    rivals: Array
+    spacing: int
+    floor: Array
+
+    @property
+    def widths(self) -> Array:
+        """The number of observed coordinates in each row."""
+        return jnp.sum(~jnp.isnan(self.y), axis=1, dtype=self.y.dtype)
+
+    @property
+    def n_observed(self) -> Array:
+        return jnp.sum(self.widths > 0, dtype=self.y.dtype)
+
+    def no_events(self) -> Events:
+        kinds, _, q = self.directions.shape
+        n = len(self.y)
+        return Events(jnp.zeros(n, bool), jnp.zeros((n, kinds, q, q), self.y.dtype))
+
+
+class Point(NamedTuple):
+    """Free parameters and events, with their deviance (-2 log-likelihood) and its gradient.
+
+    ``row_deviances`` sum to the deviance. ``distances`` are the squared Mahalanobis distances of
+    the rows from what all other unflagged rows predict, and ``spreads`` are log det 2πV of
+    those predictions: together, what each row adds to the deviance. ``scores`` and
+    ``precisions`` are the smoother's r and N along each kind of break.
+    """
+
+    vector: Array
+    events: Events
+    deviance: Array
+    gradient: Array
+    collapsed: Array
+    row_deviances: Array
+    distances: Array
+    spreads: Array
+    scores: Array
+    precisions: Array
+
+
+def rival_kinds(system: System, directions: Array) -> Array:
+    """Which kinds of break show in a common series, so that one could undo the other."""
+    m = system.n_states
+    feeds = jnp.any(system.transition.reshape(-1, m, m) != 0, axis=0) | jnp.eye(m, dtype=bool)
+    shows = jnp.any(system.observation.reshape(-1, system.n_series, m) != 0, axis=0)
+    shows = jax.lax.fori_loop(0, m - 1, lambda _, shows: shows @ feeds, shows)
+    reach = shows @ jnp.any(directions != 0, axis=2).T
+    return reach.T @ reach
+
+
+def break_covariance(directions: Array, sizes: Array) -> Array:
+    """What the breaks add to the state noise of each row, (n, m, m)."""
+    return jnp.einsum(
+        "nkab,kiajb->nij", sizes, jnp.einsum("kia,kjb->kiajb", directions, directions)
+    )
+
+
+def with_breaks(system: System, extra: Array) -> System:
+    return system.replace(
+        state_covariance=system.state_covariance + extra,
+        varying=system.varying | {"state_covariance"},
+    )
+
+
+def without_rows(y: Array, outliers: Array) -> Array:
+    return jnp.where(outliers[:, None], jnp.nan, y)
+
+
+def evaluate(
+    problem: Problem, vector: Array, events: Events, flexibility: Array
+) -> tuple[Point, passes.Smoothed]:
+    """Run the filter and smoother once, with the state noise multiplied by ``flexibility``."""
+
+    def build(vector: Array) -> tuple[System, Array]:
+        system = problem.coordinates.to_model(vector).system(problem.x)
+        collapsed = jnp.any(implied_step_variance(system) < problem.floor)
+        system = system.replace(state_covariance=flexibility * system.state_covariance)
+        if len(problem.directions):
+            system = with_breaks(system, break_covariance(problem.directions, events.sizes))
+        return system.looking_ahead(), collapsed
+
+    system, pull_back, collapsed = jax.vjp(build, vector, has_aux=True)
+    sweep = passes.sweep(system, without_rows(problem.y, events.outliers))
+    gradient = -2 * pull_back(sweep.system_gradient)[0]
+    valid = sweep.identified & jnp.isfinite(sweep.log_likelihood + jnp.sum(gradient))
+
+    def judge(
+        y: Array, flagged: Array, row: dict, smoothed: passes.Smoothed
+    ) -> tuple[Array, Array]:
+        target, observation, noise = observed_part(y, system.matrices(row))
+        # A row in use has the residual D⁻¹u with covariance D⁻¹; a flagged one is plain to see.
+        root, log_determinant = inverse_root(
+            jnp.where(
+                flagged,
+                sandwich(observation, smoothed.covariance) + noise,
+                smoothed.error_precision + jnp.isnan(y) * jnp.eye(len(y), dtype=y.dtype),
+            )
+        )
+        error = target - product(observation, smoothed.mean)
+        white = product(root, jnp.where(flagged, error, smoothed.error_score))
+        return total(white**2), jnp.where(flagged, log_determinant, -log_determinant)
+
+    distances, spreads = jax.vmap(judge)(problem.y, events.outliers, system.per_row(), sweep.rows)
+    directions = problem.directions
+    point = Point(
+        vector,
+        events,
+        jnp.where(valid, -2 * sweep.log_likelihood, jnp.inf),
+        gradient,
+        collapsed,
+        sweep.row_deviances,
+        distances,
+        spreads + LOG_TWO_PI * problem.widths,
+        jnp.einsum("ni,kia->nka", sweep.rows.state_score, directions),
+        jnp.einsum(
+            "nij,kiajb->nkab",
+            sweep.rows.state_precision,
+            jnp.einsum("kia,kjb->kiajb", directions, directions),
+        ),
+    )
+    return point, sweep.rows

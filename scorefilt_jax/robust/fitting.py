@@ -1,0 +1,160 @@
+"""The entry points: check the data, run an estimator, and report failure in words."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+from jax import Array
+
+from scorefilt_jax._core import loop, verbs
+from scorefilt_jax._core.arrays import is_traced
+from scorefilt_jax._core.batch import Batch, split_inputs, split_series
+from scorefilt_jax._core.model import Fixed, SearchSpace
+from scorefilt_jax._core.status import ConvergenceWarning
+from scorefilt_jax.fitting.single import by_full_name
+from scorefilt_jax.kalman.model import StateSpaceModel
+from scorefilt_jax.robust.penalised import Settings, estimate
+from scorefilt_jax.robust.result import RobustFit, RobustFits, as_given
+
+
+def _penalised(
+    model: StateSpaceModel,
+    y: Array,
+    x: Any,
+    fixed: frozenset[str],
+    constraints: SearchSpace | None = None,
+    **options: Any,
+) -> RobustFit:
+    settings = Settings(fixed=fixed, constraints=by_full_name(model, constraints), **options)
+    return estimate(model, y, x, settings)
+
+
+# Each takes the checked model, y and x, the names of the fixed parameters, and its own options.
+METHODS: dict[str, Callable[..., RobustFit]] = {
+    "penalised": _penalised,
+}
+
+
+def _prepare(model: Any, y: Any, x: Any, fixed: Fixed) -> tuple[Any, frozenset[str]]:
+    if not isinstance(model, StateSpaceModel):
+        raise TypeError(
+            "a robust fit needs a linear Gaussian model, such as kalman.LocalLevel() or "
+            f"kalman.DCRW(), but got {getattr(model, '__name__', type(model).__name__)}"
+        )
+    model, y, x = verbs.prepare(model, y, x)
+    model, held = model.holding(fixed)
+    held |= model.inert(held, x)
+    model.check_fittable(y, x, held)
+    return (model, y, x), held
+
+
+def fit(
+    model: StateSpaceModel,
+    y: Any,
+    x: Any = None,
+    *,
+    method: str = "penalised",
+    fixed: Fixed = (),
+    **options: Any,
+) -> RobustFit:
+    """Estimate a linear Gaussian model's parameters, and find its outliers and breaks.
+
+    The default method lets each row be shifted, y[t] = Z state[t] + shift[t] + noise, and lets
+    the state jump, and pays a penalty for each. It minimises ``objective`` at several values of
+    λ and selects one. Its answer does not depend on the units or origin of the data.
+
+    Args:
+        model: Any linear Gaussian model.
+        y: One row per time step, as NumPy, JAX or pandas. NaN means missing.
+        x: Known inputs with one row per time step, if the model takes any.
+        method: ``"penalised"``, or one of the other estimators in the manual.
+        fixed: Names of parameters to hold at the model's values, or a dict of names and values.
+            If all are held, only the outliers and breaks are estimated.
+        **options: Those of the method. The default one takes the following.
+
+            ``select``: ``"default"``, ``"bic"``, or the share of outliers to aim for.
+
+            ``penalty``: λ, or several values to select from. A lone row is flagged if it lies
+            about λ standard deviations from what the other rows predict.
+
+            ``breaks``: Whether the state may break; true by default.
+
+            ``break_spacing``: The fewest rows from one break to the next of its kind; 10 by
+            default, so that a shorter excursion counts as a run of outliers.
+
+            ``constraints``: Domains to search in place of the usual ones, by parameter name.
+
+    Returns:
+        The fit. If it failed, ``converged`` is false and a ``ConvergenceWarning`` says why.
+
+    Raises:
+        ValueError: If the data cannot be fitted; the message names the cause.
+    """
+    if method not in METHODS:
+        raise ValueError(f"method must be one of {', '.join(METHODS)}, but it is {method!r}")
+    if is_traced((model, y, x)):
+        raise TypeError("robust.fit checks values, so it cannot be traced; use robust.estimate")
+    prepared, held = _prepare(model, y, x, fixed)
+    result = as_given(METHODS[method](*prepared, held, **options), y, x)
+    if not result.converged:
+        message = f"the robust fit did not converge: {result.message}"
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    return result
+
+
+def fit_many(
+    model: Any,
+    ys: Any,
+    x: Any = None,
+    *,
+    fixed: Fixed = (),
+    constraints: SearchSpace | None = None,
+    chunk_size: int | None = None,
+    progress: bool = False,
+    **options: Any,
+) -> RobustFits:
+    """Fit many series by the default method. One that fails does not affect the others.
+
+    Args:
+        model: One model for all series, or a list of models of one structure.
+        ys: An array with a series per row, or a list of series of any lengths.
+        x: The inputs of each series, in a list or along a leading axis.
+        fixed: As in ``fit``.
+        constraints: As in ``fit``.
+        chunk_size: The most series to hold on a device at once; by default, what fits memory.
+        progress: Whether to show a progress bar.
+        **options: ``select``, ``penalty``, ``breaks`` and ``break_spacing``, as in ``fit``.
+
+    Returns:
+        The fits, each with its own ``status``. One ``ConvergenceWarning`` reports any failures.
+    """
+    held: set[frozenset[str]] = set()
+
+    def prepare(model: StateSpaceModel, y: Any, x: Any) -> Any:
+        prepared, names = _prepare(model, y, x, fixed)
+        held.add(names)
+        return prepared
+
+    ys, x = split_series(ys), split_inputs(x)
+    batch = Batch.of(prepare, model, ys, x)
+    constraints = by_full_name(next(filter(None, batch.series))[0], constraints)
+    settings = Settings(fixed=frozenset.intersection(*held), constraints=constraints, **options)
+    stacked = batch.map(estimate_stack, settings, chunk_size=chunk_size, progress=progress)
+    fits = RobustFits(stacked, batch.lengths, ys, x, batch.errors)
+    if not fits.converged.all():
+        first = int(fits.converged.argmin())
+        message = f"only {fits.converged.sum()} of {len(fits)} robust fits converged"
+        warnings.warn(f"{message}; series {first}: {fits.message(first)}", ConvergenceWarning, 2)
+    return fits
+
+
+def estimate_stack(models: StateSpaceModel, ys: Array, xs: Any, settings: Settings) -> RobustFit:
+    """``estimate`` along a leading axis: in turn on a CPU, so that no series waits for another."""
+    arrays, others = eqx.partition((models, ys, xs), eqx.is_array)
+
+    def one(arrays: Any) -> RobustFit:
+        return estimate(*eqx.combine(arrays, others), settings)
+
+    return jax.lax.map(one, arrays) if loop.on_cpu() else jax.vmap(one)(arrays)

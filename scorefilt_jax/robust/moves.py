@@ -1,0 +1,135 @@
+"""Changes to the set of outliers and breaks: small ones with known gains, and large ones to try."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from scorefilt_jax.kalman.algebra import inverse_root, product, total
+from scorefilt_jax.robust.criterion import Prices
+from scorefilt_jax.robust.evidence import Events, Point, Problem
+
+# Changes this many rows apart barely affect each other's gain.
+INDEPENDENT = 4
+# After this many rows on which two solutions agree, their filters agree too.
+FORGOTTEN = 10
+SMALLEST_GAIN = 1e-3
+SMALLEST_RESIZING_GAIN = 0.2
+
+
+def _window(values: Array, before: int, after: int) -> Array:
+    """The largest value from ``before`` rows above each row to ``after`` rows below it."""
+    others = values.ndim - 1
+    return jax.lax.reduce_window(
+        values,
+        False if values.dtype == bool else -jnp.inf,
+        jax.lax.bitwise_or if values.dtype == bool else jax.lax.max,
+        (before + after + 1, *(1,) * others),
+        (1,) * values.ndim,
+        ((before, after), *((0, 0),) * others),
+    )
+
+
+def _neighbours(values: Array, reach: int) -> tuple[Array, Array]:
+    """The largest of the ``reach`` values above each row, and of those below it."""
+    return _window(values, reach, -1), _window(values, -1, reach)
+
+
+def _peaks(gains: Array, reach: int) -> Array:
+    above, below = _neighbours(gains, reach)
+    return (gains > above) & (gains >= below)
+
+
+def _break_move(score: Array, precision: Array, size: Array, price: Array) -> tuple[Array, Array]:
+    """The gain of the best change to one break, and its covariance after that change.
+
+    The data estimate the shift as η = N⁻¹r, with covariance C = N⁻¹ - size. A break of
+    covariance sC has the deviance ηᵀC⁻¹η / (1 + s) + q log(1 + s), least at 1 + s = ηᵀC⁻¹η / q.
+    """
+    q, eps = len(score), jnp.finfo(score.dtype).eps
+    root, log_precision = inverse_root(precision)
+    white = product(root, score)
+    # A huge break leaves only rounding error of C, so it shrinks in several moves.
+    spread = product(root.T, root) - (1 - eps**0.4) * size
+    spread_root, log_spread = inverse_root(spread)
+    distance = total(product(spread_root, product(root.T, white)) ** 2)
+    now = total(white**2) - log_precision - log_spread + jnp.where(size[0, 0] > 0, price, 0.0)
+    inflation = jnp.clip(distance / q, 1.0, eps**-0.75)
+    best = distance / inflation + q * jnp.log(inflation) + price + SMALLEST_RESIZING_GAIN
+    return now - jnp.minimum(best, distance), jnp.where(best < distance, inflation - 1, 0) * spread
+
+
+def flip(
+    problem: Problem, point: Point, prices: Prices, allowed: Array, only_best: Array
+) -> tuple[Events, Array]:
+    """Make the changes that lower the objective most in their neighbourhood.
+
+    ``allowed`` (n, 1 + kinds) says which flags and breaks may change. Returns the new events and
+    which of those changed.
+    """
+    outliers, breaks = point.events.outliers, point.events.breaks
+    excess = point.distances + point.spreads - prices.outliers
+    each = jax.vmap(jax.vmap(_break_move, (0, 0, 0, None)), (0, 0, 0, None))
+    break_gains, sizes = each(point.scores, point.precisions, point.events.sizes, prices.breaks)
+    gains = jnp.concatenate([jnp.where(outliers, -excess, excess)[:, None], break_gains], axis=1)
+    gains = jnp.where(allowed & (gains > SMALLEST_GAIN), gains, 0.0)
+    if problem.spacing > 1 and breaks.size:
+
+        def among_rivals(values: Array) -> Array:
+            return jnp.max(jnp.where(problem.rivals, values[:, None], 0.0), axis=2)
+
+        # A break that is already there outranks any new one.
+        claims = among_rivals(jnp.where(breaks, jnp.inf, gains[:, 1:]))
+        above, below = _neighbours(claims, problem.spacing - 1)
+        spaced = jnp.where((gains[:, 1:] > above) & (gains[:, 1:] >= below), gains[:, 1:], 0.0)
+        gains = jnp.concatenate([gains[:, :1], jnp.where(breaks, gains[:, 1:], spaced)], axis=1)
+    best = jnp.max(gains, axis=1)
+    rows = jnp.where(
+        only_best, jnp.arange(len(best)) == jnp.argmax(best), _peaks(best, INDEPENDENT)
+    )
+    changed = (rows & (best > 0))[:, None] & (
+        jnp.arange(gains.shape[1]) == jnp.argmax(gains, axis=1)[:, None]
+    )
+    sizes = jnp.where(changed[:, 1:, None, None], sizes, point.events.sizes)
+    return Events(outliers ^ changed[:, 0], sizes), changed
+
+
+def trim(problem: Problem, point: Point, flaggable: Array, share: Array) -> Events:
+    """Flag the ``share`` of rows furthest from their predictions, and no breaks."""
+    distances = jnp.where(flaggable & (point.distances > 0), point.distances / problem.widths, 0.0)
+    kept = len(distances) - 1 - jnp.floor(share * problem.n_observed).astype(int)
+    return Events(distances > jnp.sort(distances)[kept], jnp.zeros_like(point.events.sizes))
+
+
+def _trouble(events: Events) -> Array:
+    """Breaks, and flags with another close by: where a search is likely to have gone wrong."""
+    close = jnp.logical_or(*_neighbours(events.outliers, 2))
+    return (events.outliers & close) | jnp.any(events.breaks, axis=1)
+
+
+def widen(events: Events, flaggable: Array) -> Events:
+    """Flag all around each troubled place, so that rows return from the outside inwards."""
+    around = _window(_trouble(events), INDEPENDENT, INDEPENDENT) & flaggable
+    return Events(events.outliers | around, jnp.zeros_like(events.sizes))
+
+
+def clear(events: Events) -> Events:
+    """Keep only the isolated flags, so that breaks have the first claim on the rest."""
+    return Events(events.outliers & ~_trouble(events), jnp.zeros_like(events.sizes))
+
+
+def cross(problem: Problem, first: Point, second: Point, prices: Prices) -> Events:
+    """In each stretch where two solutions at the same parameters differ, take the better.
+
+    A long series has many hard places, and no single start gets them all right.
+    """
+    ours, theirs = first.events, second.events
+    differ = (ours.outliers != theirs.outliers) | jnp.any(ours.breaks != theirs.breaks, axis=1)
+    opens = differ & ~_neighbours(differ, max(FORGOTTEN, problem.spacing))[0]
+    stretch = jnp.maximum(jnp.cumsum(opens), 1) - 1
+    saving = first.row_deviances - second.row_deviances
+    saving += prices.of_rows(ours) - prices.of_rows(theirs)
+    take = (jax.ops.segment_sum(saving, stretch, len(saving)) > SMALLEST_GAIN)[stretch]
+    return Events(
+        jnp.where(take, theirs.outliers, ours.outliers),
+        jnp.where(take[:, None, None, None], theirs.sizes, ours.sizes),
+    )

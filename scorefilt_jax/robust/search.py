@@ -1,0 +1,182 @@
+"""The search for the penalised estimate, as a pure function of one series."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from scorefilt_jax._core.loop import select
+from scorefilt_jax._core.status import Status
+from scorefilt_jax.kalman.passes import Smoothed
+from scorefilt_jax.robust import criterion, moves
+from scorefilt_jax.robust.descent import Descent, Rules, blank, descend
+from scorefilt_jax.robust.evidence import Events, Point, Problem
+from scorefilt_jax.robust.plan import START, Stage, Then, plan
+from scorefilt_jax.solvers import quasi_newton
+
+# Fits on the path whose scores are this close are the same fit; the smaller λ is reported.
+TIE = 0.01
+
+
+class Solution(NamedTuple):
+    """A descent's result, with the λ² and price of a break that it ran under."""
+
+    point: Point
+    inverse_hessian: Array
+    rates: Array
+    status: Array
+
+
+class Record(NamedTuple):
+    """What the path keeps of a solution."""
+
+    vector: Array
+    outliers: Array
+    n_breaks: Array
+    deviance: Array
+    criterion: Array
+    status: Array
+    passes: Array
+
+
+class Search(NamedTuple):
+    """The last stage's solution, the best so far, and the one ``selected`` from the path."""
+
+    last: Solution
+    best: Solution
+    chosen: Solution
+    selected: Array
+    score: Array
+    reference: Array
+    smoothed: Smoothed
+
+
+def _is_sound(solution: Solution) -> Array:
+    """Whether the deviance is one that another solution's can be compared with."""
+    return (solution.status != Status.DEGENERATE) & (solution.status != Status.NO_FINITE_START)
+
+
+def _begin(
+    problem: Problem, state: Search, stage: Stage, prices: criterion.Prices, flaggable: Array
+) -> Events:
+    last, best = state.last.point, state.best.point
+    options = [
+        problem.no_events,
+        lambda: last.events,
+        lambda: best.events,
+        lambda: state.chosen.point.events,
+        lambda: moves.trim(problem, last, flaggable, stage.share),
+        lambda: moves.widen(best.events, flaggable),
+        lambda: moves.clear(best.events),
+        lambda: moves.cross(problem, best, last, prices),
+    ]
+    return jax.lax.switch(stage.begin, options)
+
+
+def _rates(problem: Problem, state: Search, stage: Stage, penalty: Array) -> Array:
+    flag, split = criterion.going_rates(problem, state.best.point.events)
+    set_rate = criterion.outlier_cost(problem.y.shape[1]) + stage.surcharge
+    flag = jnp.where(jnp.isnan(penalty), flag, penalty)
+    rates = jnp.stack([jnp.where(jnp.isnan(set_rate), flag, set_rate), stage.discount * split])
+    return jnp.where(stage.then >= Then.FINISH, state.chosen.rates, rates)
+
+
+def _run(
+    problem: Problem, starts: Array, state: Search, stage: Stage, rates: Array
+) -> tuple[Solution, Descent]:
+    prices = criterion.Prices(rates[0] + state.reference, rates[1])
+    observed = problem.widths > 0
+    flaggable = observed & jnp.isfinite(state.reference)
+    breakable = stage.breaks & observed & (jnp.arange(len(observed)) > jnp.argmax(observed))
+    columns = [stage.flags & flaggable, *[breakable] * len(problem.directions)]
+    rules = Rules(prices, jnp.stack(columns, 1), stage.flexibility, stage.tolerance, stage.limit)
+
+    known = state[:START]
+    vector = jnp.concatenate([jnp.stack([s.point.vector for s in known]), starts])[stage.parameters]
+    fresh = quasi_newton.begin(vector, problem.n_observed / 2)
+    inverses = jnp.stack([*(solution.inverse_hessian for solution in known), fresh.inverse])
+    curvature = fresh._replace(inverse=inverses[jnp.minimum(stage.parameters, START)])
+    events = _begin(problem, state, stage, prices, flaggable)
+    end = descend(problem, vector, events, curvature, rules)
+    return Solution(end.point, end.curvature.inverse, rates, end.status), end
+
+
+def search(
+    problem: Problem, y: Array, starts: Array, penalties: Array, use_bic: Array, share: Array
+) -> tuple[Search, Record]:
+    """Find a good solution, follow it to each λ² in ``penalties``, and select one.
+
+    Args:
+        problem: The series, which may have been centred.
+        y: The series as given, for the smoother's final results.
+        starts: Starting values of the free parameters, a row each.
+        penalties: The values of λ². A single one also guides the search itself.
+        use_bic: Whether BIC selects, in place of the default criterion.
+        share: Unless NaN, the share of outliers to come closest to.
+
+    Returns:
+        The final state, and a record for each of ``penalties``.
+    """
+    nan = jnp.asarray(jnp.nan, y.dtype)
+    given = penalties[0] if len(penalties) == 1 else nan
+    stages = plan(len(starts), len(penalties))
+    on_path = np.flatnonzero(stages.then == Then.PATH)
+
+    def rank(solution: Solution, reference: Array) -> Array:
+        value = criterion.criterion(problem, solution.point, reference, given)
+        return jnp.where(_is_sound(solution) & ~jnp.isnan(value), value, jnp.inf)
+
+    def advance(state: Search, row: tuple[Stage, Array]) -> tuple[Search, Record]:
+        stage, place = row
+        data = jnp.where(stage.then == Then.REPORT, y, problem.y)
+        penalty = jnp.where(stage.then == Then.PATH, penalties[place], given)
+        rates = _rates(problem, state, stage, penalty)
+        new, end = _run(problem._replace(y=data), starts, state, stage, rates)
+        point, reference = new.point, state.reference
+
+        refers = stage.then == Then.REFERENCE
+        # The loser of a contest carries on, as it may be the better in places.
+        wins = (stage.then == Then.COMPETE) & (
+            rank(new, reference) < rank(state.best, reference) - moves.SMALLEST_GAIN
+        )
+        last = select(wins, state.best, select(refers, state.last, new))
+
+        value = jnp.where(
+            use_bic,
+            criterion.bic(problem, point, reference),
+            criterion.criterion(problem, point, reference, nan),
+        )
+        miss = jnp.abs(jnp.sum(point.events.outliers) - share * problem.n_observed)
+        score = jnp.where(jnp.isnan(share), value, miss)
+        score = jnp.where(_is_sound(new) & (new.status != Status.TOO_MANY_OUTLIERS), score, jnp.inf)
+        selected = (stage.then == Then.PATH) & ((place == 0) | (score < state.score - TIE))
+        state = Search(
+            last,
+            select(wins, new, state.best),
+            select(selected | (stage.then == Then.FINISH), new, state.chosen),
+            jnp.where(selected, place, state.selected),
+            jnp.where(selected, score, state.score),
+            jnp.where(refers, criterion.row_reference(problem, point.spreads), reference),
+            end.smoothed,
+        )
+        n_breaks = jnp.sum(jnp.any(point.events.breaks, axis=1))
+        return state, Record(
+            point.vector,
+            point.events.outliers,
+            n_breaks,
+            point.deviance,
+            value,
+            new.status,
+            end.passes,
+        )
+
+    point, smoothed = blank(problem, starts[0])
+    inverse = quasi_newton.begin(starts[0], problem.n_observed / 2).inverse
+    nothing = Solution(point, inverse, jnp.zeros(2, y.dtype), jnp.int32(Status.NO_FINITE_START))
+    first = Search(nothing, nothing, nothing, jnp.int32(0), nan, point.spreads, smoothed)
+    places = np.maximum(np.arange(len(stages.then), dtype=np.int32) - int(on_path[0]), 0)
+    state, records = jax.lax.scan(advance, first, (jax.tree.map(jnp.asarray, stages), places))
+    path = jnp.where(np.arange(len(penalties)) == state.selected, -2, on_path)
+    return state, jax.tree.map(lambda rows: rows[path], records)
