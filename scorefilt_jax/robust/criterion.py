@@ -10,12 +10,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import gammaln
 
-from scorefilt_jax.robust.evidence import Events, Point, Problem
+from scorefilt_jax.robust.evidence import Events, Point, Problem, repeat_deviances
 
 # A typical outlier lies this many standard deviations from its prediction.
 TYPICAL_SHIFT = 7.0
 # The likelihood pays for the size of a break; this pays for fitting that size.
 BREAK_SIZE_COST = 2.0
+# -2 log of the chance that a run of outliers goes on.
+REPEAT_COST = 2.0
 
 
 class Prices(NamedTuple):
@@ -69,13 +71,28 @@ def going_rates(problem: Problem, events: Events) -> tuple[Array, Array]:
     )
 
 
-def criterion(problem: Problem, point: Point, reference: Array, penalty: Array) -> Array:
+def run_savings(problem: Problem, point: Point, reference: Array) -> Array:
+    """What each flagged row saves (n,) by repeating the shift above it; zero if that is no help.
+
+    Without this, a run of outliers with one cause would look dearer than a break.
+    """
+    fresh = reference + outlier_cost(problem.y.shape[1])
+    saving = fresh - repeat_deviances(problem, point) - REPEAT_COST
+    return jnp.where(saving > 0, saving, 0.0)
+
+
+def criterion(
+    problem: Problem, point: Point, reference: Array, savings: Array, penalty: Array
+) -> Array:
     """The default criterion; or, if ``penalty`` is not NaN, the same with that λ² for each flag."""
     flags, breaks = _counts(problem, point.events)
     n = problem.n_observed
-    default = flags * outlier_cost(problem.y.shape[1]) + _naming_cost(flags, n)
+    # A row that continues a run needs no naming.
+    naming = _naming_cost(flags - jnp.sum(savings > 0), n)
+    default = flags * outlier_cost(problem.y.shape[1]) + naming
     return (
         _unit_free_deviance(point, reference)
+        - jnp.sum(savings)
         + jnp.where(jnp.isnan(penalty), default, flags * penalty)
         + breaks * BREAK_SIZE_COST
         + _naming_cost(breaks, n * len(problem.directions))

@@ -61,9 +61,10 @@ def blank(problem: Problem, vector: Array) -> tuple[Point, Smoothed]:
     p, events, dtype = problem.y.shape[1], problem.no_events(), problem.y.dtype
     rows, sizes = jnp.zeros(n, dtype), events.sizes
     worst, no = jnp.asarray(jnp.inf, dtype), jnp.asarray(False)
-    point = Point(vector, events, worst, vector, no, rows, rows, rows, sizes[..., 0], sizes)
     shapes = (m,), (m, m), (p,), (p, p), (m,), (m, m)
-    return point, Smoothed(*(jnp.zeros((n, *shape), dtype) for shape in shapes))
+    smoothed = Smoothed(*(jnp.zeros((n, *shape), dtype) for shape in shapes))
+    evidence = rows, rows, rows, sizes[..., 0], sizes, smoothed.mean
+    return Point(vector, events, worst, vector, no, *evidence), smoothed
 
 
 def descend(

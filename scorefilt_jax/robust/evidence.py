@@ -61,7 +61,7 @@ class Point(NamedTuple):
     ``row_deviances`` sum to the deviance. ``distances`` are the squared Mahalanobis distances of
     the rows from what all other unflagged rows predict, and ``spreads`` are log det 2πV of
     those predictions: together, what each row adds to the deviance. ``scores`` and
-    ``precisions`` are the smoother's r and N along each kind of break.
+    ``precisions`` are the smoother's r and N along each kind of break, and ``means`` its states.
     """
 
     vector: Array
@@ -74,6 +74,7 @@ class Point(NamedTuple):
     spreads: Array
     scores: Array
     precisions: Array
+    means: Array
 
 
 def rival_kinds(system: System, directions: Array) -> Array:
@@ -104,6 +105,49 @@ def without_rows(y: Array, outliers: Array) -> Array:
     return jnp.where(outliers[:, None], jnp.nan, y)
 
 
+def _distance(matrix: Array, vector: Array) -> tuple[Array, Array]:
+    """``vector.T @ inv(matrix) @ vector`` and the log determinant of the matrix."""
+    root, log_determinant = inverse_root(matrix)
+    return total(product(root, vector) ** 2), log_determinant
+
+
+def _judge(
+    system: System, y: Array, flagged: Array, row: dict, smoothed: passes.Smoothed
+) -> tuple[Array, Array]:
+    target, observation, noise = observed_part(y, system.matrices(row))
+    # A row in use has the residual D⁻¹u with covariance D⁻¹; a flagged one is plain to see.
+    distance, log_determinant = _distance(
+        jnp.where(
+            flagged,
+            sandwich(observation, smoothed.covariance) + noise,
+            smoothed.error_precision + jnp.isnan(y) * jnp.eye(len(y), dtype=y.dtype),
+        ),
+        jnp.where(flagged, target - product(observation, smoothed.mean), smoothed.error_score),
+    )
+    return distance, jnp.where(flagged, log_determinant, -log_determinant)
+
+
+def repeat_deviances(problem: Problem, point: Point) -> Array:
+    """The deviance (n,) of each flagged row if it repeats the shift of a flagged row just above.
+
+    It is infinite for all other rows.
+    """
+    system = problem.coordinates.to_model(point.vector).system(problem.x)
+
+    def residual(y: Array, mean: Array, row: dict) -> tuple[Array, Array, Array]:
+        matrices = system.matrices(row)
+        target, observation, noise = observed_part(y, matrices)
+        movement = sandwich(observation, matrices.state_covariance)
+        return target - product(observation, mean), noise, movement
+
+    errors, noise, movement = jax.vmap(residual)(problem.y, point.means, system.per_row())
+    covariances = noise + jnp.roll(noise, 1, axis=0) + movement
+    distances, spreads = jax.vmap(_distance)(covariances, errors - jnp.roll(errors, 1, axis=0))
+    whole = point.events.outliers & (problem.widths == problem.y.shape[1])
+    follows = whole & jnp.roll(whole, 1) & (jnp.arange(len(whole)) > 0)
+    return jnp.where(follows, distances + spreads + LOG_TWO_PI * problem.widths, jnp.inf)
+
+
 def evaluate(
     problem: Problem, vector: Array, events: Events, flexibility: Array
 ) -> tuple[Point, passes.Smoothed]:
@@ -122,23 +166,8 @@ def evaluate(
     gradient = -2 * pull_back(sweep.system_gradient)[0]
     valid = sweep.identified & jnp.isfinite(sweep.log_likelihood + jnp.sum(gradient))
 
-    def judge(
-        y: Array, flagged: Array, row: dict, smoothed: passes.Smoothed
-    ) -> tuple[Array, Array]:
-        target, observation, noise = observed_part(y, system.matrices(row))
-        # A row in use has the residual D⁻¹u with covariance D⁻¹; a flagged one is plain to see.
-        root, log_determinant = inverse_root(
-            jnp.where(
-                flagged,
-                sandwich(observation, smoothed.covariance) + noise,
-                smoothed.error_precision + jnp.isnan(y) * jnp.eye(len(y), dtype=y.dtype),
-            )
-        )
-        error = target - product(observation, smoothed.mean)
-        white = product(root, jnp.where(flagged, error, smoothed.error_score))
-        return total(white**2), jnp.where(flagged, log_determinant, -log_determinant)
-
-    distances, spreads = jax.vmap(judge)(problem.y, events.outliers, system.per_row(), sweep.rows)
+    rows = problem.y, events.outliers, system.per_row(), sweep.rows
+    distances, spreads = jax.vmap(_judge, (None, 0, 0, 0, 0))(system, *rows)
     directions = problem.directions
     point = Point(
         vector,
@@ -155,5 +184,6 @@ def evaluate(
             sweep.rows.state_precision,
             jnp.einsum("kia,kjb->kiajb", directions, directions),
         ),
+        sweep.rows.mean,
     )
     return point, sweep.rows

@@ -117,17 +117,15 @@ def clear(events: Events) -> Events:
     return Events(events.outliers & ~_trouble(events), jnp.zeros_like(events.sizes))
 
 
-def cross(problem: Problem, first: Point, second: Point, prices: Prices) -> Events:
+def cross(problem: Problem, ours: Events, theirs: Events, saving: Array) -> Events:
     """In each stretch where two solutions at the same parameters differ, take the better.
 
-    A long series has many hard places, and no single start gets them all right.
+    ``saving`` (n,) is how much less each row costs in theirs. A long series has many hard places,
+    and no single start gets them all right.
     """
-    ours, theirs = first.events, second.events
     differ = (ours.outliers != theirs.outliers) | jnp.any(ours.breaks != theirs.breaks, axis=1)
     opens = differ & ~_neighbours(differ, max(FORGOTTEN, problem.spacing))[0]
     stretch = jnp.maximum(jnp.cumsum(opens), 1) - 1
-    saving = first.row_deviances - second.row_deviances
-    saving += prices.of_rows(ours) - prices.of_rows(theirs)
     take = (jax.ops.segment_sum(saving, stretch, len(saving)) > SMALLEST_GAIN)[stretch]
     return Events(
         jnp.where(take, theirs.outliers, ours.outliers),

@@ -71,6 +71,9 @@ def _free(parameters: int, begin: Begin, then: Then = Then.COMPETE, **options: A
     return Stage(parameters, begin, then, **options)
 
 
+_MERGE = [_free(BEST, Begin.LAST, Then.NOTHING, tolerance=HELD), _free(BEST, Begin.CROSSED)]
+
+
 def _first_fit() -> list[Stage]:
     """Remove gross outliers, fit to the closest 70% of rows, then let good rows back in."""
     return [
@@ -86,17 +89,18 @@ def _first_fit() -> list[Stage]:
 
 
 def _improvements() -> list[Stage]:
-    merge = [_free(BEST, Begin.LAST, Then.NOTHING, tolerance=HELD), _free(BEST, Begin.CROSSED)]
     return [
         Stage(BEST, Begin.BEST, flexibility=0.01),
         Stage(BEST, Begin.TRIMMED, flexibility=0.01),
-        Stage(BEST, Begin.TRIMMED, flags=True),
-        *merge,
+        Stage(BEST, Begin.TRIMMED, flexibility=0.01),
+        Stage(BEST, Begin.LAST, tolerance=1.0),
+        _free(LAST, Begin.LAST),
+        *_MERGE,
         Stage(BEST, Begin.CLEARED, tolerance=ROUGH, breaks=True, discount=0.5),
         _free(LAST, Begin.LAST),
-        *merge,
+        *_MERGE,
         Stage(BEST, Begin.WIDENED, flags=True),
-        *merge,
+        *_MERGE,
         Stage(BEST, Begin.NONE, Then.REFERENCE),
     ]
 
@@ -106,6 +110,12 @@ def plan(n_starts: int, n_penalties: int) -> Stage:
     stages = [
         *_first_fit(),
         _free(START, Begin.NONE),
+        *_MERGE,
+        Stage(BEST, Begin.BEST),
+        Stage(LAST, Begin.TRIMMED, tolerance=1.0, share=0.45),
+        Stage(LAST, Begin.TRIMMED, tolerance=1.0, share=0.45),
+        _free(LAST, Begin.LAST),
+        *_MERGE,
         *_improvements(),
         *(_free(START + i, Begin.BEST, limit=30) for i in range(1, n_starts)),
         *[_free(BEST, Begin.BEST, Then.PATH, tolerance=CLOSE, limit=1000)] * n_penalties,

@@ -26,6 +26,7 @@ class Solution(NamedTuple):
     point: Point
     inverse_hessian: Array
     rates: Array
+    run_savings: Array
     status: Array
 
 
@@ -59,9 +60,16 @@ def _is_sound(solution: Solution) -> Array:
 
 
 def _begin(
-    problem: Problem, state: Search, stage: Stage, prices: criterion.Prices, flaggable: Array
+    problem: Problem, state: Search, stage: Stage, rates: Array, flaggable: Array
 ) -> Events:
     last, best = state.last.point, state.best.point
+    prices = criterion.Prices(rates[0] + state.reference, rates[1])
+    naming = rates[0] - criterion.outlier_cost(problem.y.shape[1])
+
+    def costs(solution: Solution) -> Array:
+        savings = solution.run_savings + naming * (solution.run_savings > 0)
+        return solution.point.row_deviances + prices.of_rows(solution.point.events) - savings
+
     options = [
         problem.no_events,
         lambda: last.events,
@@ -70,7 +78,7 @@ def _begin(
         lambda: moves.trim(problem, last, flaggable, stage.share),
         lambda: moves.widen(best.events, flaggable),
         lambda: moves.clear(best.events),
-        lambda: moves.cross(problem, best, last, prices),
+        lambda: moves.cross(problem, best.events, last.events, costs(state.best) - costs(state.last)),
     ]
     return jax.lax.switch(stage.begin, options)
 
@@ -98,9 +106,10 @@ def _run(
     fresh = quasi_newton.begin(vector, problem.n_observed / 2)
     inverses = jnp.stack([*(solution.inverse_hessian for solution in known), fresh.inverse])
     curvature = fresh._replace(inverse=inverses[jnp.minimum(stage.parameters, START)])
-    events = _begin(problem, state, stage, prices, flaggable)
+    events = _begin(problem, state, stage, rates, flaggable)
     end = descend(problem, vector, events, curvature, rules)
-    return Solution(end.point, end.curvature.inverse, rates, end.status), end
+    savings = criterion.run_savings(problem, end.point, state.reference)
+    return Solution(end.point, end.curvature.inverse, rates, savings, end.status), end
 
 
 def search(
@@ -125,7 +134,7 @@ def search(
     on_path = np.flatnonzero(stages.then == Then.PATH)
 
     def rank(solution: Solution, reference: Array) -> Array:
-        value = criterion.criterion(problem, solution.point, reference, given)
+        value = criterion.criterion(problem, solution.point, reference, solution.run_savings, given)
         return jnp.where(_is_sound(solution) & ~jnp.isnan(value), value, jnp.inf)
 
     def advance(state: Search, row: tuple[Stage, Array]) -> tuple[Search, Record]:
@@ -146,7 +155,7 @@ def search(
         value = jnp.where(
             use_bic,
             criterion.bic(problem, point, reference),
-            criterion.criterion(problem, point, reference, nan),
+            criterion.criterion(problem, point, reference, new.run_savings, nan),
         )
         miss = jnp.abs(jnp.sum(point.events.outliers) - share * problem.n_observed)
         score = jnp.where(jnp.isnan(share), value, miss)
@@ -174,7 +183,7 @@ def search(
 
     point, smoothed = blank(problem, starts[0])
     inverse = quasi_newton.begin(starts[0], problem.n_observed / 2).inverse
-    nothing = Solution(point, inverse, jnp.zeros(2, y.dtype), jnp.int32(Status.NO_FINITE_START))
+    nothing = Solution(point, inverse, jnp.zeros(2, y.dtype), point.spreads, jnp.int32(Status.NO_FINITE_START))
     first = Search(nothing, nothing, nothing, jnp.int32(0), nan, point.spreads, smoothed)
     places = np.maximum(np.arange(len(stages.then), dtype=np.int32) - int(on_path[0]), 0)
     state, records = jax.lax.scan(advance, first, (jax.tree.map(jnp.asarray, stages), places))
