@@ -66,3 +66,10 @@ def softplus(x: Array) -> Array:
 def log_or_minus_infinity(x: Array) -> Array:
     """log x for x ≥ 0, with a derivative of 0 at 0 in place of NaN."""
     return jnp.where(x > 0, jnp.log(jnp.where(x > 0, x, 1.0)), -jnp.inf)
+
+
+def log_one_minus_exp(x: Array) -> Array:
+    """log(1 − eˣ) for x < 0, accurate at both ends."""
+    near = x > -1
+    far = jnp.log1p(-jnp.exp(jnp.where(near, -1.0, x)))
+    return jnp.where(near, jnp.log(-jnp.expm1(jnp.where(near, x, -1.0))), far)

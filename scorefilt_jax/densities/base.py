@@ -91,7 +91,7 @@ class Density(eqx.Module):
         varying = (self.VARYING or next(iter(declared))) if varying is None else varying
         self.varying = (varying,) if isinstance(varying, str) else tuple(varying)
         links = link if isinstance(link, Mapping) else dict.fromkeys(self.varying, link)
-        _check_names(type(self).__name__, declared, self.varying, links, values)
+        _check_names(self.name, declared, self.varying, links, values)
         self.links = tuple(_chosen_link(declared[name], links.get(name)) for name in self.varying)
         self.values = {
             name: _static_value(parameter, values.get(name, parameter.default))
@@ -148,6 +148,10 @@ class Density(eqx.Module):
         return {parameter.name: parameter for parameter in self.PARAMETERS}
 
     @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @property
     def row_shape(self) -> tuple[int, ...]:
         return ()
 
@@ -157,7 +161,7 @@ class Density(eqx.Module):
 
     def check_values(self, y: np.ndarray) -> None:
         """Raise ``ValueError`` for the first observation outside the support."""
-        family, gaps = type(self).__name__, np.isnan(y).reshape(len(y), -1)
+        family, gaps = self.name, np.isnan(y).reshape(len(y), -1)
         if not self.PARTIAL_ROWS:
             fault = f"is partly missing; {family} needs a row to be complete or all NaN"
             require(gaps.all(axis=1) | ~gaps.any(axis=1), y, "y", fault)

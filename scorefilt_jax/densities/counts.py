@@ -2,10 +2,12 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from scorefilt_jax._core.constraints import Interval, Positive
-from scorefilt_jax._core.special import log_gamma, log_gamma_ratio, softplus
+from scorefilt_jax._core.arrays import require
+from scorefilt_jax._core.constraints import Interval, Positive, Real
+from scorefilt_jax._core.special import log_beta, log_gamma, log_gamma_ratio, softplus
 from scorefilt_jax.densities import supports
 from scorefilt_jax.densities.base import (
     CONCAVE,
@@ -85,6 +87,34 @@ class NegativeBinomial(Density):
         return None
 
 
+class Geometric(Density):
+    """The number of failures before a success, 0, 1, 2, …, with parameter ``mean``."""
+
+    PARAMETERS = (Parameter("mean", Positive(), 1.0),)
+    SUPPORT = supports.COUNTS
+
+    def log_pdf(self, y: Array, p: Values) -> Array:
+        return -y * softplus(-p.free.mean) - softplus(p.free.mean)
+
+    def draw(self, key: Array, p: Values) -> Array:
+        return jnp.floor(jax.random.exponential(key) / softplus(-p.free.mean))
+
+    def information(self, p: Values) -> Information:
+        return {("mean", "mean"): jax.nn.sigmoid(p.free.mean)}
+
+    def estimate(self, y: Array) -> dict[str, Array]:
+        return {"mean": jnp.nanmean(y)}
+
+    def distribution(self, p: Values) -> object:
+        return scipy_stats().nbinom(1, 1 / (1 + p.mean))
+
+    def curvatures(self, p: Values) -> Curvatures:
+        return {"mean": CONCAVE}
+
+    def closed_form(self, y: Array, prediction: Array, rate: Array, p: Values) -> Array:
+        return closed_forms.logistic_score_root(prediction, rate, y, y + 1, 0.0)
+
+
 class Bernoulli(Density):
     """Outcomes 0 and 1, with parameter ``probability`` under a logit link."""
 
@@ -111,6 +141,56 @@ class Bernoulli(Density):
 
     def closed_form(self, y: Array, prediction: Array, rate: Array, p: Values) -> Array:
         return closed_forms.logistic_score_root(prediction, rate, y, 1.0, 0.0)
+
+
+class _Count(Real):
+    def violation(self, value: np.ndarray) -> str | None:
+        valid = np.all(np.isfinite(value) & supports.is_count(value))
+        return None if valid else supports.COUNTS.description
+
+
+class Binomial(Density):
+    """The successes in a known number of ``trials``, with ``probability`` under a logit link.
+
+    Trials that differ by row go in the inputs, as ``x={"trials": ...}``.
+    """
+
+    PARAMETERS = (
+        Parameter("probability", Interval(), 0.5),
+        Parameter("trials", _Count(), 1.0, known=True),
+    )
+    SUPPORT = supports.COUNTS
+
+    def log_pdf(self, y: Array, p: Values) -> Array:
+        # The stand-in for a missing row may exceed that row's trials.
+        failures, logit = jnp.maximum(p.trials - y, 0.0), p.free.probability
+        ways = -log_beta(y + 1, failures + 1) - jnp.log1p(y + failures)
+        return ways - y * softplus(-logit) - failures * softplus(logit)
+
+    def draw(self, key: Array, p: Values) -> Array:
+        return jax.random.binomial(key, p.trials, p.probability, dtype=p.probability.dtype)
+
+    def information(self, p: Values) -> Information:
+        variance = p.trials * p.probability * jax.nn.sigmoid(-p.free.probability)
+        # A row without trials has no score either, and scaling must not turn that into 0/0.
+        return {("probability", "probability"): variance + jnp.where(p.trials > 0, 0.0, 1.0)}
+
+    def estimate(self, y: Array) -> dict[str, Array]:
+        return {"probability": jnp.minimum(jnp.nanmean(y) / self.trials, 1 - 0.01 / self.trials)}
+
+    def distribution(self, p: Values) -> object:
+        return scipy_stats().binom(p.trials, p.probability)
+
+    def curvatures(self, p: Values) -> Curvatures:
+        return {"probability": (0.0, p.trials / 4)}
+
+    def closed_form(self, y: Array, prediction: Array, rate: Array, p: Values) -> Array:
+        return closed_forms.logistic_score_root(prediction, rate, y, p.trials, 0.0)
+
+    def check_values(self, y: np.ndarray) -> None:
+        super().check_values(y)
+        fault = "is more than the trials; give Binomial(trials=...), or x={'trials': ...} by row"
+        require(~(y > np.asarray(self.trials)), y, "y", fault)
 
 
 def _log_size_information(mean: Array, size: Array) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from scorefilt_jax._core.constraints import Positive
-from scorefilt_jax._core.special import log_gamma, trigamma
+from scorefilt_jax._core.special import digamma, log_gamma, trigamma
 from scorefilt_jax.densities import supports
 from scorefilt_jax.densities.base import (
     CONCAVE,
@@ -125,3 +125,75 @@ class Weibull(Density):
             log_size = p.free.shape + p.shape * jnp.log(y)
             return exponential_score_root(prediction, rate, -p.shape, log_size, -p.shape)
         return None
+
+
+class GeneralizedGamma(Density):
+    """``scale`` (moves by default) times a gamma variable of given ``shape`` to the 1/``power``.
+
+    A ``power`` of 1 gives ``Gamma`` and a ``shape`` of 1 gives ``Weibull``.
+    """
+
+    PARAMETERS = (SCALE, SHAPE, Parameter("power", Positive(), 1.0))
+    SUPPORT = supports.POSITIVE
+
+    def log_pdf(self, y: Array, p: Values) -> Array:
+        log_ratio = p.power * (jnp.log(y) - p.free.scale)
+        constant = p.free.power - jnp.log(y) - log_gamma(p.shape)
+        return constant + p.shape * log_ratio - jnp.exp(log_ratio)
+
+    def draw(self, key: Array, p: Values) -> Array:
+        return p.scale * jnp.exp(jax.random.loggamma(key, p.shape) / p.power)
+
+    def information(self, p: Values) -> Information:
+        shape, log_mean = p.shape, digamma(p.shape + 1)
+        return {
+            ("scale", "scale"): p.power**2 * shape,
+            ("scale", "shape"): p.power * shape,
+            ("scale", "power"): -p.power * shape * log_mean,
+            ("shape", "shape"): lambda: shape**2 * trigamma(shape),
+            ("shape", "power"): 1 - shape * log_mean,
+            ("power", "power"): lambda: 1 + shape * (log_mean**2 + trigamma(shape + 1)),
+        }
+
+    def estimate(self, y: Array) -> dict[str, Array]:
+        return Gamma().estimate(y) | {"power": jnp.ones((), y.dtype)}
+
+    def distribution(self, p: Values) -> object:
+        return scipy_stats().gengamma(p.shape, p.power, scale=p.scale)
+
+    def curvatures(self, p: Values) -> Curvatures:
+        return {"scale": CONCAVE}
+
+    def closed_form(self, y: Array, prediction: Array, rate: Array, p: Values) -> Array | None:
+        if self.varying == ("scale",):
+            log_size = p.free.power + p.power * jnp.log(y)
+            return exponential_score_root(prediction, rate, -p.shape * p.power, log_size, -p.power)
+        return None
+
+
+class Rayleigh(Density):
+    """The length of a pair of independent normal variables with standard deviation ``scale``."""
+
+    PARAMETERS = (SCALE,)
+    SUPPORT = supports.POSITIVE
+
+    def log_pdf(self, y: Array, p: Values) -> Array:
+        return jnp.log(y) - 2 * p.free.scale - (y * jnp.exp(-p.free.scale)) ** 2 / 2
+
+    def draw(self, key: Array, p: Values) -> Array:
+        return p.scale * jnp.sqrt(2 * jax.random.exponential(key))
+
+    def information(self, p: Values) -> Information:
+        return {("scale", "scale"): 4.0}
+
+    def estimate(self, y: Array) -> dict[str, Array]:
+        return {"scale": jnp.sqrt(jnp.nanmean(y**2) / 2)}
+
+    def distribution(self, p: Values) -> object:
+        return scipy_stats().rayleigh(scale=p.scale)
+
+    def curvatures(self, p: Values) -> Curvatures:
+        return {"scale": CONCAVE}
+
+    def closed_form(self, y: Array, prediction: Array, rate: Array, p: Values) -> Array:
+        return exponential_score_root(prediction, rate, -2.0, 2 * jnp.log(y), -2.0)

@@ -1,11 +1,14 @@
-"""Smooth symmetric families on the real line."""
+"""Smooth families on the real line."""
+
+import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from scorefilt_jax._core.constraints import Positive
-from scorefilt_jax._core.special import LOG_TWO_PI, log_gamma_ratio, trigamma
+from scorefilt_jax._core.constraints import Interval, Positive
+from scorefilt_jax._core.special import LOG_TWO_PI, log_gamma_ratio, softplus, trigamma
 from scorefilt_jax.densities.base import (
     CONCAVE,
     Curvatures,
@@ -16,7 +19,11 @@ from scorefilt_jax.densities.base import (
     scipy_stats,
 )
 from scorefilt_jax.densities.moments import centre_and_spread
+from scorefilt_jax.densities.quantiles import Quantiles
 from scorefilt_jax.solvers import closed_forms
+
+LOCATION, SCALE = Parameter("location"), Parameter("scale", Positive(), 1.0)
+DF = Parameter("df", Positive(), 8.0)
 
 
 class Normal(Density):
@@ -58,11 +65,7 @@ class StudentT(Density):
     The variance is scale² · df / (df − 2).
     """
 
-    PARAMETERS = (
-        Parameter("location"),
-        Parameter("scale", Positive(), 1.0),
-        Parameter("df", Positive(), 8.0),
-    )
+    PARAMETERS = (LOCATION, SCALE, DF)
     VARYING = "scale"
     CENTRE = "location"
 
@@ -100,6 +103,103 @@ class StudentT(Density):
         if self.varying == ("scale",):
             centre = jnp.log((y - p.location) ** 2 / p.df) / 2
             return closed_forms.logistic_score_root(prediction, rate, p.df, p.df + 1, centre, 2.0)
+        return None
+
+
+class SkewT(StudentT):
+    """Student's t, stretched by 1 + ``skew`` above ``location`` and by 1 − ``skew`` below.
+
+    ``location`` is the mode, ``scale`` moves by default, and a ``skew`` of 0 gives ``StudentT``.
+    It is Hansen's skewed t before that is standardised to mean 0 and variance 1.
+    """
+
+    PARAMETERS = (LOCATION, SCALE, Parameter("skew", Interval(-1.0, 1.0)), DF)
+
+    def log_pdf(self, y: Array, p: Values) -> Array:
+        return super().log_pdf(p.location + (y - p.location) / _stretch(y, p), p)
+
+    def draw(self, key: Array, p: Values) -> Array:
+        side_key, size_key = jax.random.split(key)
+        side = jnp.where(jax.random.bernoulli(side_key, (1 + p.skew) / 2), 1, -1)
+        return p.location + p.scale * (side + p.skew) * jnp.abs(jax.random.t(size_key, p.df))
+
+    def information(self, p: Values) -> Information:
+        tails, balance = (p.df + 1) / (p.df + 3), 1 - p.skew**2
+        height = jnp.exp(super().log_pdf(p.location, p))
+        return super().information(p) | {
+            ("location", "location"): tails / (balance * p.scale**2),
+            ("location", "skew"): 2 * tails * height,
+            ("skew", "skew"): 0.75 * tails * balance,
+        }
+
+    def estimate(self, y: Array) -> dict[str, Array]:
+        return super().estimate(y) | {"skew": jnp.zeros((), y.dtype)}
+
+    def distribution(self, p: Values) -> object:
+        t = scipy_stats().t(p.df)
+
+        def below(z: np.ndarray, skew: np.ndarray) -> np.ndarray:
+            stretch = np.where(z > 0, 1 + skew, 1 - skew)
+            tail = stretch * t.sf(np.abs(z) / stretch)
+            return np.where(z > 0, 1 - tail, tail)
+
+        def ppf(q: np.ndarray) -> np.ndarray:
+            above = q > (1 - p.skew) / 2
+            reach = np.where(above, 1, -1) + p.skew
+            return p.location + p.scale * reach * t.isf(np.where(above, 1 - q, q) / np.abs(reach))
+
+        return Quantiles(
+            lambda y: below((y - p.location) / p.scale, p.skew),
+            lambda y: below((p.location - y) / p.scale, -p.skew),
+            ppf,
+        )
+
+    def curvatures(self, p: Values) -> Curvatures:
+        return super().curvatures(Values(df=p.df, scale=p.scale * (1 - jnp.abs(p.skew))))
+
+    def closed_form(self, y: Array, prediction: Array, rate: Array, p: Values) -> Array | None:
+        if self.varying == ("location",):
+            # The update stays on the prediction's side of y, so one stretch holds throughout.
+            scale = p.scale * _stretch(y, p)
+            return closed_forms.student_t_location(y, prediction, rate, scale, p.df)
+        unskewed = p.location + (y - p.location) / _stretch(y, p)
+        return super().closed_form(unskewed, prediction, rate, p)
+
+
+def _stretch(y: Array, p: Values) -> Array:
+    return 2 * jax.nn.sigmoid(jnp.where(y > p.location, p.free.skew, -p.free.skew))
+
+
+class Logistic(Density):
+    """The logistic density, with ``location`` (moves by default) and ``scale``."""
+
+    PARAMETERS = (LOCATION, SCALE)
+    CENTRE = "location"
+
+    def log_pdf(self, y: Array, p: Values) -> Array:
+        z = (y - p.location) * jnp.exp(-p.free.scale)
+        return z - 2 * softplus(z) - p.free.scale
+
+    def draw(self, key: Array, p: Values) -> Array:
+        return p.location + p.scale * jax.random.logistic(key)
+
+    def information(self, p: Values) -> Information:
+        return {("location", "location"): p.scale**-2 / 3, ("scale", "scale"): (math.pi**2 + 3) / 9}
+
+    def estimate(self, y: Array) -> dict[str, Array]:
+        centre, spread = centre_and_spread(y)
+        return {"location": centre, "scale": spread * math.sqrt(3) / math.pi}
+
+    def distribution(self, p: Values) -> object:
+        return scipy_stats().logistic(p.location, p.scale)
+
+    def curvatures(self, p: Values) -> Curvatures:
+        return {"location": (0.0, p.scale**-2 / 2), "scale": CONCAVE}
+
+    def closed_form(self, y: Array, prediction: Array, rate: Array, p: Values) -> Array | None:
+        if self.varying == ("location",):
+            slope = 1 / p.scale
+            return closed_forms.logistic_score_root(prediction, rate, slope, 2 * slope, y, slope)
         return None
 
 

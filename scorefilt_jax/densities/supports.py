@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 
 @dataclass(frozen=True)
@@ -16,23 +18,38 @@ class Support:
         contains: Tests a NumPy array, by entry or by row.
         example: A member, which stands in for a missing value.
         discrete: Whether the density is a probability.
-        edges: Values that, if the series holds nothing else, push the state to infinity.
+        atom: The one value, if any, at which a continuous density is a probability.
+        circular: Whether values a whole turn apart are the same.
     """
 
     description: str
     contains: Callable[[np.ndarray], Any]
     example: Any = 1.0
     discrete: bool = False
-    edges: tuple[float, ...] = ()
+    atom: float | None = None
+    circular: bool = False
+
+
+def inside_unit_interval(draw: Array) -> Array:
+    """A draw that rounding has not put on 0 or 1, where its log density would be infinite."""
+    limits = jnp.finfo(draw.dtype)
+    return jnp.clip(draw, limits.tiny, 1 - limits.eps)
+
+
+def is_count(y: np.ndarray) -> np.ndarray:
+    return (y >= 0) & (y == np.floor(y))
 
 
 REAL = Support("a real number", np.isfinite)
 POSITIVE = Support("above zero", lambda y: y > 0)
-NON_NEGATIVE = Support("zero or more", lambda y: y >= 0, edges=(0,))
-COUNTS = Support(
-    "a count (a whole number, zero or more)",
-    lambda y: (y >= 0) & (y == np.floor(y)),
-    discrete=True,
-    edges=(0,),
+NON_NEGATIVE = Support("zero or more", lambda y: y >= 0)
+UNIT_INTERVAL = Support("strictly between 0 and 1", lambda y: (y > 0) & (y < 1), example=0.5)
+COUNTS = Support("a count (a whole number, zero or more)", is_count, discrete=True)
+INTEGERS = Support("a whole number", lambda y: y == np.floor(y), discrete=True)
+BINARY = Support("0 or 1", lambda y: (y == 0) | (y == 1), discrete=True)
+# Wide enough for a circle cut anywhere, and narrow enough to catch degrees.
+ANGLES = Support(
+    "an angle in radians, at most two turns from zero",
+    lambda y: np.abs(y) <= 4 * np.pi,
+    circular=True,
 )
-BINARY = Support("0 or 1", lambda y: (y == 0) | (y == 1), discrete=True, edges=(0, 1))
