@@ -9,10 +9,9 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
-from jax.sharding import Mesh, PartitionSpec
-from tqdm.auto import tqdm
 
 from scorefilt_jax._core import loop
+from scorefilt_jax._core.devices import Resident
 from scorefilt_jax._core.model import Model
 
 # Rows of data in a chunk. On a CPU, small chunks stay in cache and spread evenly over the cores.
@@ -70,18 +69,31 @@ class Batch:
         chunk_size: int | None = None,
         progress: bool = False,
     ) -> Any:
-        """Apply ``function(models, ys, xs, *options)`` to stacked chunks, and join the results.
+        """``apply`` for ``function(models, ys, xs, *options)``, compiled and run on all devices.
 
-        ``function`` is compiled here, so define it at module level. Series are padded with
-        missing rows. Results come back as NumPy arrays in the order of the series, filled with
-        NaN (or 0) for a series with an error and for rows beyond a chunk's length.
+        Define ``function`` at module level, or every call compiles it again.
         """
+        return self.apply(
+            lambda *stacked: Resident(stacked).run(function, *options), chunk_size, progress
+        )
+
+    def apply(
+        self, function: Callable[..., Any], chunk_size: int | None = None, progress: bool = False
+    ) -> Any:
+        """Call ``function(models, ys, xs)`` on stacked chunks, and join the results.
+
+        Series are padded with missing rows. Results come back as NumPy arrays in the order of
+        the series, filled with NaN (or 0) for a series with an error and for rows beyond a
+        chunk's length.
+        """
+        from tqdm.auto import tqdm  # slow to import, and a single fit does without it
+
         chunks = list(_chunks(self.lengths, chunk_size))
 
         def run(chunk: tuple[np.ndarray, int, int]) -> Any:
             indices, size, length = chunk
             filled = [self.series[i] for i in np.resize(indices, size)]
-            return jax.device_get(across_devices(function, _stack(filled, length), *options))
+            return jax.device_get(function(*stack(filled, length)))
 
         joined = None
         with tqdm(total=len(self.series), unit="series", disable=not progress) as bar:
@@ -148,7 +160,9 @@ def _in_threads(run: Callable[[Any], Any], jobs: Sequence[Any]) -> Iterator[Any]
         pool.shutdown(cancel_futures=True)
 
 
-def _stack(series: list[Any], length: int) -> Series:
+def stack(series: list[Any], length: int) -> Series:
+    """Prepared series as one, with a leading axis on every array."""
+
     def padded(rows: np.ndarray, **how: Any) -> np.ndarray:
         if len(rows) == length:
             return rows
@@ -181,23 +195,3 @@ def _place(joined: Any, result: Any, indices: np.ndarray, count: int) -> Any:
         if eqx.is_array(part):
             whole[(indices, *map(slice, part.shape[1:]))] = part[: len(indices)]
     return joined
-
-
-@eqx.filter_jit
-def across_devices(function: Callable[..., Any], stacked: tuple[Any, ...], *options: Any) -> Any:
-    """``function(*stacked, *options)``, with the leading axis split over this host's devices."""
-    if jax.local_device_count() == 1:
-        return function(*stacked, *options)
-    arrays, others = eqx.partition(stacked, eqx.is_array)
-    static_results = []
-
-    def on_one_device(arrays: Any) -> Any:
-        results = function(*eqx.combine(arrays, others), *options)
-        static_results.append(eqx.filter(results, eqx.is_array, inverse=True))
-        return eqx.filter(results, eqx.is_array)
-
-    split, mesh = PartitionSpec("series"), Mesh(jax.local_devices(), ("series",))
-    shard = jax.shard_map(
-        on_one_device, mesh=mesh, in_specs=split, out_specs=split, check_vma=False
-    )
-    return eqx.combine(shard(arrays), static_results[0])

@@ -144,6 +144,10 @@ class Model(eqx.Module):
         """The constraints to fit under, with ``Real`` ones scaled to the units of the data."""
         return dict(self.constraints())
 
+    def may_be_degenerate(self, ys: np.ndarray) -> bool:
+        """A quick look at a stack of concrete series, which can spare ``is_degenerate``."""
+        return type(self).is_degenerate is not Model.is_degenerate
+
     def is_degenerate(self, y: Array, x: Any) -> Array:
         """Whether these parameters owe their likelihood to a spread that has collapsed."""
         return jnp.asarray(False)

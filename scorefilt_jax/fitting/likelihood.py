@@ -1,5 +1,6 @@
-"""Maximum likelihood as compiled code, for one series or a stack of them."""
+"""Maximum likelihood for a stack of series: the compiled parts, and the search that calls them."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -7,130 +8,191 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from scorefilt_jax._core import linalg, loop
+from scorefilt_jax._core import loop
+from scorefilt_jax._core.devices import Resident
 from scorefilt_jax._core.model import Model, SearchSpace
-from scorefilt_jax._core.queue import run_until_done
 from scorefilt_jax._core.space import Coordinates
 from scorefilt_jax._core.status import Status
 from scorefilt_jax.solvers import trust_region
-from scorefilt_jax.solvers.trust_region import Search
 
 # Free values are unit-free, so less curvature than this means that the data do not pin one down.
-FLAT = 1e-5
-CPU_LANES = 4
+FLAT = 1e-4
+# From this length on, a likelihood is so nearly quadratic that one-sided differences give
+# standard errors to five digits.
+LONG_SERIES = 2000
+CPU_LANES = 8
+
+# Threads that traced the decoders at once would each get their own, and compile for each.
+_POSING = threading.Lock()
+
+Decoder = Callable[[Array], Model]
 
 
 @dataclass(frozen=True)
 class Settings:
     fixed: frozenset[str]
+    constraints: SearchSpace
     max_steps: int
 
 
 class Optimum(eqx.Module):
-    """Where a search ended. Flat arrays run over the entries of the free parameters, by name."""
+    """Where each search ended. Flat arrays run over the entries of the free parameters, by name."""
 
     model: Any
-    log_likelihood: Array
-    status: Array
-    steps: Array
-    n_parameters: Array
-    n_observations: Array
-    covariance: Array
-    identified: Array
+    log_likelihood: np.ndarray
+    status: np.ndarray
+    steps: np.ndarray
+    n_parameters: np.ndarray
+    n_observations: np.ndarray
+    covariance: np.ndarray
+    identified: np.ndarray
+
+
+def maximise(models: Model, ys: np.ndarray, xs: Any, settings: Settings) -> Optimum:
+    """Fit each of a stack of series. Every leaf of the arguments has a leading axis."""
+    data = Resident((models, ys, xs))
+    with _POSING:
+        starts, decoders = data.run(_pose, settings.fixed, settings.constraints)
+    problems = Resident((decoders, *data.tree[1:]))
+    starts = np.asarray(starts)
+    objective = trust_region.Objective(
+        _on_request(problems, _cost_and_gradient, starts),
+        float(np.finfo(starts.dtype).eps),
+        central=ys.shape[1] < LONG_SERIES,
+        kinked_hessians=_on_request(problems, _hessian, starts) if models.kinked else None,
+    )
+    best, steps = trust_region.minimise(objective, starts.astype(float), settings.max_steps)
+
+    vectors = best.vector.astype(starts.dtype)
+    fitted, slopes = problems.run(_decode, settings.fixed, rows=(vectors,))
+    status = best.status
+    if models.may_be_degenerate(ys):
+        collapsed = np.asarray(Resident((fitted, *data.tree[1:])).run(_is_degenerate))
+        status = np.where(collapsed & np.isfinite(best.cost), Status.DEGENERATE, status)
+    loadings, flat = np.asarray(slopes) @ best.axes, best.curvatures[:, None, :] < FLAT
+    spread = np.where(flat, 0.0, loadings / np.sqrt(np.maximum(best.curvatures[:, None, :], FLAT)))
+    on_flat = np.sum(loadings**2 * flat, axis=2) >= 1e-4 * np.sum(loadings**2, axis=2)
+    return Optimum(
+        model=jax.device_get(fitted),
+        log_likelihood=-best.cost,
+        status=status,
+        steps=steps,
+        n_parameters=np.full(len(ys), starts.shape[2]),
+        n_observations=np.sum(~np.isnan(ys).reshape(*ys.shape[:2], -1).all(axis=2), axis=1),
+        covariance=spread @ spread.mT,
+        identified=~on_flat & (status == Status.CONVERGED)[:, None],
+    )
+
+
+def _each(function: Callable[..., Any], *stacks: Any) -> Any:
+    return eqx.filter_vmap(function)(*stacks)
 
 
 def _pose(
-    model: Model, y: Array, x: Any, settings: Settings, constraints: SearchSpace
-) -> tuple[Search, Callable[..., Any], Callable[[Search], Optimum]]:
-    """The search at its start, the expansion of the cost, and what turns a search into a result."""
-    coordinates = Coordinates(model, model.search_space(y, x) | constraints, settings.fixed)
+    models: Model, ys: Array, xs: Any, fixed: frozenset[str], constraints: SearchSpace
+) -> tuple[Array, Decoder]:
+    """The starting vectors, and functions from a vector to a model that hold their own numbers."""
+
+    def pose(model: Model, y: Array, x: Any) -> tuple[Array, Decoder]:
+        coordinates = Coordinates(model, model.search_space(y, x) | constraints, fixed)
+        starts = coordinates.start_vectors(model.starts(y, x, fixed))
+        # A start on the edge of the space moves just inside it, and one outside to its middle.
+        starts = jnp.nan_to_num(starts, nan=0.0, posinf=8.0, neginf=-8.0)
+        return starts, eqx.filter_closure_convert(coordinates.to_model, starts[0])
+
+    return _each(pose, models, ys, xs)
+
+
+def _cost(vector: Array, decode: Decoder, y: Array, x: Any) -> Array:
+    return -decode(vector).log_likelihood(y, x)
+
+
+_cost_and_gradient = jax.value_and_grad(_cost)
+_hessian = jax.hessian(_cost)
+
+
+def _on_request(
+    problems: Resident, function: Callable[..., Any], starts: np.ndarray
+) -> Callable[[np.ndarray, np.ndarray], Any]:
+    """``function`` for any list of series and vectors, without compiling again."""
+    count, per_series, size = starts.shape
+    held = count // problems.devices
+    lanes = min(held, CPU_LANES) if loop.on_cpu() else held
+    capacity = -(-held * max(per_series, 2 * size) // lanes) * lanes
+
+    def evaluate(ids: np.ndarray, vectors: np.ndarray) -> Any:
+        # ``ids`` ascend, so each device's requests form one run.
+        device = ids // held
+        counts = np.bincount(device, minlength=problems.devices)
+        slots = device * capacity + np.arange(len(ids)) - (np.cumsum(counts) - counts)[device]
+        series = np.zeros(problems.devices * capacity, np.int32)
+        # Spare lanes get a real vector, on which no inner solver spins.
+        points = np.repeat(starts[::held, 0], capacity, axis=0)
+        series[slots], points[slots] = ids % held, vectors
+        answers = problems.run(_answer, function, lanes, rows=(series, points, counts))
+        return jax.tree.map(lambda answer: np.asarray(answer, dtype=float)[slots], answers)
+
+    return evaluate
+
+
+def _answer(
+    decoders: Decoder,
+    ys: Array,
+    xs: Any,
+    series: Array,
+    vectors: Array,
+    count: Array,
+    function: Callable[..., Any],
+    lanes: int,
+) -> Any:
+    """Apply ``function`` to the first ``count`` requests, ``lanes`` at a time."""
+    arrays, others = eqx.partition((decoders, ys, xs), eqx.is_array)
+    series, vectors = series.reshape(-1, lanes), vectors.reshape(-1, lanes, vectors.shape[1])
+
+    def one(index: Array, vector: Array) -> Any:
+        problem = jax.tree.map(lambda leaf: leaf[index if len(ys) > 1 else 0], arrays)
+        return function(vector, *eqx.combine(problem, others))
 
     @jax.jit
-    def cost(vector: Array) -> Array:
-        return -coordinates.to_model(vector).log_likelihood(y, x)
+    def block(number: Array) -> Any:
+        if lanes == 1:
+            return jax.tree.map(lambda a: a[None], one(series[number, 0], vectors[number, 0]))
+        return jax.vmap(one)(series[number], vectors[number])
 
-    def conclude(search: Search) -> Optimum:
-        return _conclude(search, coordinates, y, x)
-
-    # A start on the edge of the space moves just inside it, and one outside moves to its middle.
-    starts = coordinates.start_vectors(model.starts(y, x, settings.fixed))
-    starts = jnp.nan_to_num(starts, nan=0.0, posinf=8.0, neginf=-8.0)
-    return (
-        trust_region.begin(starts, jax.vmap(cost)(starts)),
-        trust_region.expansion(cost),
-        conclude,
-    )
-
-
-def _conclude(search: Search, coordinates: Coordinates, y: Array, x: Any) -> Optimum:
-    best = search.best
-
-    def natural(vector: Array) -> tuple[Array, Any]:
-        model = coordinates.to_model(vector)
-        values = model.parameters()
-        flat = jnp.concatenate([jnp.ravel(values[name]) for name in sorted(coordinates.names)])
-        return flat, eqx.filter(model, eqx.is_array)
-
-    slopes, arrays = jax.jacfwd(natural, has_aux=True)(best.vector)
-    model = eqx.combine(arrays, coordinates.model)
-    loadings = linalg.matmul(slopes, best.axes)
-    flat = best.curvatures < FLAT
-    spread = loadings * jnp.where(flat, 0.0, jax.lax.rsqrt(best.curvatures))
-    on_flat = jnp.sum(loadings**2 * flat, axis=1) >= 1e-4 * jnp.sum(loadings**2, axis=1)
-    status = jnp.where(model.is_degenerate(y, x), Status.DEGENERATE, best.status)
-    return Optimum(
-        model=model,
-        log_likelihood=-best.cost,
-        status=status,
-        steps=search.steps,
-        n_parameters=jnp.asarray(coordinates.size),
-        n_observations=jnp.sum(~jnp.isnan(y).reshape(len(y), -1).all(axis=1)),
-        covariance=linalg.matmul(spread, spread.T),
-        identified=~on_flat & (status == Status.CONVERGED),
-    )
-
-
-@eqx.filter_jit
-def maximise(
-    model: Model, y: Array, x: Any, settings: Settings, constraints: SearchSpace
-) -> Optimum:
-    search, expand, conclude = _pose(model, y, x, settings, constraints)
-    return conclude(
-        jax.lax.while_loop(
-            lambda search: ~search.done,
-            lambda search: trust_region.advance(search, expand, settings.max_steps, model.kinked),
-            search,
-        )
-    )
-
-
-def maximise_stack(
-    models: Model, ys: Array, xs: Any, settings: Settings, constraints: SearchSpace
-) -> Optimum:
-    """``maximise`` for models and series with a leading axis."""
-
-    def pose(model: Model, y: Array, x: Any) -> tuple[Search, Any, Any]:
-        search, expand, conclude = _pose(model, y, x, settings, constraints)
-        # As pytrees that hold their data, the functions of different series can be stacked.
-        return (
-            search,
-            eqx.filter_closure_convert(expand, search.proposal),
-            eqx.filter_closure_convert(conclude, search),
+    def fill(number: Array, answers: Any) -> Any:
+        return jax.tree.map(
+            lambda whole, part: jax.lax.dynamic_update_index_in_dim(whole, part, number, 0),
+            answers,
+            block(number),
         )
 
-    searches, expansions, conclusions = eqx.filter_vmap(pose)(models, ys, xs)
-    searches = run_until_done(
-        lambda search, expand: trust_region.advance(
-            search, expand, settings.max_steps, models.kinked
-        ),
-        searches,
-        expansions,
-        CPU_LANES if loop.on_cpu() else len(ys),
-    )
-    return eqx.filter_vmap(lambda conclude, search: conclude(search))(conclusions, searches)
+    shapes = block.eval_shape(count[0])
+    blank = jax.tree.map(lambda part: jnp.zeros((len(series), *part.shape), part.dtype), shapes)
+    answers = jax.lax.fori_loop(jnp.zeros_like(count[0]), -(-count[0] // lanes), fill, blank)
+    return jax.tree.map(lambda whole: whole.reshape(-1, *whole.shape[2:]), answers)
+
+
+def _decode(
+    decoders: Decoder, ys: Array, xs: Any, vectors: Array, fixed: frozenset[str]
+) -> tuple[Model, Array]:
+    """The models, and the derivatives of their free parameters in the vectors."""
+
+    def one(decode: Decoder, vector: Array) -> tuple[Model, Array]:
+        def natural(vector: Array) -> Array:
+            values = decode(vector).parameters()
+            return ravel_pytree({name: values[name] for name in values.keys() - fixed})[0]
+
+        return decode(vector), jax.jacfwd(natural)(vector)
+
+    return _each(one, decoders, vectors)
+
+
+def _is_degenerate(models: Model, ys: Array, xs: Any) -> Array:
+    return _each(lambda model, y, x: model.is_degenerate(y, x), models, ys, xs)
 
 
 @eqx.filter_jit

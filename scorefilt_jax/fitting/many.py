@@ -59,10 +59,10 @@ def fit_many(
 
     ys, x = split_series(ys), split_inputs(x)
     batch = Batch.of(prepare, model, ys, x)
-    settings = likelihood.Settings(frozenset.intersection(*held), max_steps)
     constraints = by_full_name(next(filter(None, batch.series))[0], constraints)
-    optimum = batch.map(
-        likelihood.maximise_stack, settings, constraints, chunk_size=chunk_size, progress=progress
+    settings = likelihood.Settings(frozenset.intersection(*held), constraints, max_steps)
+    optimum = batch.apply(
+        lambda *chunk: likelihood.maximise(*chunk, settings), chunk_size, progress
     )
     optimum.status[list(batch.errors)] = Status.BAD_DATA
     fits = Fit(**vars(optimum), fixed=settings.fixed, y=ys, x=x, errors=batch.errors)

@@ -10,7 +10,6 @@ import jax
 import numpy as np
 
 from scorefilt_jax._core import verbs
-from scorefilt_jax._core.arrays import as_parameter
 from scorefilt_jax._core.status import Status
 from scorefilt_jax._core.summary import Summary, entry_names
 from scorefilt_jax.fitting import likelihood
@@ -25,7 +24,7 @@ class Fit:
         model: The model with its fitted parameters.
         log_likelihood: The maximum, with all constants.
         status: Why the search stopped, as a ``Status``.
-        steps: How many times the likelihood was evaluated with its Hessian.
+        steps: The number of steps taken, from all starts together.
         n_parameters: The number of estimated values.
         n_observations: The number of rows that are not wholly missing.
         covariance: The inverse observed information in natural units. Its rows are ``labels``.
@@ -168,7 +167,7 @@ class Fit:
 def take(models: Any, index: int) -> Any:
     """One model of a stack."""
     return jax.tree.map(
-        lambda leaf: as_parameter(np.asarray(leaf)[index]) if eqx.is_array(leaf) else leaf, models
+        lambda leaf: jax.device_put(np.asarray(leaf)[index]) if eqx.is_array(leaf) else leaf, models
     )
 
 

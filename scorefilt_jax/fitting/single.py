@@ -7,8 +7,9 @@ import numpy as np
 
 from scorefilt_jax._core import verbs
 from scorefilt_jax._core.arrays import is_traced
+from scorefilt_jax._core.batch import stack
 from scorefilt_jax._core.model import Fixed, Model, SearchSpace
-from scorefilt_jax._core.status import ConvergenceWarning, Status
+from scorefilt_jax._core.status import ConvergenceWarning
 from scorefilt_jax.fitting import likelihood
 from scorefilt_jax.fitting.results import Fit
 
@@ -24,8 +25,8 @@ def fit(
 ) -> Fit:
     """Fit any model by maximum likelihood.
 
-    Newton's method runs on the exact Hessian from starting values found in the data. The
-    model's own numbers are one more start.
+    A trust-region Newton method follows the exact gradient from starting values found in the
+    data. The model's own numbers are one more start.
 
     Args:
         model: Any model.
@@ -46,21 +47,9 @@ def fit(
     if is_traced((model, y, x)):
         raise TypeError("fit compiles itself and cannot be traced; for a batch, use fit_many")
     prepared, held = prepare_fit(model, y, x, fixed)
-    settings = likelihood.Settings(held, max_steps)
-    optimum = likelihood.maximise(*prepared, settings, by_full_name(prepared[0], constraints))
-    result = Fit(
-        model=optimum.model,
-        log_likelihood=float(optimum.log_likelihood),
-        status=Status(int(optimum.status)),
-        steps=int(optimum.steps),
-        n_parameters=int(optimum.n_parameters),
-        n_observations=int(optimum.n_observations),
-        covariance=np.asarray(optimum.covariance),
-        identified=np.asarray(optimum.identified),
-        fixed=held,
-        y=y,
-        x=x,
-    )
+    settings = likelihood.Settings(held, by_full_name(prepared[0], constraints), max_steps)
+    optimum = likelihood.maximise(*stack([prepared], len(prepared[1])), settings)
+    result = Fit(**vars(optimum), fixed=held, y=[y], x=[x])[0]
     if not result.converged:
         warnings.warn(
             f"the fit did not converge: {result.message}", ConvergenceWarning, stacklevel=2

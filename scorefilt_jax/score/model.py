@@ -224,6 +224,9 @@ class ScoreFilter(Model):
     def search_space(self, y: Array, x: Any) -> SearchSpace:
         return search.space(self, y, x)
 
+    def may_be_degenerate(self, ys: np.ndarray) -> bool:
+        return not self.density.SUPPORT.discrete and bool(np.any(ys[:, 1:] == ys[:, :-1]))
+
     def is_degenerate(self, y: Array, x: Any) -> Array:
         return search.has_collapsed(self, y, x)
 

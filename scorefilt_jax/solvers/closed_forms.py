@@ -2,15 +2,23 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from scorefilt_jax._core import loop
 
 
+def _rough_log(x: Array) -> Array:
+    """log x to within 0.03, read off the bits of x: a library call would dominate the step."""
+    layout = jnp.finfo(x.dtype)
+    bits = jax.lax.bitcast_convert_type(x, jnp.dtype(f"int{layout.bits}")).astype(x.dtype)
+    return bits * (math.log(2) / 2**layout.nmant) - math.log(2) * (layout.maxexp - 1.043)
+
+
 def _rough_log_omega(z: Array) -> Array:
-    """The root of u + eᵘ = z, to within 0.06."""
-    log_z = jnp.log(jnp.maximum(z, 1.0))
+    """The root of u + eᵘ = z, to within 0.1."""
+    log_z = _rough_log(z)
     low = jnp.clip(z + 3.3, 0.0, 4.3)
     return jnp.where(z > 1, log_z - log_z / (z + 1), z - low**2 * (0.0445 + 0.0022 * low))
 

@@ -1,214 +1,265 @@
-"""Newton's method in a trust region, from several starts, as a state machine.
+"""A trust-region Newton method for many small problems at once, each from several starts.
 
-Each turn evaluates the cost once, whatever start it is working on. So a batch of searches keeps
-every lane busy, and the cost and its Hessian are compiled once.
+It steers from the host, in NumPy, and asks compiled code only for costs and gradients. So one
+small program serves starts, steps and Hessians alike, and a finished problem costs nothing more.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass, fields
+from typing import Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from scorefilt_jax._core import linalg
-from scorefilt_jax._core.loop import select
 from scorefilt_jax._core.status import Status
 
 MOST_STARTS = 4
 # A start that costs this much more than the best minimum so far is not worth following. Costs
 # grow with the length of a series, so short series, which often have several minima, try more.
-HOPELESS = 12.0
+HOPELESS = 15.0
 FIRST_RADIUS = 2.0
+TOLERANCE = 1e-8
 RUNNING = -1
-
-Expansion = Callable[[Array], tuple[Array, Array, Array]]
-
-
-class Point(NamedTuple):
-    """A point with its cost, and the gradient and curvature along the Hessian's eigenvectors."""
-
-    vector: Array
-    cost: Array
-    slopes: Array
-    curvatures: Array
-    axes: Array
-    status: Array
+_DAMPING = np.append(0.7 ** np.arange(63.0), 1e-30)
 
 
-class Search(NamedTuple):
-    """``best`` is the answer once ``done``. ``steps`` counts evaluations over all starts."""
+@dataclass(frozen=True)
+class Objective:
+    """The costs to minimise: minus log-likelihoods of unit-free vectors.
 
-    starts: Array
-    start_costs: Array
-    tried: Array
-    current: Point
-    best: Point
-    proposal: Array
-    promise: Array
-    radius: Array
-    steps_from_start: Array
-    steps: Array
-    done: Array
+    Attributes:
+        evaluate: Takes the number of a problem and a vector in each row, and gives their costs
+            and gradients.
+        epsilon: The rounding error of its arithmetic.
+        central: Whether the Hessian at a minimum comes from central differences of the gradient
+            rather than one-sided ones.
+        kinked_hessians: For a cost with corners, whose gradient cannot be differenced: like
+            ``evaluate``, but giving Hessians.
+    """
 
-
-def expansion(cost: Callable[[Array], Array]) -> Expansion:
-    """A function that gives the cost, its gradient and its Hessian."""
-
-    def gradient(vector: Array) -> tuple[Array, tuple[Array, Array]]:
-        value, slope = jax.value_and_grad(cost)(vector)
-        return slope, (value, slope)
-
-    def expand(vector: Array) -> tuple[Array, Array, Array]:
-        hessian, (value, slope) = jax.jacfwd(gradient, has_aux=True)(vector)
-        return value, slope, hessian
-
-    return expand
+    evaluate: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+    epsilon: float
+    central: bool = True
+    kinked_hessians: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
 
 
-def begin(starts: Array, costs: Array) -> Search:
-    """A search that takes the starts in order of their costs."""
-    costs = jnp.where(jnp.isfinite(costs), costs, jnp.inf)
-    first = jnp.argmin(costs)
-    vector, zero, count = starts[first], jnp.zeros((), costs.dtype), jnp.zeros((), jnp.int32)
-    axes = jnp.eye(len(vector), dtype=vector.dtype)
-    nowhere = Point(
-        vector, zero + jnp.inf, 0 * vector, 0 * vector, axes, count + Status.NO_FINITE_START
-    )
-    costs = jnp.where(np.arange(len(costs)) == first, jnp.inf, costs)
-    return Search(
-        starts,
-        costs,
-        count + 1,
-        nowhere,
-        nowhere,
-        vector,
-        zero,
-        zero + FIRST_RADIUS,
-        count,
-        count,
-        jnp.asarray(False),
-    )
+@dataclass
+class Points:
+    """A point for each problem. The Hessian is ``axes @ diag(curvatures) @ axes.T``."""
+
+    vector: np.ndarray
+    cost: np.ndarray
+    gradient: np.ndarray
+    curvatures: np.ndarray
+    axes: np.ndarray
+    status: np.ndarray
+
+    @classmethod
+    def at(cls, vector: np.ndarray, cost: np.ndarray, gradient: np.ndarray) -> Self:
+        count, size = vector.shape
+        status = np.where(np.isfinite(cost), RUNNING, Status.NO_FINITE_START)
+        axes = np.tile(np.eye(size), (count, 1, 1))
+        return cls(vector, cost, gradient, np.full((count, size), 100.0), axes, status)
+
+    def __getitem__(self, which: np.ndarray) -> Self:
+        return type(self)(*(getattr(self, field.name)[which] for field in fields(self)))
+
+    def __setitem__(self, which: np.ndarray, points: Self) -> None:
+        for field in fields(self):
+            getattr(self, field.name)[which] = getattr(points, field.name)
 
 
-def _step_within(point: Point, radius: Array) -> tuple[Array, Array]:
-    """The longest damped Newton step inside the radius, and the fall in cost that it promises."""
-    damping = (
-        jnp.linalg.norm(point.slopes)
-        / radius
-        * np.append(0.7 ** np.arange(63.0), 1e-30).astype(radius.dtype)
-    )
-    steps = -point.slopes / (jnp.maximum(point.curvatures, 0.0) + damping[:, None])
-    step = steps[jnp.maximum(jnp.sum(jnp.sum(steps**2, axis=1) <= radius**2) - 1, 0)]
-    step = jnp.where(jnp.isfinite(step), step, 0.0)
-    # A saddle has no slope to follow, so leave it along the direction that curves down.
-    room = jnp.sqrt(jnp.maximum(radius**2 - jnp.sum(step**2), 0.0))
-    downhill = (np.arange(len(step)) == 0) & (point.curvatures < -1e-6)
-    step += jnp.where(downhill, jnp.where(point.slopes > 0, -room, room), 0.0)
-    return linalg.matmul(point.axes, step), -jnp.sum(
-        step * (point.slopes + point.curvatures * step / 2)
-    )
+def minimise(objective: Objective, starts: np.ndarray, max_steps: int) -> tuple[Points, np.ndarray]:
+    """The best minimum of each problem, and the number of steps taken from all its starts.
+
+    ``starts`` has the shape (problems, starts, size). They are followed in order of their costs.
+    """
+    count, per_problem, size = starts.shape
+    everyone = np.arange(count)
+    with np.errstate(all="ignore"):
+        costs, gradients = _finite(
+            objective, everyone.repeat(per_problem), starts.reshape(-1, size)
+        )
+        costs, gradients = costs.reshape(count, -1), gradients.reshape(starts.shape)
+        order = np.argsort(costs, axis=1, kind="stable")
+        best = Points.at(starts[:, 0].copy(), np.full(count, np.inf), np.zeros((count, size)))
+        steps = np.zeros(count, int)
+        for choice in order.T[:MOST_STARTS]:
+            # A flat direction means that a parameter ran to its bound, often past a better minimum.
+            doubtful = (best.status != Status.CONVERGED) | (best.curvatures[:, 0] < 1e-4)
+            limit = np.where(doubtful, np.inf, best.cost + HOPELESS)
+            ids = np.flatnonzero(costs[everyone, choice] < limit)
+            if not len(ids):
+                break
+            chosen = (ids, choice[ids])
+            points = Points.at(starts[chosen], costs[chosen], gradients[chosen])
+            steps[ids] += _descend(objective, ids, points, best[ids], max_steps)
+            better = _rank(points) < _rank(best[ids])
+            best[ids[better]] = points[better]
+    return best, steps
 
 
-def _remaining_gain(point: Point) -> Array:
+def _rank(points: Points) -> np.ndarray:
+    """A true minimum beats a failed run, unless that run got clearly lower."""
+    failed = points.status != Status.CONVERGED
+    return np.where(points.status == RUNNING, np.inf, points.cost + 0.01 * failed)
+
+
+def _finite(
+    objective: Objective, ids: np.ndarray, vectors: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Costs and gradients, with an infinite cost wherever either is not finite."""
+    costs, gradients = objective.evaluate(ids, vectors)
+    usable = np.isfinite(costs) & np.isfinite(gradients).all(axis=1)
+    return np.where(usable, costs, np.inf), gradients
+
+
+def _descend(
+    objective: Objective, ids: np.ndarray, points: Points, rivals: Points, max_steps: int
+) -> np.ndarray:
+    """Move ``points`` to their minima in place, and return how many steps each took.
+
+    Between measurements the Hessian follows BFGS updates, for as long as it predicts well. A
+    search that is heading for its rival, an earlier minimum, stops with the status RUNNING.
+    """
+    kinked = objective.kinked_hessians is not None
+    steps, radius = np.zeros(len(ids), int), np.full(len(ids), FIRST_RADIUS)
+    stale, age = np.ones(len(ids), bool), np.zeros(len(ids), int)
+    live = np.arange(len(ids))
+    while len(live):
+        here = points[live]
+        rounding = 4 * objective.epsilon * np.abs(here.cost)
+        goal = np.maximum(TOLERANCE, rounding)
+        # No verdict rests on an updated Hessian: it is measured where a search may end.
+        ending = (age[live] > 0) & (_remaining_gain(here) < goal)
+        _measure(objective, ids[live], here, ending, objective.central)
+        _measure(objective, ids[live], here, stale[live] & ~ending, central=False)
+        age[live[stale[live] | ending]] = 0
+
+        gain = _remaining_gain(here)
+        step, promise = _step_within(here, radius[live])
+        measured, exhausted = age[live] == 0, steps[live] >= max_steps
+        stalled = ~(promise > (1e-6 if kinked else 1e-11))
+        stalled = measured & (stalled | (radius[live] < objective.epsilon**0.5 / 100))
+        # Where rounding or a corner stops all progress, a negligible gain still marks the minimum.
+        negligible = gain < np.maximum(0.05 if kinked else 1e-4, 100 * rounding)
+        reached = measured & ((gain < 10 * goal) | ((stalled | exhausted) & negligible))
+        here.status[exhausted & measured] = Status.STEP_LIMIT
+        here.status[stalled] = Status.STALLED
+        here.status[reached] = Status.CONVERGED
+        points[live] = here
+        going = (here.status == RUNNING) & ~_heading_for(rivals[live], here, step, promise)
+        live, here, step, promise = live[going], here[going], step[going], promise[going]
+        if not len(live):
+            break
+
+        cost, gradient = _finite(objective, ids[live], here.vector + step)
+        quality = (here.cost - cost + rounding[going]) / promise
+        accepted, length = quality > 1e-4, np.sqrt(np.sum(step**2, axis=1))
+        grown = np.where(quality > 0.6, np.maximum(radius[live], 2 * length), radius[live])
+        radius[live] = np.where(quality > 0.1, grown, np.where(age[live], length, length / 3))
+        trusted = accepted & (np.abs(quality - 1.2) < 0.8) & (not kinked)
+        trusted &= _update_hessians(here, trusted, step, gradient - here.gradient)
+        here.vector[accepted] += step[accepted]
+        here.cost[accepted], here.gradient[accepted] = cost[accepted], gradient[accepted]
+        points[live] = here
+        steps[live] += 1
+        age[live] += accepted
+        stale[live] = (age[live] > 0) & (~trusted | (age[live] > 10) | (steps[live] >= max_steps))
+    return steps
+
+
+def _measure(
+    objective: Objective, ids: np.ndarray, points: Points, which: np.ndarray, central: bool
+) -> None:
+    """Measure the Hessians of some points in place, keeping the old ones where that fails."""
+    if not which.any():
+        return
+    ids, chosen = ids[which], points[which]
+    if objective.kinked_hessians:
+        hessians = objective.kinked_hessians(ids, chosen.vector)
+    else:
+        hessians = _differences(objective, ids, chosen, central)
+    usable = np.isfinite(hessians).all(axis=(1, 2))
+    which = np.flatnonzero(which)
+    points.curvatures[which[usable]], points.axes[which[usable]] = np.linalg.eigh(hessians[usable])
+    # With no Hessian, nothing can show that the point is a minimum.
+    points.curvatures[which[~usable]] = -1.0
+
+
+def _differences(
+    objective: Objective, ids: np.ndarray, points: Points, central: bool
+) -> np.ndarray:
+    """Hessians from differences of the exact gradient.
+
+    Each difference follows an axis of the last Hessian for a small fraction of a standard error,
+    so its accuracy does not depend on how the problem is scaled or conditioned.
+    """
+    count, size = points.vector.shape
+    lengths = 3 * objective.epsilon**0.25 / np.sqrt(np.maximum(np.abs(points.curvatures), 1.0))
+    moves = (points.axes * lengths[:, None, :]).mT
+    moves = np.concatenate([moves, -moves], axis=1) if central else moves
+    vectors = (points.vector[:, None] + moves).reshape(-1, size)
+    gradients = objective.evaluate(ids.repeat(moves.shape[1]), vectors)[1].reshape(count, -1, size)
+    change = gradients - points.gradient[:, None]
+    if central:
+        change = (change[:, :size] - change[:, size:]) / 2
+    along_axes = change @ points.axes / lengths[:, :, None]
+    # Each mixed derivative is measured twice; the longer move rounds less.
+    weights = lengths[:, :, None] ** 2 / (lengths[:, :, None] ** 2 + lengths[:, None, :] ** 2)
+    return points.axes @ (weights * along_axes + (weights * along_axes).mT) @ points.axes.mT
+
+
+def _update_hessians(
+    points: Points, which: np.ndarray, step: np.ndarray, change: np.ndarray
+) -> np.ndarray:
+    """Apply the BFGS update in place to some points, and say where it was possible."""
+    hessians = (points.axes * points.curvatures[:, None, :]) @ points.axes.mT
+    image = (hessians @ step[:, :, None])[:, :, 0]
+    observed, expected = np.sum(step * change, axis=1), np.sum(step * image, axis=1)
+    which = which & (observed > 0) & (expected > 0) & (points.curvatures[:, 0] > -1e-6)
+    hessians += change[:, :, None] * change[:, None, :] / observed[:, None, None]
+    hessians -= image[:, :, None] * image[:, None, :] / expected[:, None, None]
+    which &= np.isfinite(hessians).all(axis=(1, 2))
+    points.curvatures[which], points.axes[which] = np.linalg.eigh(hessians[which])
+    return which
+
+
+def _along_axes(points: Points, vectors: np.ndarray) -> np.ndarray:
+    return (vectors[:, None, :] @ points.axes)[:, 0]
+
+
+def _downward(points: Points) -> np.ndarray:
+    """Negative curvature, where it is too strong to be an error of measurement."""
+    noise = 1e-6 + 1e-12 * np.abs(points.curvatures).max(axis=1, keepdims=True)
+    return np.maximum(-points.curvatures - noise, 0.0)
+
+
+def _remaining_gain(points: Points) -> np.ndarray:
     """What the quadratic model could still gain within a unit step along each axis."""
-    size = jnp.abs(point.slopes)
-    # Curvature below the rounding error of the largest has no sign.
-    noise = 10 * jnp.finfo(size.dtype).eps * jnp.max(jnp.abs(point.curvatures))
-    to_edge = size + jnp.maximum(-point.curvatures - noise, 0.0) / 2
-    inside = point.curvatures > size
-    return jnp.sum(jnp.where(inside, size**2 / (2 * point.curvatures), to_edge))
+    slopes = np.abs(_along_axes(points, points.gradient))
+    inside = slopes**2 / (2 * points.curvatures)
+    return np.where(points.curvatures > slopes, inside, slopes + _downward(points) / 2).sum(axis=1)
 
 
-def advance(search: Search, expand: Expansion, max_steps: int, kinked: bool = False) -> Search:
-    """Evaluate the proposal, judge it, and make the next one."""
-    cost, gradient, hessian = expand(search.proposal)
-    finite = jnp.isfinite(cost) & jnp.all(jnp.isfinite(gradient)) & jnp.all(jnp.isfinite(hessian))
-    curvatures, axes = jnp.linalg.eigh(jnp.where(finite, hessian, 0.0))
-    slopes = linalg.matmul(axes.T, gradient)
-    trial = Point(search.proposal, cost, slopes, curvatures, axes, search.current.status)
-
-    epsilon = jnp.finfo(cost.dtype).eps
-    rounding = 4 * epsilon * jnp.abs(cost)
-    fall, fresh = search.current.cost - cost, search.steps_from_start == 0
-    accepted = finite & (fall > 1e-4 * search.promise - rounding)
-    length = jnp.linalg.norm(search.proposal - search.current.vector)
-    radius = jnp.where(
-        fall > 0.6 * search.promise, jnp.maximum(search.radius, 2 * length), search.radius
-    )
-    radius = jnp.where(accepted & (fall > 0.1 * search.promise - rounding), radius, length / 3)
-    radius = jnp.where(fresh, FIRST_RADIUS, radius)
-    current = select(accepted, trial, search.current)
-    step, promise = _step_within(current, radius)
-
-    gain, steps_from_start = _remaining_gain(current), search.steps_from_start + 1
-    # Where rounding or a corner stops all progress, a negligible gain still marks the minimum.
-    negligible = gain < jnp.maximum(0.05 if kinked else 1e-4, 100 * rounding)
-    stalled = ~(promise > (1e-6 if kinked else 1e-11)) | (radius < jnp.sqrt(epsilon) / 100)
-    status = jnp.select(
-        [
-            jnp.isinf(current.cost),
-            gain < jnp.fmax(1e-8, rounding),
-            (stalled | (steps_from_start >= max_steps)) & negligible,
-            stalled,
-            steps_from_start >= max_steps,
-        ],
-        [
-            Status.NO_FINITE_START,
-            Status.CONVERGED,
-            Status.CONVERGED,
-            Status.STALLED,
-            Status.STEP_LIMIT,
-        ],
-        RUNNING,
-    )
-    current = current._replace(status=status.astype(jnp.int32))
-    search = search._replace(
-        current=current,
-        proposal=current.vector + step,
-        promise=promise,
-        radius=radius,
-        steps_from_start=steps_from_start,
-        steps=search.steps + 1,
-    )
-    return select((status != RUNNING) | _heading_for_best(search), _next_start(search), search)
+def _step_within(points: Points, radius: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The longest damped Newton steps inside the radii, and the falls in cost they promise."""
+    slopes, upward = _along_axes(points, points.gradient), np.maximum(points.curvatures, 0.0)
+    damping = (np.sqrt(np.sum(slopes**2, axis=1)) / radius + 1e-200)[:, None] * _DAMPING
+    steps = -slopes[:, None] / (upward[:, None] + damping[:, :, None])
+    fitting = np.sum(np.sum(steps**2, axis=2) <= radius[:, None] ** 2, axis=1)
+    step = steps[np.arange(len(steps)), np.maximum(fitting - 1, 0)]
+    # A saddle has no slope to follow, so leave it along the axis that curves down.
+    room = np.sqrt(np.maximum(radius**2 - np.sum(step[:, 1:] ** 2, axis=1), 0.0))
+    step[:, 0] = np.where(_downward(points)[:, 0] > 0, np.copysign(room, -slopes[:, 0]), step[:, 0])
+    promise = -np.sum(step * (slopes + points.curvatures * step / 2), axis=1)
+    return (points.axes @ step[:, :, None])[:, :, 0], promise
 
 
-def _heading_for_best(search: Search) -> Array:
-    """Whether this start is about to find the best minimum over again."""
-    offset = linalg.matmul(search.best.axes.T, search.proposal - search.best.vector)
-    near = jnp.sum(offset**2 * (jnp.abs(search.best.curvatures) + 1)) < 1
-    no_better = search.current.cost - search.promise > search.best.cost - 1
-    return (
-        (search.best.status == Status.CONVERGED)
-        & near
-        & no_better
-        & (search.current.cost >= search.best.cost)
-    )
-
-
-def _next_start(search: Search) -> Search:
-    current, best = search.current, search.best
-
-    def rank(point: Point) -> Array:
-        # A true minimum beats a failed run, unless that run got clearly lower.
-        return point.cost + 0.01 * (point.status != Status.CONVERGED)
-
-    best = select((current.status != RUNNING) & (rank(current) < rank(best)), current, best)
-    following = jnp.argmin(search.start_costs)
-    cost = search.start_costs[following]
-    # A flat direction means that a parameter ran to its bound, often past a better minimum.
-    doubtful = (best.status != Status.CONVERGED) | (best.curvatures[0] < 1e-4)
-    worthwhile = jnp.isfinite(cost) & (doubtful | (cost < best.cost + HOPELESS))
-    return search._replace(
-        start_costs=jnp.where(
-            np.arange(len(search.starts)) == following, jnp.inf, search.start_costs
-        ),
-        tried=search.tried + 1,
-        current=current._replace(cost=jnp.full_like(cost, jnp.inf)),
-        best=best,
-        proposal=search.starts[following],
-        steps_from_start=jnp.zeros_like(search.steps),
-        done=~worthwhile | (search.tried >= MOST_STARTS),
-    )
+def _heading_for(
+    rivals: Points, points: Points, step: np.ndarray, promise: np.ndarray
+) -> np.ndarray:
+    """Whether a search is about to find an earlier minimum over again."""
+    offset = _along_axes(rivals, points.vector + step - rivals.vector)
+    near = np.sum(offset**2 * (np.abs(rivals.curvatures) + 1), axis=1) < 1
+    no_better = (points.cost >= rivals.cost) & (points.cost - promise > rivals.cost - 1)
+    return (rivals.status == Status.CONVERGED) & near & no_better

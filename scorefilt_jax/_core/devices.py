@@ -1,0 +1,91 @@
+"""A stack of series that stays on the devices between compiled calls."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+_SPLIT = PartitionSpec("series")
+
+
+def _mesh() -> Mesh:
+    return Mesh(jax.local_devices(), ("series",))
+
+
+class _Static:
+    """The part of a pytree that is not arrays. It is a pytree with no leaves, hashed once."""
+
+    def __init__(self, structure: Any, constants: tuple[Any, ...]) -> None:
+        self.structure, self.constants = structure, constants
+        self._hash = hash((structure, constants))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Static) and vars(self) == vars(other)
+
+    def join(self, arrays: Sequence[Any]) -> Any:
+        leaves = (c if a is None else a for a, c in zip(arrays, self.constants, strict=True))
+        return self.structure.unflatten(leaves)
+
+
+jax.tree_util.register_static(_Static)
+
+
+def _split(tree: Any) -> tuple[list[Any], _Static]:
+    leaves, structure = jax.tree.flatten(tree)
+    arrays = [leaf if eqx.is_array(leaf) else None for leaf in leaves]
+    constants = (
+        leaf if array is None else None for leaf, array in zip(leaves, arrays, strict=True)
+    )
+    return arrays, _Static(structure, tuple(constants))
+
+
+class Resident:
+    """A tuple of pytrees whose arrays share a leading axis of series.
+
+    The axis is split over this host's devices if their number divides it.
+    """
+
+    def __init__(self, tree: tuple[Any, ...]) -> None:
+        arrays, self._static = _split(tree)
+        count = len(jax.tree.leaves(arrays)[0])
+        self.devices = 1 if count % jax.local_device_count() else jax.local_device_count()
+        self._arrays = jax.device_put(
+            arrays, NamedSharding(_mesh(), _SPLIT) if self.devices > 1 else None
+        )
+
+    @property
+    def tree(self) -> tuple[Any, ...]:
+        return self._static.join(self._arrays)
+
+    def run(self, function: Callable[..., Any], *options: Any, rows: tuple[Any, ...] = ()) -> Any:
+        """``function(*tree, *rows, *options)``, compiled, on each device's share of the series.
+
+        ``rows`` are more arrays to split; ``options`` are any pytrees, which every device gets
+        whole. The arrays of the result have the leading axis too.
+        """
+        arrays, static = _compiled(
+            function, self.devices > 1, (self._arrays, self._static), rows, _split(options)
+        )
+        return static.join(arrays)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _compiled(function: Any, sharded: bool, tree: Any, rows: Any, options: Any) -> Any:
+    def on_one_device(tree: Any, rows: Any, options: Any) -> Any:
+        return _split(function(*tree[1].join(tree[0]), *rows, *options[1].join(options[0])))
+
+    if sharded:
+        on_one_device = jax.shard_map(
+            on_one_device,
+            mesh=_mesh(),
+            in_specs=(_SPLIT, _SPLIT, PartitionSpec()),
+            out_specs=_SPLIT,
+            check_vma=False,
+        )
+    return on_one_device(tree, rows, options)
