@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import gammaln
 
 from scorefilt_jax.robust.evidence import Events, Point, Problem, repeat_deviances
 
@@ -53,8 +52,10 @@ def _counts(problem: Problem, events: Events) -> tuple[Array, Array]:
 
 
 def _naming_cost(chosen: Array, places: Array) -> Array:
-    """-2 log of the probability of one set of ``chosen`` places, relative to the empty set."""
-    return 2 * (gammaln(places + 1) - gammaln(chosen + 1) - gammaln(places - chosen + 1))
+    """Twice the log of the number of ways to choose, by Stirling's series."""
+    sizes = jnp.stack([places, chosen, places - chosen, jnp.zeros_like(places)]) + 1
+    factorials = (sizes - 0.5) * jnp.log(sizes) + 1 / (12 * sizes)
+    return 2 * jnp.tensordot(jnp.array([1, -1, -1, 1], sizes.dtype), factorials, 1)
 
 
 def _marginal_cost(chosen: Array, places: Array) -> Array:
@@ -81,31 +82,34 @@ def run_savings(problem: Problem, point: Point, reference: Array) -> Array:
     return jnp.where(saving > 0, saving, 0.0)
 
 
-def criterion(
-    problem: Problem, point: Point, reference: Array, savings: Array, penalty: Array
-) -> Array:
-    """The default criterion; or, if ``penalty`` is not NaN, the same with that λ² for each flag."""
-    flags, breaks = _counts(problem, point.events)
+class Charges(NamedTuple):
+    """What each criterion adds to ``unit_free_deviance``.
+
+    ``given`` is the default criterion with a given λ² for each flag. ``bic`` is Schwarz's,
+    counting one parameter for each flagged row and each break.
+    """
+
+    default: Array
+    given: Array
+    bic: Array
+
+
+def charges(problem: Problem, events: Events, savings: Array, penalty: Array) -> Charges:
+    flags, breaks = _counts(problem, events)
     n = problem.n_observed
     # A row that continues a run needs no naming.
-    naming = _naming_cost(flags - jnp.sum(savings > 0), n)
-    default = flags * outlier_cost(problem.y.shape[1]) + naming
-    return (
-        _unit_free_deviance(point, reference)
-        - jnp.sum(savings)
-        + jnp.where(jnp.isnan(penalty), default, flags * penalty)
-        + breaks * BREAK_SIZE_COST
-        + _naming_cost(breaks, n * len(problem.directions))
+    named = jnp.stack([flags - jnp.sum(savings > 0), breaks])
+    naming = _naming_cost(named, jnp.stack([n, n * len(problem.directions)]))
+    common = breaks * BREAK_SIZE_COST + naming[1] - jnp.sum(savings)
+    return Charges(
+        common + flags * outlier_cost(problem.y.shape[1]) + naming[0],
+        common + flags * penalty,
+        (flags + breaks) * jnp.log(n),
     )
 
 
-def bic(problem: Problem, point: Point, reference: Array) -> Array:
-    """Schwarz's criterion, counting one parameter for each flagged row and each break."""
-    flags, breaks = _counts(problem, point.events)
-    return _unit_free_deviance(point, reference) + (flags + breaks) * jnp.log(problem.n_observed)
-
-
-def _unit_free_deviance(point: Point, reference: Array) -> Array:
+def unit_free_deviance(point: Point, reference: Array) -> Array:
+    """The deviance, with each flagged row's reference in place of its own term."""
     return point.deviance + jnp.sum(jnp.where(point.events.outliers, reference, 0.0))
 
 

@@ -4,13 +4,12 @@ Each turn of the loop evaluates one trial point, so the filter is compiled once.
 only if it lowers the objective, so the descent cannot cycle.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from scorefilt_jax._core.loop import select
 from scorefilt_jax._core.status import Status
 from scorefilt_jax.kalman.passes import Smoothed
 from scorefilt_jax.robust import moves
@@ -55,6 +54,11 @@ class Descent(NamedTuple):
     status: Array
 
 
+def pick(condition: Array, if_true: Any, if_false: Any) -> Any:
+    """One of two pytrees. A ``where`` would compile a kernel for each leaf."""
+    return jax.lax.cond(condition, lambda: if_true, lambda: if_false)
+
+
 def blank(problem: Problem, vector: Array) -> tuple[Point, Smoothed]:
     """Placeholders with the shapes of an evaluation, and an infinite deviance."""
     n, m = len(problem.y), problem.directions.shape[1]
@@ -76,13 +80,13 @@ def descend(
         trial, smoothed = evaluate(problem, state.vector, state.events, rules.flexibility)
         first, flipped = state.passes == 0, jnp.any(state.changed)
         fell = rules.prices.objective(trial) < rules.prices.objective(state.point)
-        point = select(fell | first, trial, state.point)
+        point = pick(fell | first, trial, state.point)
         step = trial.vector - state.point.vector
         learnt = quasi_newton.learn(
             state.curvature, step, state.point.gradient, trial.gradient, fell
         )
         renewed = state.curvature._replace(reach=jnp.ones_like(learnt.reach))
-        curvature = select(first | flipped, renewed, learnt)
+        curvature = pick(first | flipped, renewed, learnt)
         # A single change that fails had its gain spoilt by rounding; it is not tried again.
         allowed = state.allowed & ~(state.changed & state.only_best & ~fell)
         only_best = flipped & ~fell

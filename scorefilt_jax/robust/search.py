@@ -7,11 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core.loop import select
 from scorefilt_jax._core.status import Status
 from scorefilt_jax.kalman.passes import Smoothed
 from scorefilt_jax.robust import criterion, moves
-from scorefilt_jax.robust.descent import Descent, Rules, blank, descend
+from scorefilt_jax.robust.descent import Descent, Rules, blank, descend, pick
 from scorefilt_jax.robust.evidence import Events, Point, Problem
 from scorefilt_jax.robust.plan import START, Stage, Then, plan
 from scorefilt_jax.solvers import quasi_newton
@@ -27,6 +26,7 @@ class Solution(NamedTuple):
     inverse_hessian: Array
     rates: Array
     run_savings: Array
+    charge: Array
     status: Array
 
 
@@ -59,9 +59,7 @@ def _is_sound(solution: Solution) -> Array:
     return (solution.status != Status.DEGENERATE) & (solution.status != Status.NO_FINITE_START)
 
 
-def _begin(
-    problem: Problem, state: Search, stage: Stage, rates: Array, flaggable: Array
-) -> Events:
+def _begin(problem: Problem, state: Search, stage: Stage, rates: Array, flaggable: Array) -> Events:
     last, best = state.last.point, state.best.point
     prices = criterion.Prices(rates[0] + state.reference, rates[1])
     naming = rates[0] - criterion.outlier_cost(problem.y.shape[1])
@@ -78,7 +76,9 @@ def _begin(
         lambda: moves.trim(problem, last, flaggable, stage.share),
         lambda: moves.widen(best.events, flaggable),
         lambda: moves.clear(best.events),
-        lambda: moves.cross(problem, best.events, last.events, costs(state.best) - costs(state.last)),
+        lambda: moves.cross(
+            problem, best.events, last.events, costs(state.best) - costs(state.last)
+        ),
     ]
     return jax.lax.switch(stage.begin, options)
 
@@ -91,9 +91,7 @@ def _rates(problem: Problem, state: Search, stage: Stage, penalty: Array) -> Arr
     return jnp.where(stage.then >= Then.FINISH, state.chosen.rates, rates)
 
 
-def _run(
-    problem: Problem, starts: Array, state: Search, stage: Stage, rates: Array
-) -> tuple[Solution, Descent]:
+def _run(problem: Problem, starts: Array, state: Search, stage: Stage, rates: Array) -> Descent:
     prices = criterion.Prices(rates[0] + state.reference, rates[1])
     observed = problem.widths > 0
     flaggable = observed & jnp.isfinite(state.reference)
@@ -107,9 +105,7 @@ def _run(
     inverses = jnp.stack([*(solution.inverse_hessian for solution in known), fresh.inverse])
     curvature = fresh._replace(inverse=inverses[jnp.minimum(stage.parameters, START)])
     events = _begin(problem, state, stage, rates, flaggable)
-    end = descend(problem, vector, events, curvature, rules)
-    savings = criterion.run_savings(problem, end.point, state.reference)
-    return Solution(end.point, end.curvature.inverse, rates, savings, end.status), end
+    return descend(problem, vector, events, curvature, rules)
 
 
 def search(
@@ -134,7 +130,7 @@ def search(
     on_path = np.flatnonzero(stages.then == Then.PATH)
 
     def rank(solution: Solution, reference: Array) -> Array:
-        value = criterion.criterion(problem, solution.point, reference, solution.run_savings, given)
+        value = criterion.unit_free_deviance(solution.point, reference) + solution.charge
         return jnp.where(_is_sound(solution) & ~jnp.isnan(value), value, jnp.inf)
 
     def advance(state: Search, row: tuple[Stage, Array]) -> tuple[Search, Record]:
@@ -142,29 +138,30 @@ def search(
         data = jnp.where(stage.then == Then.REPORT, y, problem.y)
         penalty = jnp.where(stage.then == Then.PATH, penalties[place], given)
         rates = _rates(problem, state, stage, penalty)
-        new, end = _run(problem._replace(y=data), starts, state, stage, rates)
-        point, reference = new.point, state.reference
+        end = _run(problem._replace(y=data), starts, state, stage, rates)
+        point, reference = end.point, state.reference
+        savings = criterion.run_savings(problem, point, reference)
+        charges = criterion.charges(problem, point.events, savings, given)
+        charge = charges.given if len(penalties) == 1 else charges.default
+        new = Solution(point, end.curvature.inverse, rates, savings, charge, end.status)
 
         refers = stage.then == Then.REFERENCE
         # The loser of a contest carries on, as it may be the better in places.
         wins = (stage.then == Then.COMPETE) & (
             rank(new, reference) < rank(state.best, reference) - moves.SMALLEST_GAIN
         )
-        last = select(wins, state.best, select(refers, state.last, new))
+        last = pick(wins, state.best, pick(refers, state.last, new))
 
-        value = jnp.where(
-            use_bic,
-            criterion.bic(problem, point, reference),
-            criterion.criterion(problem, point, reference, new.run_savings, nan),
-        )
+        value = criterion.unit_free_deviance(point, reference)
+        value += jnp.where(use_bic, charges.bic, charges.default)
         miss = jnp.abs(jnp.sum(point.events.outliers) - share * problem.n_observed)
         score = jnp.where(jnp.isnan(share), value, miss)
         score = jnp.where(_is_sound(new) & (new.status != Status.TOO_MANY_OUTLIERS), score, jnp.inf)
         selected = (stage.then == Then.PATH) & ((place == 0) | (score < state.score - TIE))
         state = Search(
             last,
-            select(wins, new, state.best),
-            select(selected | (stage.then == Then.FINISH), new, state.chosen),
+            pick(wins, new, state.best),
+            pick(selected | (stage.then == Then.FINISH), new, state.chosen),
             jnp.where(selected, place, state.selected),
             jnp.where(selected, score, state.score),
             jnp.where(refers, criterion.row_reference(problem, point.spreads), reference),
@@ -183,7 +180,9 @@ def search(
 
     point, smoothed = blank(problem, starts[0])
     inverse = quasi_newton.begin(starts[0], problem.n_observed / 2).inverse
-    nothing = Solution(point, inverse, jnp.zeros(2, y.dtype), point.spreads, jnp.int32(Status.NO_FINITE_START))
+    nothing = Solution(
+        point, inverse, jnp.zeros(2, y.dtype), point.spreads, nan, jnp.int32(Status.NO_FINITE_START)
+    )
     first = Search(nothing, nothing, nothing, jnp.int32(0), nan, point.spreads, smoothed)
     places = np.maximum(np.arange(len(stages.then), dtype=np.int32) - int(on_path[0]), 0)
     state, records = jax.lax.scan(advance, first, (jax.tree.map(jnp.asarray, stages), places))
