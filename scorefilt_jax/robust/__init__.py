@@ -1,5 +1,6 @@
 """State-space estimation that finds outliers and breaks while it fits."""
 
+from scorefilt_jax.robust import simulators
 from scorefilt_jax.robust.fitting import fit, fit_many
 from scorefilt_jax.robust.penalised import Settings, estimate, objective
 from scorefilt_jax.robust.result import Path, RobustFit, RobustFits
@@ -13,4 +14,5 @@ __all__ = [
     "fit",
     "fit_many",
     "objective",
+    "simulators",
 ]
