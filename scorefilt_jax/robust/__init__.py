@@ -2,6 +2,7 @@
 
 from scorefilt_jax.robust import simulators
 from scorefilt_jax.robust.fitting import fit, fit_many
+from scorefilt_jax.robust.huber import huber_objective, trimmed_objective
 from scorefilt_jax.robust.penalised import Settings, estimate, objective
 from scorefilt_jax.robust.result import Path, RobustFit, RobustFits
 
@@ -13,6 +14,8 @@ __all__ = [
     "estimate",
     "fit",
     "fit_many",
+    "huber_objective",
     "objective",
     "simulators",
+    "trimmed_objective",
 ]

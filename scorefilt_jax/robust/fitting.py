@@ -15,7 +15,9 @@ from scorefilt_jax._core.model import Fixed, SearchSpace
 from scorefilt_jax._core.status import ConvergenceWarning
 from scorefilt_jax.fitting.single import by_full_name
 from scorefilt_jax.kalman.model import StateSpaceModel
+from scorefilt_jax.robust.comparators import Classical, Huber, Oracle, Trimmed
 from scorefilt_jax.robust.penalised import Settings, estimate
+from scorefilt_jax.robust.published import Published
 from scorefilt_jax.robust.result import RobustFit, RobustFits, as_given
 
 
@@ -31,10 +33,17 @@ def _penalised(
     return estimate(model, y, x, settings)
 
 
+_RIVALS = {kind.name: kind for kind in (Published, Classical, Oracle, Huber, Trimmed)}
 # Each takes the checked model, y and x, the names of the fixed parameters, and its own options.
 METHODS: dict[str, Callable[..., RobustFit]] = {
     "penalised": _penalised,
+    **{name: kind.fit for name, kind in _RIVALS.items()},
 }
+
+
+def _check_method(method: str) -> None:
+    if method not in METHODS:
+        raise ValueError(f"method must be one of {', '.join(METHODS)}, but it is {method!r}")
 
 
 def _prepare(model: Any, y: Any, x: Any, fixed: Fixed) -> tuple[Any, frozenset[str]]:
@@ -69,7 +78,8 @@ def fit(
         model: Any linear Gaussian model.
         y: One row per time step, as NumPy, JAX or pandas. NaN means missing.
         x: Known inputs with one row per time step, if the model takes any.
-        method: ``"penalised"``, or one of the other estimators in the manual.
+        method: ``"penalised"``; or, for comparison, ``"published"``, ``"classical"``,
+            ``"oracle"``, ``"huber"`` or ``"trimmed"``, whose options are in the manual.
         fixed: Names of parameters to hold at the model's values, or a dict of names and values.
             If all are held, only the outliers and breaks are estimated.
         **options: Those of the method. The default one takes the following.
@@ -92,8 +102,7 @@ def fit(
     Raises:
         ValueError: If the data cannot be fitted; the message names the cause.
     """
-    if method not in METHODS:
-        raise ValueError(f"method must be one of {', '.join(METHODS)}, but it is {method!r}")
+    _check_method(method)
     if is_traced((model, y, x)):
         raise TypeError("robust.fit checks values, so it cannot be traced; use robust.estimate")
     prepared, held = _prepare(model, y, x, fixed)
@@ -109,27 +118,30 @@ def fit_many(
     ys: Any,
     x: Any = None,
     *,
+    method: str = "penalised",
     fixed: Fixed = (),
     constraints: SearchSpace | None = None,
     chunk_size: int | None = None,
     progress: bool = False,
     **options: Any,
 ) -> RobustFits:
-    """Fit many series by the default method. One that fails does not affect the others.
+    """Fit many series. One that fails does not affect the others.
 
     Args:
         model: One model for all series, or a list of models of one structure.
         ys: An array with a series per row, or a list of series of any lengths.
         x: The inputs of each series, in a list or along a leading axis.
+        method: As in ``fit``.
         fixed: As in ``fit``.
         constraints: As in ``fit``.
         chunk_size: The most series to hold on a device at once; by default, what fits memory.
         progress: Whether to show a progress bar.
-        **options: ``select``, ``penalty``, ``breaks`` and ``break_spacing``, as in ``fit``.
+        **options: As in ``fit``. The oracle's ``outliers`` has an entry for each series.
 
     Returns:
         The fits, each with its own ``status``. One ``ConvergenceWarning`` reports any failures.
     """
+    _check_method(method)
     held: set[frozenset[str]] = set()
 
     def prepare(model: StateSpaceModel, y: Any, x: Any) -> Any:
@@ -140,8 +152,14 @@ def fit_many(
     ys, x = split_series(ys), split_inputs(x)
     batch = Batch.of(prepare, model, ys, x)
     constraints = by_full_name(next(filter(None, batch.series))[0], constraints)
-    settings = Settings(fixed=frozenset.intersection(*held), constraints=constraints, **options)
-    stacked = batch.map(estimate_stack, settings, chunk_size=chunk_size, progress=progress)
+    options |= {"fixed": frozenset.intersection(*held), "constraints": constraints}
+    if method in _RIVALS:
+        estimator = _RIVALS[method](**options)
+        batch = estimator.prepare_batch(batch)
+        stacked = batch.apply(estimator.fit_stack, chunk_size, progress)
+    else:
+        settings = Settings(**options)
+        stacked = batch.map(estimate_stack, settings, chunk_size=chunk_size, progress=progress)
     fits = RobustFits(stacked, batch.lengths, ys, x, batch.errors)
     if not fits.converged.all():
         first = int(fits.converged.argmin())

@@ -32,6 +32,7 @@ class Path(eqx.Module):
         parameters: The model's parameters, by name.
         outliers: The flags, a row of n for each λ.
         selected: The position of the fit that was returned.
+        iterations: The passes that the published method took.
     """
 
     penalty: Array
@@ -43,6 +44,7 @@ class Path(eqx.Module):
     parameters: dict[str, Array]
     outliers: Array
     selected: Array
+    iterations: Any = None
 
 
 class RobustFit(eqx.Module):
@@ -169,6 +171,10 @@ _PER_ROW = (
 )
 
 
+def _per_row(fit: RobustFit) -> dict[str, Any]:
+    return {name: getattr(fit, name) for name in _PER_ROW if getattr(fit, name) is not None}
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class RobustFits:
     """Many robust fits. Each field of ``RobustFit`` is here with a leading axis of series, and
@@ -187,7 +193,7 @@ class RobustFits:
     def __post_init__(self) -> None:
         self.stacked.status[list(self.errors)] = Status.BAD_DATA
         beyond = np.arange(self.stacked.outliers.shape[1]) >= self.lengths[:, None]
-        for rows in (getattr(self.stacked, name) for name in _PER_ROW):
+        for rows in _per_row(self.stacked).values():
             rows[beyond] = False if rows.dtype == bool else np.nan
 
     def __getattr__(self, name: str) -> Any:
@@ -204,8 +210,8 @@ class RobustFits:
         fit = replace(
             fit,
             model=take(self.stacked.model, index),
-            path=replace(fit.path, outliers=fit.path.outliers[:, :n]),
-            **{name: getattr(fit, name)[:n] for name in _PER_ROW},
+            path=fit.path and replace(fit.path, outliers=fit.path.outliers[:, :n]),
+            **{name: rows[:n] for name, rows in _per_row(fit).items()},
         )
         return as_given(fit, self.y[index], None if self.x is None else self.x[index])
 

@@ -1,0 +1,317 @@
+"""ROAMS as Shankar, Wilms, Raymaekers and Tarr run it, for reproducing their results.
+
+The host follows every λ in step. A fit depends only on the rows left out, so each set of flags
+is fitted once, however often it recurs along the path.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from scorefilt_jax._core import loop
+from scorefilt_jax._core.batch import Series
+from scorefilt_jax._core.constraints import Positive
+from scorefilt_jax._core.devices import Resident
+from scorefilt_jax._core.model import SearchSpace
+from scorefilt_jax._core.space import Coordinates
+from scorefilt_jax._core.status import Status
+from scorefilt_jax.kalman import DCRW
+from scorefilt_jax.kalman.algebra import inverse_root, product, total
+from scorefilt_jax.kalman.model import StateSpaceModel, as_columns
+from scorefilt_jax.kalman.steps import LOG_TWO_PI
+from scorefilt_jax.robust.comparators import Estimator, assemble_stack, member
+from scorefilt_jax.robust.minimum import MOST_STEPS, minimise
+from scorefilt_jax.robust.result import Path, RobustFit
+
+SMALLEST_PENALTY, CLASSICAL_PENALTY = 2.0, 100.0
+MOST_PASSES, TOLERANCE = 50, 1e-4
+LEAST_VARIANCE = 1e-12
+LARGEST_GRID = 1000
+CPU_LANES, ACCELERATOR_LANES = 1, 32
+
+
+class _Fit(NamedTuple):
+    """Parameters, and every row's one-step error under them, with some rows left out.
+
+    ``deviance`` has no 2π constant. ``squares`` is d², or -∞ where a row cannot be judged.
+    """
+
+    vector: Any
+    parameters: Any
+    status: Any
+    deviance: Any
+    errors: Any
+    squares: Any
+    log_determinants: Any
+
+
+class _Run(NamedTuple):
+    """The alternation at one λ: ``fit`` left out ``flags`` and then flagged ``following``."""
+
+    fit: Any
+    flags: np.ndarray
+    following: np.ndarray
+    passes: int = 0
+    converged: bool = False
+
+
+def _fit_without(decode: Any, y: Array, x: Any, flags: Array, start: Array, limit: Array) -> _Fit:
+    kept = jnp.where(flags[:, None], jnp.nan, as_columns(y))
+    n_rows = jnp.sum(~jnp.isnan(kept).all(axis=1), dtype=y.dtype)
+    best = minimise(lambda free: -2 * decode(free).log_likelihood(kept, x), start, n_rows, limit)
+    model = decode(best.vector)
+    filtered = model.filter(kept, x)
+    judged = ~jnp.isnan(as_columns(y)).any(axis=1) & ~filtered.diffuse
+    errors = jnp.where(judged[:, None], as_columns(y) - filtered.forecasts, 0.0)
+    roots, log_determinants = jax.vmap(inverse_root)(filtered.forecast_covariance)
+    squares = jax.vmap(lambda root, error: total(product(root, error) ** 2))(roots, errors)
+    return _Fit(
+        best.vector,
+        model.parameters(),
+        best.status,
+        best.deviance - LOG_TWO_PI * jnp.sum(~jnp.isnan(kept)),
+        errors,
+        jnp.where(jnp.any(errors != 0, axis=1), squares, -jnp.inf),
+        log_determinants,
+    )
+
+
+def _fit_lanes(
+    models: Any,
+    ys: Array,
+    xs: Any,
+    flags: Array,
+    starts: Array,
+    limit: Array,
+    fixed: frozenset[str],
+    constraints: SearchSpace,
+) -> _Fit:
+    """Fit a stack of one series to several sets of ``flags`` (1, lanes, n) side by side."""
+    model, y, x = member((models, ys, xs), 0)
+    decode = Coordinates(model, model.search_space(y, x) | constraints, fixed).to_model
+
+    def one(flags: Array, start: Array) -> _Fit:
+        return _fit_without(decode, y, x, flags, start, limit[0])
+
+    if flags.shape[1] == 1:
+        return jax.tree.map(lambda leaf: leaf[None], one(flags[0, 0], starts[0, 0]))
+    return jax.vmap(one)(flags[0], starts[0])
+
+
+def _own_vector(
+    models: Any, ys: Array, xs: Any, fixed: frozenset[str], constraints: SearchSpace
+) -> Array:
+    model, y, x = member((models, ys, xs), 0)
+    vector = Coordinates(model, model.search_space(y, x) | constraints, fixed).to_vector(model)
+    return jnp.nan_to_num(vector, nan=0.0, posinf=8.0, neginf=-8.0)
+
+
+class _Alternation:
+    """The fits of one series, which comes as a stack of one whose model holds the start."""
+
+    def __init__(self, series: Series, fixed: frozenset[str], constraints: SearchSpace) -> None:
+        self.data, self.options = Resident(series), (fixed, constraints)
+        self.start = np.asarray(self.data.run(_own_vector, *self.options))
+        y = as_columns(series[1][0])
+        self.n_complete = int(np.sum(~np.isnan(y).any(axis=1)))
+        self.widths = np.sum(~np.isnan(y), axis=1)
+        self.none = np.zeros(len(y), bool)
+        self.known: dict[bytes, _Fit] = {}
+
+    def _solve(self, flags: list[np.ndarray], starts: list[np.ndarray], limit: int) -> list[_Fit]:
+        lanes = CPU_LANES if loop.on_cpu() else ACCELERATOR_LANES
+        # Every block is under way before the first is awaited.
+        blocks = []
+        for first in range(0, len(flags), lanes):
+            members = np.resize(np.arange(len(flags))[first : first + lanes], lanes)
+            rows = (np.stack([given[i] for i in members])[None] for given in (flags, starts))
+            blocks.append(self.data.run(_fit_lanes, *self.options, rows=(*rows, np.array([limit]))))
+        blocks = jax.device_get(blocks)
+        return [member(blocks[i // lanes], i % lanes) for i in range(len(flags))]
+
+    def fits(self, flags: list[np.ndarray]) -> list[_Fit]:
+        """The maximum-likelihood fit without each set of rows, always from the same start."""
+        new = {rows.tobytes(): rows for rows in flags if rows.tobytes() not in self.known}
+        found = self._solve(list(new.values()), [self.start] * len(new), MOST_STEPS)
+        self.known.update(zip(new, found, strict=True))
+        return [self.known[rows.tobytes()] for rows in flags]
+
+    def held(self, fit: _Fit, flags: np.ndarray) -> _Fit:
+        """The filter at the parameters of ``fit``, without other rows."""
+        return self._solve([flags], [fit.vector], 1)[0]
+
+    def _flag(self, fit: _Fit, penalty: float) -> np.ndarray:
+        scores = fit.squares + fit.log_determinants
+        flags = scores > penalty**2
+        if flags.sum() >= self.n_complete / 2:
+            flags[np.argsort(-scores, kind="stable")[math.ceil(self.n_complete / 2) :]] = False
+        return flags
+
+    def _advance(self, run: _Run, fit: _Fit, penalty: float) -> _Run:
+        following, converged = self._flag(fit, penalty), False
+        if run.fit is not None:
+            shifts = fit.errors * following[:, None] - run.fit.errors * run.following[:, None]
+            moves = [value - run.fit.parameters[name] for name, value in fit.parameters.items()]
+            converged = all(np.all(np.abs(change) < TOLERANCE) for change in (shifts, *moves))
+        return _Run(fit, run.following, following, run.passes + 1, converged)
+
+    def run(self, penalties: Any) -> list[_Run]:
+        """Alternate between fitting and flagging at each λ, from no flags."""
+        runs = [_Run(None, self.none, self.none)] * len(penalties)
+        for _ in range(MOST_PASSES):
+            live = [i for i, run in enumerate(runs) if not run.converged and self.eligible(run)]
+            for i, fit in zip(live, self.fits([runs[i].following for i in live]), strict=True):
+                runs[i] = self._advance(runs[i], fit, penalties[i])
+        return runs
+
+    def eligible(self, run: _Run) -> bool:
+        return bool(run.flags.sum() < self.n_complete / 2)
+
+    def largest_distance(self) -> float:
+        """The top of the grid: the largest d of the unmasked filter, at the fit for λ = 100."""
+        fit = self.held(self.run([CLASSICAL_PENALTY])[0].fit, self.none)
+        return math.sqrt(max(fit.squares.max(), 0.0))
+
+    def criterion(self, run: _Run) -> float:
+        """BIC, which counts the flags of the fit but takes the likelihood without the next."""
+        same = np.array_equal(run.flags, run.following)
+        fit = run.fit if same else self.held(run.fit, run.following)
+        return run.flags.sum() * math.log(self.n_complete) + fit.deviance
+
+
+@dataclass(frozen=True)
+class Published(Estimator):
+    """The published estimator; the manual's page on comparators describes the options."""
+
+    name = "published"
+    start: Mapping[str, Any] | None = None
+    grid_size: int = 20
+    penalty: Any = None
+    select: str | float = "bic"
+
+    def __post_init__(self) -> None:
+        named = isinstance(self.select, str)
+        if not (self.select == "bic" if named else 0 <= float(self.select) < 0.5):
+            raise ValueError(
+                "select must be 'bic' or a share of outliers from 0 to below 0.5, "
+                f"but it is {self.select!r}"
+            )
+        size = self.grid_size
+        if not isinstance(size, int | np.integer) or not 2 <= size <= LARGEST_GRID:
+            raise ValueError(f"grid_size must be from 2 to {LARGEST_GRID}, but it is {size!r}")
+        if self.penalty is not None:
+            values = np.atleast_1d(np.asarray(self.penalty, dtype=float))
+            if values.ndim > 1 or not values.size or not np.all((values > 0) & (values < 1e15)):
+                raise ValueError(f"penalty must be one or more positive numbers: {self.penalty!r}")
+        if not isinstance(self.start, Mapping | None):
+            raise ValueError("start must be a dict of values by name, such as model.parameters()")
+
+    def prepare(self, model: Any, y: np.ndarray, x: Any) -> Series:
+        if np.isnan(as_columns(y)).any(axis=1).all():
+            raise ValueError("the published method judges only complete rows, and y has none")
+        given = {model.resolve(name): value for name, value in (self.start or {}).items()}
+        wanted = model.constraints().keys() - self.fixed
+        if isinstance(model, DCRW):
+            model = _with_published_prior(model, y)
+            start = {"persistence": 0.5}
+            if wanted - given.keys() - start.keys():
+                spread = _step_spread(y)
+                start |= {"state_variance": spread, "observation_variance": spread}
+        else:
+            start = jax.device_get(_first_start(model, y, x, self.fixed))
+        start = {name: value for name, value in (start | given).items() if name in wanted}
+        return model.holding(start)[0], y, x
+
+    def fit_stack(self, models: Any, ys: np.ndarray, xs: Any) -> RobustFit:
+        constraints = self.constraints
+        if isinstance(models, DCRW):
+            variances = "state_variance", "observation_variance"
+            constraints = dict.fromkeys(variances, Positive(LEAST_VARIANCE)) | constraints
+        searches = [
+            self._search(
+                _Alternation(member((models, ys, xs), slice(i, i + 1)), self.fixed, constraints)
+            )
+            for i in range(len(ys))
+        ]
+        path, status = jax.tree.map(lambda *leaves: np.stack(leaves), *searches)
+        values, flags, penalty = member(
+            (path.parameters, path.outliers, path.penalty), (np.arange(len(ys)), path.selected)
+        )
+        chosen = Resident((models.with_parameters(values), ys, xs, flags, status))
+        fits = chosen.run(assemble_stack)
+        return replace(fits, method=self.name, penalty=penalty, path=path)
+
+    def _search(self, alternation: _Alternation) -> tuple[Path, Status]:
+        if self.penalty is None:
+            top = max(alternation.largest_distance(), SMALLEST_PENALTY)
+            grid = np.linspace(SMALLEST_PENALTY, top, self.grid_size)
+        else:
+            grid = np.sort(np.atleast_1d(np.asarray(self.penalty, dtype=float)))
+        runs = alternation.run(grid)
+        flags = np.stack([run.flags for run in runs])
+        criteria = np.array([alternation.criterion(run) for run in runs])
+        eligible = np.array([alternation.eligible(run) for run in runs])
+        misses = criteria
+        if not isinstance(self.select, str):
+            misses = np.abs(flags.sum(axis=1) / alternation.n_complete - self.select)
+        selected = int(np.argmin(np.where(eligible, misses, np.inf)))
+
+        status = Status(runs[selected].fit.status)
+        if status != Status.NO_FINITE_START and self.penalty is None and grid[0] == grid[-1]:
+            status = Status.NO_GRID
+        elif not eligible.any():
+            status = Status.HALF_FLAGGED
+        elif status == Status.CONVERGED and not runs[selected].converged:
+            status = Status.FLAGS_UNSETTLED
+        deviances = np.array([run.fit.deviance for run in runs])
+        path = Path(
+            penalty=grid,
+            criterion=criteria,
+            log_likelihood=-(deviances + LOG_TWO_PI * (~flags @ alternation.widths)) / 2,
+            n_outliers=flags.sum(axis=1),
+            n_breaks=np.zeros(len(grid), int),
+            converged=np.array([run.converged for run in runs]),
+            parameters=jax.tree.map(lambda *v: np.stack(v), *(run.fit.parameters for run in runs)),
+            outliers=flags,
+            selected=np.asarray(selected),
+            iterations=np.array([run.passes for run in runs]),
+        )
+        return path, status
+
+
+@eqx.filter_jit
+def _first_start(model: StateSpaceModel, y: Array, x: Any, fixed: frozenset[str]) -> dict:
+    return {name: values[0] for name, values in model.starts(y, x, fixed).items()}
+
+
+def _with_published_prior(model: DCRW, y: np.ndarray) -> DCRW:
+    """Unless it has a prior, the animal is known to be at rest at the first fix."""
+    if model.initial_mean is not None:
+        return model
+    if np.isnan(y[0]).any():
+        raise ValueError(
+            "the published set-up starts the track at the first row, which is missing; drop the "
+            "leading rows, give DCRW an initial_mean, or use the default method"
+        )
+    return replace(model, initial_mean=np.tile(y[0], 2))
+
+
+def _step_spread(y: np.ndarray) -> np.ndarray:
+    """The squared median absolute deviation of the steps between adjacent rows."""
+    steps, advice = np.diff(y, axis=0), "; pass start= or use the default method"
+    if np.isnan(steps).all(axis=0).any():
+        raise ValueError(f"the published start needs two adjacent observed rows{advice}")
+    spread = (1.4826 * np.nanmedian(np.abs(steps - np.nanmedian(steps, axis=0)), axis=0)) ** 2
+    if np.any(spread <= LEAST_VARIANCE):
+        raise ValueError(
+            "the published start is a variance below its bound of 1e-12, because over half the "
+            f"steps are equal or the units are tiny{advice}"
+        )
+    return spread
