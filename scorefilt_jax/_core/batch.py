@@ -14,9 +14,9 @@ from scorefilt_jax._core import loop
 from scorefilt_jax._core.devices import Resident
 from scorefilt_jax._core.model import Model
 
-# Rows of data in a chunk. On a CPU, small chunks stay in cache and spread evenly over the cores.
-CPU_CHUNK_ROWS = 2**16
-CPU_CHUNK_SERIES = 32
+# Rows of data in a chunk. On a CPU, each core works on a chunk of its own.
+CPU_CHUNK_ROWS = 2**18
+CPU_CHUNK_SERIES = 256
 ACCELERATOR_CHUNK_ROWS = 2**26
 # Series share a shape, and so a compilation, if none is this many times longer than another.
 LENGTH_RATIO = 4

@@ -17,6 +17,7 @@ from scorefilt_jax._core.devices import Resident
 from scorefilt_jax._core.model import Model, SearchSpace
 from scorefilt_jax._core.space import Coordinates
 from scorefilt_jax._core.status import Status
+from scorefilt_jax.bounds import region
 from scorefilt_jax.solvers import trust_region
 
 # Free values are unit-free, so less curvature than this means that the data do not pin one down.
@@ -37,6 +38,7 @@ class Settings:
     fixed: frozenset[str]
     constraints: SearchSpace
     max_steps: int
+    certified: bool = False
 
 
 class Optimum(eqx.Module):
@@ -56,7 +58,7 @@ def maximise(models: Model, ys: np.ndarray, xs: Any, settings: Settings) -> Opti
     """Fit each of a stack of series. Every leaf of the arguments has a leading axis."""
     data = Resident((models, ys, xs))
     with _POSING:
-        starts, decoders = data.run(_pose, settings.fixed, settings.constraints)
+        starts, decoders = data.run(_pose, settings.fixed, settings.constraints, settings.certified)
     problems = Resident((decoders, *data.tree[1:]))
     starts = np.asarray(starts)
     objective = trust_region.Objective(
@@ -65,7 +67,12 @@ def maximise(models: Model, ys: np.ndarray, xs: Any, settings: Settings) -> Opti
         central=ys.shape[1] < LONG_SERIES,
         kinked_hessians=_on_request(problems, _hessian, starts) if models.kinked else None,
     )
-    best, steps = trust_region.minimise(objective, starts.astype(float), settings.max_steps)
+    observed = np.sum(~np.isnan(ys).reshape(*ys.shape[:2], -1).all(axis=2), axis=1)
+    # Short series often have several maxima, and are cheap to search from poorer starts too.
+    patience = np.maximum(20_000 / observed, 3.0)
+    best, steps = trust_region.minimise(
+        objective, starts.astype(float), settings.max_steps, patience
+    )
 
     vectors = best.vector.astype(starts.dtype)
     fitted, slopes = problems.run(_decode, settings.fixed, rows=(vectors,))
@@ -73,6 +80,9 @@ def maximise(models: Model, ys: np.ndarray, xs: Any, settings: Settings) -> Opti
     if models.may_be_degenerate(ys):
         collapsed = np.asarray(Resident((fitted, *data.tree[1:])).run(_is_degenerate))
         status = np.where(collapsed & np.isfinite(best.cost), Status.DEGENERATE, status)
+    if settings.certified:
+        proved = np.asarray(Resident((fitted, *data.tree[1:])).run(region.certified_each))
+        status = np.where((status == Status.CONVERGED) & ~proved, Status.UNCERTIFIED, status)
     loadings, flat = np.asarray(slopes) @ best.axes, best.curvatures[:, None, :] < FLAT
     spread = np.where(flat, 0.0, loadings / np.sqrt(np.maximum(best.curvatures[:, None, :], FLAT)))
     on_flat = np.sum(loadings**2 * flat, axis=2) >= 1e-4 * np.sum(loadings**2, axis=2)
@@ -82,7 +92,7 @@ def maximise(models: Model, ys: np.ndarray, xs: Any, settings: Settings) -> Opti
         status=status,
         steps=steps,
         n_parameters=np.full(len(ys), starts.shape[2]),
-        n_observations=np.sum(~np.isnan(ys).reshape(*ys.shape[:2], -1).all(axis=2), axis=1),
+        n_observations=observed,
         covariance=spread @ spread.mT,
         identified=~on_flat & (status == Status.CONVERGED)[:, None],
     )
@@ -93,12 +103,19 @@ def _each(function: Callable[..., Any], *stacks: Any) -> Any:
 
 
 def _pose(
-    models: Model, ys: Array, xs: Any, fixed: frozenset[str], constraints: SearchSpace
+    models: Model,
+    ys: Array,
+    xs: Any,
+    fixed: frozenset[str],
+    constraints: SearchSpace,
+    certified: bool,
 ) -> tuple[Array, Decoder]:
     """The starting vectors, and functions from a vector to a model that hold their own numbers."""
 
     def pose(model: Model, y: Array, x: Any) -> tuple[Array, Decoder]:
-        coordinates = Coordinates(model, model.search_space(y, x) | constraints, fixed)
+        space = model.search_space(y, x) | constraints
+        space = region.restrict(model, space, x, fixed) if certified else space
+        coordinates = Coordinates(model, space, fixed)
         starts = coordinates.start_vectors(model.starts(y, x, fixed))
         # A start on the edge of the space moves just inside it, and one outside to its middle.
         starts = jnp.nan_to_num(starts, nan=0.0, posinf=8.0, neginf=-8.0)

@@ -31,14 +31,26 @@ _GRID = np.array(
         (-0.50, 0.10, False),
     ]
 )
-LARGEST_GAIN = {True: 1e9, False: 1e3}  # by whether the update is implicit
+# Gains beyond which a fit does not look. An explicit update overshoots from 2 on. A spread that
+# follows single rows too closely lets the fit win spikes of likelihood by putting the centre on one.
+LARGEST_IMPLICIT_GAIN, LARGEST_EXPLICIT_GAIN, LARGEST_SPREAD_GAIN = 1e9, 30.0, 4.0
 
 
-def _constant_fit(model: "ScoreFilter", y: Array, fixed: frozenset[str]) -> tuple[Density, Array]:
+def _typical(model: "ScoreFilter", y: Array, x: Any) -> Density:
+    """The density with each value that ``x`` sets by row at its mean over the observed rows."""
+    observed = jax.vmap(model.density.is_observed)(y)
+    names = model.density.values.keys() & (x if isinstance(x, dict) else ())
+    return model.density.with_values({n: jnp.mean(x[n].T, -1, where=observed).T for n in names})
+
+
+def _constant_fit(
+    model: "ScoreFilter", y: Array, x: Any, fixed: frozenset[str]
+) -> tuple[Density, Array]:
     """The density and state of a rough fit in which nothing moves."""
-    estimate = model.density.estimate(y)
+    density = _typical(model, y, x)
+    estimate = density.estimate(y)
     free = {name: value for name, value in estimate.items() if f"density.{name}" not in fixed}
-    return model.density.with_values(free), model.density.state_of(estimate)
+    return density.with_values(free), density.state_of(estimate)
 
 
 def _information(density: Density, state: Array, y: Array) -> Array:
@@ -72,13 +84,15 @@ def _unit_rate(model: "ScoreFilter", density: Density, state: Array, y: Array, x
 
 
 def _largest_rate(model: "ScoreFilter", state: Array, y: Array, x: Any) -> Array:
-    density, implicit = model.density, isinstance(model.update, Implicit)
-    largest = LARGEST_GAIN[implicit] * _unit_rate(model, density, state, y, x)
-    curvature = density.curvature()
-    if implicit and curvature is not None and model.regressors != "moving":
-        # Past −1/α the update can have two peaks and jump between them, and the likelihood too.
-        bounded = (curvature[0] < 0) & jnp.isfinite(curvature[0])
-        limit = -1 / jnp.where(bounded, curvature[0], -1.0)
+    density, implicit = _typical(model, y, x), isinstance(model.update, Implicit)
+    gain = LARGEST_IMPLICIT_GAIN if implicit else LARGEST_EXPLICIT_GAIN
+    if density.CENTRE is not None and density.CENTRE not in density.varying:
+        gain = LARGEST_SPREAD_GAIN
+    largest = gain * _unit_rate(model, density, state, y, x)
+    if implicit and model.regressors != "moving" and (limit := density.largest_rate()) is not None:
+        # Past this the update can have two peaks and jump between them, and the likelihood too.
+        bounded = jnp.isfinite(limit)
+        limit = jnp.where(bounded, limit, 1.0)
         if model.update.scaling:
             limit *= _information(density, state, y) ** model.update.scaling
         largest = jnp.where(bounded, limit, largest)
@@ -88,8 +102,9 @@ def _largest_rate(model: "ScoreFilter", state: Array, y: Array, x: Any) -> Array
 def starts(model: "ScoreFilter", y: Array, x: Any, fixed: frozenset[str]) -> dict[str, Array]:
     count = jnp.cumsum(jax.vmap(model.density.is_observed)(y))
     early = (count <= jnp.clip(count[-1] // 10, 8, 50)).reshape(-1, *[1] * (y.ndim - 1))
-    density, state = _constant_fit(model, y, fixed)
-    first_state = _constant_fit(model, jnp.where(early, y, jnp.nan), fixed)[1]
+    density, state = _constant_fit(model, y, x, fixed)
+    first_state = _constant_fit(model, jnp.where(early, y, jnp.nan), x, fixed)[1]
+    first_state = density.nearest(first_state, state)
     levels = jnp.stack([state, jnp.where(jnp.isfinite(first_state), first_state, state)])
     if model.regressors == "moving":
         design = jnp.nan_to_num(_used_regressors(y, x)).reshape(-1, len(model.mean))
@@ -132,7 +147,7 @@ def _unit(density: Density, name: str, link: Constraint, linked: Array, y: Array
 
 
 def space(model: "ScoreFilter", y: Array, x: Any) -> SearchSpace:
-    density, state = _constant_fit(model, y, frozenset())
+    density, state = _constant_fit(model, y, x, frozenset())
     rules: SearchSpace = dict(model.constraints())
     for name, value in density.values.items():
         if isinstance(rules.get(f"density.{name}"), Real):
@@ -166,6 +181,9 @@ def has_collapsed(model: "ScoreFilter", y: Array, x: Any) -> Array:
     if model.density.SUPPORT.discrete:
         return jnp.asarray(False)
     log_densities = model.filter(y, x).log_densities[1:]
+    if model.density.SUPPORT.atom is not None:
+        # A probability cannot be set against a density, which has units.
+        y = jnp.where(y == model.density.SUPPORT.atom, jnp.nan, y)
     observed = jax.vmap(model.density.is_observed)(y[1:])
     repeats = (y[1:] == y[:-1]).reshape(len(y) - 1, -1).any(axis=1)
     best_other = jnp.max(jnp.where(observed & ~repeats, log_densities, -jnp.inf))

@@ -12,10 +12,7 @@ import numpy as np
 
 from scorefilt_jax._core.status import Status
 
-MOST_STARTS = 4
-# A start that costs this much more than the best minimum so far is not worth following. Costs
-# grow with the length of a series, so short series, which often have several minima, try more.
-HOPELESS = 15.0
+MOST_STARTS = 5
 FIRST_RADIUS = 2.0
 TOLERANCE = 1e-8
 RUNNING = -1
@@ -68,10 +65,13 @@ class Points:
             getattr(self, field.name)[which] = getattr(points, field.name)
 
 
-def minimise(objective: Objective, starts: np.ndarray, max_steps: int) -> tuple[Points, np.ndarray]:
+def minimise(
+    objective: Objective, starts: np.ndarray, max_steps: int, patience: np.ndarray | float = np.inf
+) -> tuple[Points, np.ndarray]:
     """The best minimum of each problem, and the number of steps taken from all its starts.
 
-    ``starts`` has the shape (problems, starts, size). They are followed in order of their costs.
+    ``starts`` has the shape (problems, starts, size). They are followed in order of their costs,
+    while those exceed the lowest by less than ``patience`` or no clear minimum has been found.
     """
     count, per_problem, size = starts.shape
     everyone = np.arange(count)
@@ -86,7 +86,7 @@ def minimise(objective: Objective, starts: np.ndarray, max_steps: int) -> tuple[
         for choice in order.T[:MOST_STARTS]:
             # A flat direction means that a parameter ran to its bound, often past a better minimum.
             doubtful = (best.status != Status.CONVERGED) | (best.curvatures[:, 0] < 1e-4)
-            limit = np.where(doubtful, np.inf, best.cost + HOPELESS)
+            limit = np.where(doubtful, np.inf, costs.min(axis=1) + patience)
             ids = np.flatnonzero(costs[everyone, choice] < limit)
             if not len(ids):
                 break
@@ -238,7 +238,9 @@ def _remaining_gain(points: Points) -> np.ndarray:
     """What the quadratic model could still gain within a unit step along each axis."""
     slopes = np.abs(_along_axes(points, points.gradient))
     inside = slopes**2 / (2 * points.curvatures)
-    return np.where(points.curvatures > slopes, inside, slopes + _downward(points) / 2).sum(axis=1)
+    gains = np.where(points.curvatures > slopes, inside, slopes + _downward(points) / 2)
+    # Towards a bound the gain only shrinks by a constant factor a step, so less is asked there.
+    return np.sum(np.where(np.abs(points.curvatures) < 1e-4, gains / 100, gains), axis=1)
 
 
 def _step_within(points: Points, radius: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
