@@ -68,7 +68,7 @@ def blank(problem: Problem, vector: Array) -> tuple[Point, Smoothed]:
     shapes = (m,), (m, m), (p,), (p, p), (m,), (m, m)
     smoothed = Smoothed(*(jnp.zeros((n, *shape), dtype) for shape in shapes))
     evidence = rows, rows, rows, sizes[..., 0], sizes, smoothed.mean
-    return Point(vector, events, worst, vector, no, *evidence), smoothed
+    return Point(vector, events, worst, worst, vector, no, *evidence), smoothed
 
 
 def descend(
@@ -108,7 +108,7 @@ def descend(
         endings = {
             Status.NO_FINITE_START: ~jnp.isfinite(point.deviance),
             Status.DEGENERATE: point.collapsed,
-            Status.TOO_MANY_OUTLIERS: is_crowded(problem, point.events),
+            Status.TOO_MANY_OUTLIERS: is_crowded(problem, point.events) & fitted & ~flips,
             Status.STALLED: stalled & ~flips & (gap > jnp.maximum(NEGLIGIBLE, 100 * noise)),
             Status.CONVERGED: fitted & ~flips,
             Status.STEP_LIMIT: state.passes + 1 >= rules.limit,

@@ -9,9 +9,18 @@ from jax import Array
 from scorefilt_jax._core.space import Coordinates
 from scorefilt_jax.kalman import passes
 from scorefilt_jax.kalman.algebra import inverse_root, product, sandwich, total
-from scorefilt_jax.kalman.starts import implied_step_variance
+from scorefilt_jax.kalman.starts import (
+    SQUARED_NORMAL_MEDIAN,
+    implied_step_variance,
+    previous_observed,
+    step_variance,
+)
 from scorefilt_jax.kalman.steps import LOG_TWO_PI
 from scorefilt_jax.kalman.system import System, observed_part
+
+BARRIER_STIFFNESS = 5.0
+# A series in which this share of values repeat the one before has been rounded.
+TIED_SHARE = 0.1
 
 
 class Events(NamedTuple):
@@ -29,7 +38,8 @@ class Problem(NamedTuple):
     """One series and how to search it.
 
     Breaks of kinds that are ``rivals`` (kinds, kinds) fall on one row or ``spacing`` rows apart.
-    ``floor`` (p,) is the variance that counts as collapsed.
+    ``floor`` (p,) is the step variance that counts as collapsed, and ``resolution`` (p,) the
+    least one that the rounding of the data allows.
     """
 
     coordinates: Coordinates
@@ -39,6 +49,7 @@ class Problem(NamedTuple):
     rivals: Array
     spacing: int
     floor: Array
+    resolution: Array
 
     @property
     def widths(self) -> Array:
@@ -58,7 +69,8 @@ class Problem(NamedTuple):
 class Point(NamedTuple):
     """Free parameters and events, with their deviance (-2 log-likelihood) and its gradient.
 
-    ``row_deviances`` sum to the deviance. ``distances`` are the squared Mahalanobis distances of
+    The deviance includes the ``barrier`` that keeps the noise above the data's resolution.
+    ``row_deviances`` sum to the rest. ``distances`` are the squared Mahalanobis distances of
     the rows from what all other unflagged rows predict, and ``spreads`` are log det 2πV of
     those predictions: together, what each row adds to the deviance. ``scores`` and
     ``precisions`` are the smoother's r and N along each kind of break, and ``means`` its states.
@@ -67,6 +79,7 @@ class Point(NamedTuple):
     vector: Array
     events: Events
     deviance: Array
+    barrier: Array
     gradient: Array
     collapsed: Array
     row_deviances: Array
@@ -75,6 +88,19 @@ class Point(NamedTuple):
     scores: Array
     precisions: Array
     means: Array
+
+
+def resolution(y: Array) -> Array:
+    """The least step variance (p,) to allow for rounded data; zero for other data.
+
+    With ties, flagging every change would fit the rest exactly, and beat any honest fit. This
+    floor keeps the typical change within two standard deviations. A series that mostly holds
+    one value gets none: there the exact fit is the truth, and is reported as degenerate.
+    """
+    observed = jnp.sum(~jnp.isnan(y), axis=0)
+    rounded = jnp.sum(y == previous_observed(y), axis=0) > TIED_SHARE * observed
+    still = 2 * jnp.sum(y == jnp.nanmedian(y, axis=0), axis=0) > observed
+    return jnp.where(rounded & ~still, step_variance(y) * SQUARED_NORMAL_MEDIAN / 4, 0.0)
 
 
 def rival_kinds(system: System, directions: Array) -> Array:
@@ -153,17 +179,20 @@ def evaluate(
 ) -> tuple[Point, passes.Smoothed]:
     """Run the filter and smoother once, with the state noise multiplied by ``flexibility``."""
 
-    def build(vector: Array) -> tuple[System, Array]:
+    def build(vector: Array) -> tuple[tuple[System, Array], Array]:
         system = problem.coordinates.to_model(vector).system(problem.x)
-        collapsed = jnp.any(implied_step_variance(system) < problem.floor)
+        variance = implied_step_variance(system)
+        below = variance < problem.resolution
+        depth = jnp.log(jnp.where(below, problem.resolution / jnp.where(below, variance, 1), 1))
+        barrier = BARRIER_STIFFNESS * problem.n_observed * jnp.sum(depth**2)
         system = system.replace(state_covariance=flexibility * system.state_covariance)
         if len(problem.directions):
             system = with_breaks(system, break_covariance(problem.directions, events.sizes))
-        return system.looking_ahead(), collapsed
+        return (system.looking_ahead(), barrier), jnp.any(variance < problem.floor)
 
-    system, pull_back, collapsed = jax.vjp(build, vector, has_aux=True)
+    (system, barrier), pull_back, collapsed = jax.vjp(build, vector, has_aux=True)
     sweep = passes.sweep(system, without_rows(problem.y, events.outliers))
-    gradient = -2 * pull_back(sweep.system_gradient)[0]
+    gradient = -2 * pull_back((sweep.system_gradient, jnp.full_like(barrier, -0.5)))[0]
     valid = sweep.identified & jnp.isfinite(sweep.log_likelihood + jnp.sum(gradient))
 
     rows = problem.y, events.outliers, system.per_row(), sweep.rows
@@ -172,7 +201,8 @@ def evaluate(
     point = Point(
         vector,
         events,
-        jnp.where(valid, -2 * sweep.log_likelihood, jnp.inf),
+        jnp.where(valid, barrier - 2 * sweep.log_likelihood, jnp.inf),
+        barrier,
         gradient,
         collapsed,
         sweep.row_deviances,

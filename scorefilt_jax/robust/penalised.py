@@ -20,6 +20,7 @@ from scorefilt_jax.robust.criterion import outlier_cost
 from scorefilt_jax.robust.evidence import (
     Problem,
     break_covariance,
+    resolution,
     rival_kinds,
     with_breaks,
     without_rows,
@@ -106,8 +107,8 @@ def estimate(
     starts = jnp.nan_to_num(starts, nan=0.0, posinf=8.0, neginf=-8.0)
     directions = as_parameter(model.break_directions(x))[: None if settings.breaks else 0]
     rivals = rival_kinds(coordinates.to_model(starts[0]).system(x), directions)
-    spacing, floor = settings.break_spacing, collapse_floor(rows)
-    problem = Problem(coordinates, model.centred(y), x, directions, rivals, spacing, floor)
+    limits = settings.break_spacing, collapse_floor(rows), resolution(rows)
+    problem = Problem(coordinates, model.centred(y), x, directions, rivals, *limits)
     grid = settings.grid(rows.shape[1])
     share = as_parameter(jnp.nan if settings.share is None else settings.share)
     found, records = search(problem, rows, starts, grid, settings.use_bic, share)
@@ -138,7 +139,7 @@ def estimate(
         fitted_covariance=fitted_covariance,
         smoothed=smoothed.mean,
         covariance=smoothed.covariance,
-        log_likelihood=-point.deviance / 2,
+        log_likelihood=(point.barrier - point.deviance) / 2,
         status=found.chosen.status,
         penalty=path.penalty[found.selected],
         path=path,

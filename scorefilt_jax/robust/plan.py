@@ -26,9 +26,10 @@ class Then(enum.IntEnum):
     NOTHING = 0
     REFERENCE = 1
     COMPETE = 2
-    PATH = 3
-    FINISH = 4
-    REPORT = 5
+    CHALLENGE = 3
+    PATH = 4
+    FINISH = 5
+    REPORT = 6
 
 
 # A stage takes its parameters from one of these, or from the starting values that follow them.
@@ -88,6 +89,19 @@ def _first_fit() -> list[Stage]:
     ]
 
 
+def _challenge() -> list[Stage]:
+    """Look for a close-fitting minority, which a first fit that has broken down would miss."""
+    return [
+        Stage(BEST, Begin.BEST),
+        *(Stage(LAST, Begin.TRIMMED, tolerance=1.0, share=share) for share in (0.5, 0.7, 0.8, 0.8)),
+        Stage(LAST, Begin.NONE, Then.REFERENCE),
+        _free(LAST, Begin.LAST, Then.NOTHING, surcharge=3.0, breaks=False, limit=30),
+        Stage(LAST, Begin.NONE, Then.REFERENCE),
+        _free(LAST, Begin.LAST, Then.CHALLENGE, surcharge=1.0, limit=30),
+        Stage(BEST, Begin.NONE, Then.REFERENCE),
+    ]
+
+
 def _improvements() -> list[Stage]:
     return [
         Stage(BEST, Begin.BEST, flexibility=0.01),
@@ -116,6 +130,7 @@ def plan(n_starts: int, n_penalties: int) -> Stage:
         Stage(LAST, Begin.TRIMMED, tolerance=1.0, share=0.45),
         _free(LAST, Begin.LAST),
         *_MERGE,
+        *_challenge(),
         *_improvements(),
         *(_free(START + i, Begin.BEST, limit=30) for i in range(1, n_starts)),
         *[_free(BEST, Begin.BEST, Then.PATH, tolerance=CLOSE, limit=1000)] * n_penalties,

@@ -17,6 +17,8 @@ from scorefilt_jax.solvers import quasi_newton
 
 # Fits on the path whose scores are this close are the same fit; the smaller λ is reported.
 TIE = 0.01
+# A challenger must win by this much deviance a row, and by a little more in a short series.
+CHALLENGE_MARGIN = 0.5
 
 
 class Solution(NamedTuple):
@@ -57,6 +59,26 @@ class Search(NamedTuple):
 def _is_sound(solution: Solution) -> Array:
     """Whether the deviance is one that another solution's can be compared with."""
     return (solution.status != Status.DEGENERATE) & (solution.status != Status.NO_FINITE_START)
+
+
+def _is_eligible(problem: Problem, solution: Solution, best: Solution) -> Array:
+    """Only a challenge can establish that half the rows are bad."""
+    crowded, known = (criterion.is_crowded(problem, s.point.events) for s in (solution, best))
+    return _is_sound(solution) & (known | ~crowded)
+
+
+def _wins(problem: Problem, new: Solution, best: Solution, reference: Array, then: Array) -> Array:
+    """Whether a stage's result replaces the best solution."""
+    challenge = then == Then.CHALLENGE
+
+    def rank(solution: Solution) -> Array:
+        own = jnp.where(challenge, criterion.own_reference(problem, solution.point), reference)
+        value = criterion.unit_free_deviance(solution.point, own) + solution.charge
+        return jnp.where(_is_sound(solution) & ~jnp.isnan(value), value, jnp.inf)
+
+    margin = jnp.where(challenge, CHALLENGE_MARGIN * (problem.n_observed + 40), moves.SMALLEST_GAIN)
+    enters = challenge | ((then == Then.COMPETE) & _is_eligible(problem, new, best))
+    return enters & (rank(new) < rank(best) - margin)
 
 
 def _begin(problem: Problem, state: Search, stage: Stage, rates: Array, flaggable: Array) -> Events:
@@ -129,10 +151,6 @@ def search(
     stages = plan(len(starts), len(penalties))
     on_path = np.flatnonzero(stages.then == Then.PATH)
 
-    def rank(solution: Solution, reference: Array) -> Array:
-        value = criterion.unit_free_deviance(solution.point, reference) + solution.charge
-        return jnp.where(_is_sound(solution) & ~jnp.isnan(value), value, jnp.inf)
-
     def advance(state: Search, row: tuple[Stage, Array]) -> tuple[Search, Record]:
         stage, place = row
         data = jnp.where(stage.then == Then.REPORT, y, problem.y)
@@ -146,17 +164,15 @@ def search(
         new = Solution(point, end.curvature.inverse, rates, savings, charge, end.status)
 
         refers = stage.then == Then.REFERENCE
+        wins = _wins(problem, new, state.best, reference, stage.then)
         # The loser of a contest carries on, as it may be the better in places.
-        wins = (stage.then == Then.COMPETE) & (
-            rank(new, reference) < rank(state.best, reference) - moves.SMALLEST_GAIN
-        )
         last = pick(wins, state.best, pick(refers, state.last, new))
 
         value = criterion.unit_free_deviance(point, reference)
         value += jnp.where(use_bic, charges.bic, charges.default)
         miss = jnp.abs(jnp.sum(point.events.outliers) - share * problem.n_observed)
         score = jnp.where(jnp.isnan(share), value, miss)
-        score = jnp.where(_is_sound(new) & (new.status != Status.TOO_MANY_OUTLIERS), score, jnp.inf)
+        score = jnp.where(_is_eligible(problem, new, state.best), score, jnp.inf)
         selected = (stage.then == Then.PATH) & ((place == 0) | (score < state.score - TIE))
         state = Search(
             last,
@@ -172,7 +188,7 @@ def search(
             point.vector,
             point.events.outliers,
             n_breaks,
-            point.deviance,
+            point.deviance - point.barrier,
             value,
             new.status,
             end.passes,
