@@ -103,7 +103,7 @@ class BellmanFilter(Model):
     def _check_start(self) -> None:
         covariance.check_start(self.persistence, self.initial_covariance)
         noise = self.state_covariance
-        if self.initial_covariance is None and not is_traced(noise) and not np.any(noise):
+        if self.initial_covariance is None and not is_traced(noise) and not np.asarray(noise).any():
             raise ValueError("with state_covariance 0, give an initial_covariance above 0")
 
     def filter(self, y: Array, x: Any = None) -> Filtered:
@@ -194,11 +194,12 @@ class BellmanFilter(Model):
         model, x = self._as_score_filter(len(y), x)
         return {name.removeprefix(_RULE): rule for name, rule in model.search_space(y, x).items()}
 
+    def may_be_degenerate(self, ys: np.ndarray) -> bool:
+        return ScoreFilter(self.density).may_be_degenerate(ys)
+
     def is_degenerate(self, y: Array, x: Any) -> Array:
         return search.has_collapsed(self, y, x)
 
     def describe(self) -> str:
         moving = ", ".join(f"{n} ({self.density.link_name(n)})" for n in self.density.varying)
-        return (
-            f"Bellman filter (Laplace likelihood): {type(self.density).__name__}, moving {moving}"
-        )
+        return f"Bellman filter (Laplace likelihood): {self.density.name}, moving {moving}"

@@ -1,0 +1,131 @@
+"""Estimates of the moments that the bounds need, from a short series and without a search."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from scorefilt_jax._core import verbs
+from scorefilt_jax.bounds import contraction, errors
+from scorefilt_jax.bounds.assumptions import Correct, Misspecified
+from scorefilt_jax.score import ScoreFilter
+from scorefilt_jax.score.recursion import masked_rows
+
+FEWEST_ROWS = 10
+_LONGEST_LAG = 20
+# Below about 0.5, a moving state cannot be told from noise.
+_PERSISTENCES = np.append(1 - np.geomspace(0.5, 1e-3, 60), 1.0)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Estimated moments. Bounds that use them are estimates too, and say so.
+
+    Attributes:
+        model: The model with the estimated mean and persistence, which ``correct`` refers to.
+        correct: The moments if the state is an autoregression.
+        misspecified: The moments for any kind of state.
+    """
+
+    model: ScoreFilter
+    correct: Correct
+    misspecified: Misspecified
+
+
+def estimate(model: ScoreFilter, y: Any) -> Estimate:
+    """Estimate how the state moves, by the method of moments.
+
+    Each row becomes a reading z of the state: y itself if a centre moves, and otherwise one
+    scoring step from the constant fit, which is rough if the state travels far. For a state
+    with persistence φ and noise of variance R in z, half the mean of (z[t+k] − z[t])² is
+    R + c (1 − φᵏ) / (1 − φ). That curve is fitted by weighted least squares. A vector state gets
+    one φ. The density's static parameters are taken as they stand in the model.
+
+    Args:
+        model: A ``ScoreFilter`` with one lag and no regressors.
+        y: One row per time step, with at least 10 complete ones. NaN means missing.
+    """
+    contraction.require_score_filter(model)
+    if model.coefficients is not None or model.regressors != "outside":
+        raise ValueError("the moments can be estimated only for a model without regressors")
+    if words := errors.obstacle(model, Correct(0.0)):
+        raise ValueError(f"this model's error has no bound to estimate: {words}")
+    model, y, _ = verbs.prepare(model, y)
+    complete = ~np.isnan(y).reshape(len(y), -1).any(axis=1)
+    if complete.sum() < FEWEST_ROWS:
+        raise ValueError(f"y has {complete.sum()} complete rows, and {FEWEST_ROWS} are needed")
+    readings, information = map(np.asarray, _readings(model, y))
+    readings = np.where(complete[:, None], readings.reshape(len(y), -1), np.nan)
+    if not np.all(np.ptp(readings[complete], axis=0) > 0):
+        raise ValueError("y is constant, so it does not show how the state moves")
+
+    persistence, growth, noise = _fit_variogram(readings)
+    # A random walk has no mean, and the model's is only where the filter starts.
+    centre = readings[complete][: FEWEST_ROWS // 2 if persistence == 1 else None].mean(axis=0)
+    centre, shape = centre.reshape(model.mean.shape), 2 * model.mean.shape
+    alpha, beta = model.density.curvature()  # type: ignore[misc]
+    score = None
+    if alpha == beta or contraction.has_constant_curvature(model.density):
+        score = (np.atleast_2d(information) @ noise @ np.atleast_2d(information)).reshape(shape)
+    identity = np.eye(len(noise)) if model.persistence.ndim == 2 else np.ones(model.mean.shape)
+    spread = np.trace(growth) / (1 - persistence) if persistence < 1 else np.inf
+    return Estimate(
+        model.with_parameters({"mean": centre, "persistence": persistence * identity}),
+        Correct((growth * (1 + persistence)).reshape(shape), score, estimated=True),
+        Misspecified(2 * np.trace(growth), spread, score, centre, estimated=True),
+    )
+
+
+@eqx.filter_jit
+def _readings(model: ScoreFilter, y: Array) -> tuple[Array, Array]:
+    """A reading of the state from each row, and the information of a row."""
+    density = model.density
+    centre = density.state_of(density.estimate(y))
+    rows, observed = masked_rows(density, y)
+    information = density.fisher(centre)
+    if information is None:
+        bends = jax.vmap(jax.jacfwd(density.score, argnums=1), (0, None))(rows, centre)
+        information = -(bends.T * observed).sum(axis=-1) / observed.sum()
+    if density.varying == (density.CENTRE,):
+        return y, information
+    scores = jax.vmap(density.score, (0, None))(rows, centre).reshape(len(y), -1)
+    steps = jnp.linalg.solve(jnp.atleast_2d(information), scores.T).T
+    return centre + steps, information
+
+
+def _fit_variogram(readings: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+    """φ, and the matrices c and R, for readings with a column for each coordinate."""
+    count = np.isfinite(readings[:, 0]).sum()
+    lags, halves, pairs = [], [], []
+    for lag in range(1, min(max(len(readings) // 3, 3), _LONGEST_LAG) + 1):
+        steps = readings[lag:] - readings[:-lag]
+        steps = steps[np.isfinite(steps[:, 0])]
+        if np.all(np.any(steps, axis=0)):
+            lags.append(lag)
+            halves.append(steps.T @ steps / (2 * len(steps)))
+            pairs.append(len(steps))
+    if len(lags) < 3:
+        raise ValueError("y has too few pairs of nearby, different values to show how it moves")
+    unit = np.sqrt(np.diagonal(halves[0]))
+    curves = np.array(halves) / np.outer(unit, unit)
+    # Long lags are estimated less well, and are larger.
+    weights = np.sqrt(np.array(pairs) / lags) / np.trace(curves, axis1=1, axis2=2)
+    targets = weights[:, None] * curves.reshape(len(lags), -1)
+
+    def fit(persistence: float) -> tuple[float, float, np.ndarray]:
+        ramp = np.cumsum(persistence ** np.arange(lags[-1]))[np.array(lags) - 1]
+        design = weights[:, None] * np.column_stack([ramp, np.ones(len(lags))])
+        parts = np.linalg.lstsq(design, targets)[0].reshape(2, len(unit), len(unit))
+        # A share below 1 / count cannot be told from zero, which would freeze or free the filter.
+        values, axes = np.linalg.eigh(parts)
+        floors = np.array([[1 / ramp[-1]], [1]]) / count
+        parts = axes * np.maximum(values, floors)[:, None] @ axes.swapaxes(1, 2)
+        return np.sum((design @ parts.reshape(2, -1) - targets) ** 2), persistence, parts
+
+    _, persistence, parts = min(map(fit, _PERSISTENCES), key=lambda result: result[0])
+    growth, noise = parts * np.outer(unit, unit)
+    return persistence, growth, noise

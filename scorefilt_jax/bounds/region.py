@@ -1,0 +1,148 @@
+"""A search space that holds only certified filters, for ``fit(..., certified=True)``."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from scorefilt_jax._core.constraints import Constraint, Interval
+from scorefilt_jax._core.model import SearchSpace
+from scorefilt_jax.bounds import contraction
+from scorefilt_jax.bounds.certificates import Stability, certify
+from scorefilt_jax.score import ScoreFilter
+from scorefilt_jax.score.rates import shaped_like
+from scorefilt_jax.solvers.implicit import fixed_point, without_gradient
+
+_MARGIN = 1e-6
+
+
+class Ball(Constraint):
+    """Arrays whose ``size``, a norm, is below 1."""
+
+    size: Callable[[Array], Array]
+
+    def constrain(self, free: Array) -> Array:
+        return (1 - _MARGIN) * free / jnp.sqrt(1 + self.size(free) ** 2)
+
+    def unconstrain(self, value: Array) -> Array:
+        return value / jnp.sqrt((1 - _MARGIN) ** 2 - self.size(value) ** 2)
+
+    def violation(self, value: np.ndarray) -> str | None:
+        return None if self.size(jnp.asarray(value)) < 1 else "small enough for a certificate"
+
+
+def _limits_rate(model: Any, fixed: frozenset[str]) -> bool:
+    """Whether the learning rate gives way; otherwise the persistence does.
+
+    With a full matrix of either, the norm of the persistence depends on the rate's shape.
+    """
+    full_persistence = model.persistence.ndim - (model.lags != (1,)) == 2
+    return "learning_rate" not in fixed and model.learning_rate.ndim < 2 and not full_persistence
+
+
+def check(model: Any, y: Any, x: Any, fixed: frozenset[str], constraints: SearchSpace) -> None:
+    """Raise ``ValueError`` unless a fit can be confined to certified filters."""
+    if not isinstance(model, ScoreFilter):
+        raise ValueError(f"certified=True needs a ScoreFilter, not a {type(model).__name__}")
+    if words := contraction.obstacle(model, x):
+        raise ValueError(f"no filter of this kind can be certified: {words}")
+    for name in {"persistence", "learning_rate"} & set(constraints):
+        raise ValueError(f"certified=True sets the domain of {name}, so it takes no constraint")
+    loadings = {"score_loadings", "leverage"} & set(model.constraints())
+    mildest = {n: 0 * model.parameters()[n] for n in ({"persistence"} | loadings) - fixed}
+    if not _limits_rate(model, fixed) and ("persistence" in fixed or loadings):
+        raise ValueError(
+            "certified=True needs a free learning rate and diagonal matrices, or else a free "
+            "persistence without score lags or leverage"
+        )
+    verdicts = _at_many_rates(model.with_parameters(mildest), x, np.isnan(y).any())
+    if not np.any(verdicts.certified):
+        cause = jax.tree.map(lambda leaf: np.asarray(leaf)[0], verdicts).cause
+        raise ValueError(f"no filter of this kind can be certified: {cause}")
+
+
+@eqx.filter_jit
+def _at_many_rates(model: Any, x: Any, has_gaps: Array) -> Stability:
+    def at(rate: Array) -> Stability:
+        values = {"learning_rate": shaped_like(rate, model.learning_rate)}
+        return certify(model.with_parameters(values), x, has_gaps)
+
+    return jax.lax.map(at, np.geomspace(1e-30, 1e30, 61, dtype=model.mean.dtype))
+
+
+def certified_each(models: Any, ys: Array, xs: Any) -> Array:
+    """Whether each of a stack of models is certified on its series, which may be padded."""
+
+    def certified(model: ScoreFilter, y: Array, x: Any) -> Array:
+        missing = jnp.isnan(y).reshape(len(y), -1)
+        within = jnp.cumsum(~missing.all(axis=1)[::-1])[::-1] > 0
+        return certify(model, x, jnp.any(missing.any(axis=1) & within)).certified
+
+    return eqx.filter_vmap(certified)(models, ys, xs)
+
+
+def restrict(model: Any, space: SearchSpace, x: Any, fixed: frozenset[str]) -> SearchSpace:
+    """The space with the learning rate, or else the persistence, limited by the other values."""
+    others = {n: rule for n, rule in space.items() if n not in ("persistence", "learning_rate")}
+    usual: Any = space["learning_rate"]
+
+    def ball(stretch: Any, shape: Array) -> Ball:
+        def size(persistence: Array) -> Array:
+            per_lag = [persistence] if model.lags == (1,) else persistence
+            return stretch * sum(contraction.operator_norm(entry, shape) for entry in per_lag)
+
+        return Ball(size)
+
+    def persistence_for_rate(fitted: ScoreFilter) -> Ball:
+        found = contraction.spectrum(fitted, x)
+        least, most, finite = contraction.update_range(fitted, found)
+        stretch = jnp.maximum(jnp.maximum(most, -least), 1)
+        return ball(jnp.where(finite & found.regular, stretch, jnp.nan), found.shape)
+
+    if not _limits_rate(model, fixed):
+        return others | {"learning_rate": usual, "persistence": persistence_for_rate}
+    persistence = space["persistence"]
+    if model.lags != (1,):
+        persistence = ball(1, jnp.ones(model.mean.size))
+    return others | {
+        "persistence": persistence,
+        "learning_rate": lambda fitted: Interval(
+            0.0, _largest_rate(fitted, x, usual(fitted).upper)
+        ),
+    }
+
+
+def _excess(log_rate: Array, given: tuple[Any, Any]) -> Array:
+    """How far the loads sum past 1 when every coordinate has this rate, gaps included."""
+    model, x = given
+    rate = shaped_like(jnp.exp(log_rate), model.learning_rate)
+    model = eqx.tree_at(lambda model: model.learning_rate, model, rate)
+    found = contraction.spectrum(model, x)
+    least, most, finite = contraction.update_range(model, found)
+    loads = contraction.loads(model, found.shape, jnp.minimum(least, 1), jnp.maximum(most, 1))
+    return jnp.where(finite, sum(loads.values()) - 1, 1.0)
+
+
+def _largest_rate(model: ScoreFilter, x: Any, usual: Array) -> Array:
+    """The usual limit, or the rate at which the certificate is lost if that comes first."""
+    held, top = without_gradient(((model, x), jnp.log(jnp.max(usual))))
+
+    def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        middle = (ends[0] + ends[1]) / 2
+        fine = _excess(middle, held) <= 0
+        return jnp.where(fine, middle, ends[0]), jnp.where(fine, ends[1], middle)
+
+    beyond = jax.lax.fori_loop(0, 56, halve, (top - 50, top))[1]
+    binds = _excess(top, held) > 0
+
+    def settle(log_rate: Array, given: Any) -> Array:
+        # Where no edge exists, any equation with a regular solution keeps derivatives finite.
+        return log_rate - jnp.where(given[1], _excess(log_rate, given[0]), log_rate)
+
+    slope = jax.grad(_excess)(beyond, held)
+    edge = fixed_point(settle, ((model, x), binds & (slope > 0)), beyond)
+    return jnp.where(binds, jnp.minimum(usual, (1 - _MARGIN) * jnp.exp(edge)), usual)

@@ -1,0 +1,66 @@
+"""A filter's actual mean squared error on simulated states, to set beside its bound."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from scorefilt_jax._core import linalg, loop
+from scorefilt_jax.bounds import assumptions, errors
+from scorefilt_jax.bounds.assumptions import Correct, Known
+from scorefilt_jax.score import ScoreFilter, covariance
+
+
+def simulated_mse(
+    model: ScoreFilter, known: Known, n: int, *, paths: int = 2000, key: Array | int = 0
+) -> Array:
+    """The mean squared error of the filtered state at each of ``n`` rows, by simulation.
+
+    Rows come from the model's density, so ``score_covariance`` plays no part. The state is a
+    Gaussian autoregression that starts as ``mse`` assumes. Under ``Misspecified`` it is the one
+    with the stated variances: one of many states that the bound covers, and not the worst.
+    """
+    errors.check(model, known)
+    for name, count in (("n", n), ("paths", paths)):
+        if not isinstance(count, int | np.integer) or count < 1:
+            raise ValueError(f"{name} must be a positive whole number, but it is {count!r}")
+    if model.coefficients is not None or model.regressors != "outside":
+        raise ValueError("the error can be simulated only for a model without regressors")
+    key = jax.random.key(key) if isinstance(key, int | np.integer) else key
+    return _simulate(model, known, int(n), int(paths), key)
+
+
+@eqx.filter_jit
+def _simulate(model: ScoreFilter, known: Known, n: int, paths: int, key: Array) -> Array:
+    size, centre = model.mean.size, model.mean
+    if isinstance(known, Correct):
+        persistence, noise = model.persistence, known.state_covariance
+        spread, settles = assumptions.stationary_covariance(model, known)
+    else:
+        centre = centre if known.state_mean is None else centre * 0 + known.state_mean
+        settles = jnp.isfinite(known.state_variance)
+        step = jnp.minimum(known.step_variance, 4 * known.state_variance)
+        persistence = 1 - jnp.where(step > 0, step / (2 * known.state_variance), 0.0)
+        noise = step * (1 + persistence) / (2 * size)
+        spread = jnp.where(settles, known.state_variance / size, 0.0)
+
+    def draw(key: Array, spread: Array) -> Array:
+        factor = covariance.factor(linalg.as_matrix(spread, size))
+        normals = jax.random.normal(key, (paths, size), centre.dtype)
+        return (normals @ factor.T).reshape(paths, *centre.shape)
+
+    def observe(state: object, truth: Array, shock: Array, key: Array) -> tuple[object, Array]:
+        truth = centre + linalg.times(persistence, truth - centre) + shock
+        state, row = model.step(state, model.density.sample(key, truth))  # type: ignore[arg-type]
+        return (state, truth), jnp.sum((row.filtered - truth) ** 2)
+
+    def advance(both: tuple[object, Array], key: Array) -> tuple[object, Array]:
+        keys = jax.random.split(key, paths + 1)
+        following, squares = jax.vmap(observe)(*both, draw(keys[0], noise), keys[1:])
+        return following, jnp.mean(squares)
+
+    keys = jax.random.split(key, n + 1)
+    truths = jnp.where(settles, centre, errors.initial_state(model)) + draw(keys[0], spread)
+    states = jax.vmap(lambda _: model.initial_state())(truths)
+    return loop.scan(advance, (states, truths), keys[1:])[1]  # type: ignore[arg-type]
