@@ -50,12 +50,14 @@ _HOMES = {
     "save": "io.saved",
 }
 
-__all__ = [*_SUBPACKAGES, *_HOMES, "constraints"]  # noqa: PLE0604
+__all__ = [*_SUBPACKAGES, *_HOMES, "constraints", "losses"]  # noqa: PLE0604
 
 
 def __getattr__(name: str) -> Any:
     if name == "constraints":
         return importlib.import_module(f"{__name__}._core.constraints")
+    if name == "losses":
+        return importlib.import_module(f"{__name__}.fitting.losses")
     if name in _SUBPACKAGES:
         return importlib.import_module(f"{__name__}.{name}")
     if name in _HOMES:

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -57,6 +57,14 @@ class RateRule(eqx.Module):
     def constraints(self) -> dict[str, Constraint]:
         """The domains of the fields that are parameters."""
         return {}
+
+    def weights(self) -> Self:
+        """The rule with ``None`` for all but the other arrays that ``tune`` should move."""
+        floats = eqx.filter(self, eqx.is_inexact_array)
+        names = list(self.constraints())
+        return eqx.tree_at(
+            lambda rule: [getattr(rule, n) for n in names], floats, [None] * len(names)
+        )
 
     def starts(self, rate: Array, gain: Array, persistence: Array) -> dict[str, Array]:
         """Parameters that act like this constant diagonal rate, ``gain`` / information."""
@@ -123,6 +131,9 @@ class KalmanRate(RateRule):
 
     def constraints(self) -> dict[str, Constraint]:
         return {"state_covariance": covariance.domain(self.state_covariance)}
+
+    def weights(self) -> Self:
+        return eqx.filter(self, False)
 
     def starts(self, rate: Array, gain: Array, persistence: Array) -> dict[str, Array]:
         # The noise that holds the predicted variance at this rate.

@@ -16,6 +16,8 @@ from scorefilt_jax.score.rates import RateRule, Row
 if TYPE_CHECKING:
     from scorefilt_jax.score.model import ScoreFilter
 
+BLOCK = 2**16  # rows
+
 
 class State(eqx.Module):
     """All that the next step needs. Histories have the newest row first.
@@ -215,13 +217,41 @@ def _transition(model: "ScoreFilter", state: State, row: Any, solution: Any) -> 
     return following, solution
 
 
+def _needs_blocks(model: "ScoreFilter", y: Array) -> bool:
+    """Whether a gradient would hold too much: a rule or a vector state has many numbers a row."""
+    return len(y) > 2 * BLOCK and (isinstance(model.learning_rate, RateRule) or model.mean.ndim > 0)
+
+
+def _run_in_blocks(model: "ScoreFilter", y: Array, x: Any, first: State) -> Filtered:
+    """``run``, with a gradient that keeps one block at a time and computes it twice."""
+
+    @jax.checkpoint
+    def block(state: State, rows: Any) -> tuple[State, Any]:
+        part = run(model, *rows, state)
+        return part.state, (part.predicted, part.filtered, part.signal, part.log_densities)
+
+    split = (len(y) - 1) // BLOCK * BLOCK
+    blocks = jax.tree.map(lambda rows: rows[:split].reshape(-1, BLOCK, *rows.shape[1:]), (y, x))
+    state, early = jax.lax.scan(block, first, blocks)
+    state, late = block(state, jax.tree.map(lambda rows: rows[split:], (y, x)))
+    predicted, filtered, signal, log_densities = (
+        jnp.concatenate([a.reshape(split, *a.shape[2:]), b])
+        for a, b in zip(early, late, strict=True)
+    )
+    return Filtered(predicted, filtered, signal, log_densities, jnp.sum(log_densities), state)
+
+
 def log_likelihood(model: "ScoreFilter", y: Array, x: Any, first: State) -> Array:
+    if _needs_blocks(model, y):
+        return _run_in_blocks(model, y, x, first).log_likelihood
     rows = (*masked_rows(model.density, y), x)
     states, _ = recur(_transition, model, first, rows)
     return jnp.sum(jax.vmap(lambda state, row: _score_row(model, state, row)[2])(states, rows))
 
 
 def run(model: "ScoreFilter", y: Array, x: Any, first: State) -> Filtered:
+    if _needs_blocks(model, y):
+        return _run_in_blocks(model, y, x, first)
     rows = (*masked_rows(model.density, y), x)
     states, solutions = recur(_transition, model, first, rows)
     predicted, signal, log_densities = jax.vmap(lambda *row: _score_row(model, *row))(states, rows)
