@@ -155,7 +155,3 @@ class Model(eqx.Module):
     def describe(self) -> str:
         """The model in a few words, for the head of a summary."""
         return type(self).__name__
-
-    def describe_fit(self, y: np.ndarray, x: Any) -> list[str]:
-        """Sentences about these parameters on these data, for the foot of a summary."""
-        return []

@@ -43,5 +43,5 @@ _MESSAGES = {
     Status.BAD_DATA: "the data cannot be fitted",
     Status.DEGENERATE: "the likelihood has no maximum: it grows without limit as the spread "
     "of some rows shrinks to zero, as it does on a run of identical values",
-    Status.UNCERTIFIED: "the search ended at the edge of the certified filters, without a certificate",
+    Status.UNCERTIFIED: "the search did not end at a filter that can be certified",
 }

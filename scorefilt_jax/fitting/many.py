@@ -13,6 +13,7 @@ from scorefilt_jax._core import verbs
 from scorefilt_jax._core.batch import Batch, split_inputs, split_series
 from scorefilt_jax._core.model import Fixed, Model, SearchSpace
 from scorefilt_jax._core.status import ConvergenceWarning, Status
+from scorefilt_jax.bounds import region
 from scorefilt_jax.fitting import likelihood
 from scorefilt_jax.fitting.results import Fit
 from scorefilt_jax.fitting.single import by_full_name, prepare_fit
@@ -25,6 +26,7 @@ def fit_many(
     *,
     fixed: Fixed = (),
     constraints: SearchSpace | None = None,
+    certified: bool = False,
     max_steps: int = 200,
     chunk_size: int | None = None,
     progress: bool = False,
@@ -41,6 +43,7 @@ def fit_many(
         x: Inputs for each series: a list, an array with a leading axis, or a dict of those.
         fixed: As for ``fit``.
         constraints: As for ``fit``.
+        certified: As for ``fit``.
         max_steps: As for ``fit``.
         chunk_size: How many series are in memory on the device at once; chosen by default.
         progress: Show a progress bar.
@@ -59,8 +62,11 @@ def fit_many(
 
     ys, x = split_series(ys), split_inputs(x)
     batch = Batch.of(prepare, model, ys, x)
-    constraints = by_full_name(next(filter(None, batch.series))[0], constraints)
-    settings = likelihood.Settings(frozenset.intersection(*held), constraints, max_steps)
+    first_series, held_by_all = next(filter(None, batch.series)), frozenset.intersection(*held)
+    constraints = by_full_name(first_series[0], constraints)
+    if certified:
+        region.check(*first_series, held_by_all, constraints)
+    settings = likelihood.Settings(held_by_all, constraints, max_steps, certified)
     optimum = batch.apply(
         lambda *chunk: likelihood.maximise(*chunk, settings), chunk_size, progress
     )

@@ -10,9 +10,12 @@ import jax
 import numpy as np
 
 from scorefilt_jax._core import verbs
+from scorefilt_jax._core.batch import Batch
 from scorefilt_jax._core.status import Status
 from scorefilt_jax._core.summary import Summary, entry_names
+from scorefilt_jax.bounds import region, stability
 from scorefilt_jax.fitting import likelihood
+from scorefilt_jax.score import ScoreFilter
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -188,6 +191,8 @@ def _single_summary(fit: Fit, sandwich: bool) -> Summary:
         ("Log-likelihood", f"{fit.log_likelihood:.3f}"),
         ("AIC, BIC", f"{fit.aic:.3f}, {fit.bic:.3f}"),
     ]
+    if isinstance(fit.model, ScoreFilter) and np.isfinite(fit.log_likelihood):
+        facts.append(("Stability", stability(fit.model, fit.y, fit.x).reason))
     notes = []
     if fit.converged and not fit.identified.all():
         loose = ", ".join(np.array(fit.labels)[~fit.identified])
@@ -207,6 +212,9 @@ def _batch_summary(fits: Fit) -> Summary:
         which = np.flatnonzero(fits.status == status)
         notes.append(f"{len(which)} failed, first series {which[0]}: {fits[which[0]].message}.")
     header = ["parameter", "5%", "median", "95%"]
-    return Summary.build(
-        fits._one_model.describe(), [("Series", fits.message)], header, rows, notes
-    )
+    facts = [("Series", fits.message)]
+    if isinstance(fits.model, ScoreFilter) and fits.converged.any():
+        batch = Batch.of(verbs.prepare, [fit.model for fit in fits], fits.y, fits.x)
+        count = np.sum(batch.map(region.certified_each) & fits.converged)
+        facts.append(("Stability", f"{count} of those certified"))
+    return Summary.build(fits._one_model.describe(), facts, header, rows, notes)

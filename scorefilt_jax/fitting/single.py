@@ -10,6 +10,7 @@ from scorefilt_jax._core.arrays import is_traced
 from scorefilt_jax._core.batch import stack
 from scorefilt_jax._core.model import Fixed, Model, SearchSpace
 from scorefilt_jax._core.status import ConvergenceWarning
+from scorefilt_jax.bounds import region
 from scorefilt_jax.fitting import likelihood
 from scorefilt_jax.fitting.results import Fit
 
@@ -21,6 +22,7 @@ def fit(
     *,
     fixed: Fixed = (),
     constraints: SearchSpace | None = None,
+    certified: bool = False,
     max_steps: int = 200,
 ) -> Fit:
     """Fit any model by maximum likelihood.
@@ -35,6 +37,7 @@ def fit(
         fixed: Names of parameters to hold at the model's values, or a dict of names and values.
         constraints: Domains to search in place of the usual ones, by parameter name, such as
             ``{"persistence": sf.constraints.Interval(0, 0.99)}``.
+        certified: Search only the score filters that ``bounds.stability`` proves stable.
         max_steps: The most Newton steps from each start.
 
     Returns:
@@ -47,7 +50,10 @@ def fit(
     if is_traced((model, y, x)):
         raise TypeError("fit compiles itself and cannot be traced; for a batch, use fit_many")
     prepared, held = prepare_fit(model, y, x, fixed)
-    settings = likelihood.Settings(held, by_full_name(prepared[0], constraints), max_steps)
+    constraints = by_full_name(prepared[0], constraints)
+    if certified:
+        region.check(*prepared, held, constraints)
+    settings = likelihood.Settings(held, constraints, max_steps, certified)
     optimum = likelihood.maximise(*stack([prepared], len(prepared[1])), settings)
     result = Fit(**vars(optimum), fixed=held, y=[y], x=[x])[0]
     if not result.converged:
