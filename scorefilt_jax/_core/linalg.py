@@ -59,14 +59,15 @@ def solve(matrix: Array, right: Array) -> Array:
     size = len(matrix)
     if size > SMALL:
         return jnp.linalg.solve(matrix, right)
-    rows = list(jnp.concatenate([matrix, right[:, None]], axis=1))
+    # The right side stays out of the elimination, so that reverse mode sees it enter linearly.
+    rows = jnp.concatenate([matrix, jnp.eye(size, dtype=matrix.dtype)], axis=1)
+    places = np.arange(size)[:, None]
     for j in range(size):
-        for i in range(j + 1, size):
-            swap = jnp.abs(rows[i][j]) > jnp.abs(rows[j][j])
-            rows[i], rows[j] = jnp.where(swap, rows[j], rows[i]), jnp.where(swap, rows[i], rows[j])
-        pivot = rows[j] / rows[j][j]
-        rows = [pivot if i == j else row - row[j] * pivot for i, row in enumerate(rows)]
-    return jnp.stack([row[-1] for row in rows])
+        largest = places == j + jnp.argmax(jnp.abs(rows[j:, j]))
+        pivot = jnp.sum(jnp.where(largest, rows, 0.0), axis=0)
+        rows, pivot = jnp.where(largest, rows[j], rows), pivot / pivot[j]
+        rows = jnp.where(places == j, pivot, rows - rows[:, j, None] * pivot)
+    return matmul(rows[:, size:], right)
 
 
 def times(coefficient: Array, vector: Array) -> Array:
