@@ -1,6 +1,7 @@
 """Smooth one-to-one maps between a parameter's domain and unconstrained real numbers."""
 
 import abc
+from collections.abc import Hashable
 from typing import Any
 
 import equinox as eqx
@@ -11,7 +12,16 @@ from jax import Array
 
 from scorefilt_jax._core import linalg
 
-__all__ = ["Constraint", "Interval", "Positive", "PositiveDefinite", "Real", "Simplex", "Stable"]
+__all__ = [
+    "Constraint",
+    "Interval",
+    "Positive",
+    "PositiveDefinite",
+    "Real",
+    "Shared",
+    "Simplex",
+    "Stable",
+]
 
 
 class Constraint(eqx.Module):
@@ -85,6 +95,40 @@ class Interval(Constraint):
         if np.all(inside):
             return None
         return f"{'' if self.closed else 'strictly '}between {self.lower} and {self.upper}"
+
+
+class Shared(Constraint):
+    """Vectors whose entries are equal within each group, so that a fit finds one value a group.
+
+    Args:
+        constraint: The domain of each entry, such as ``Interval(0, 1)``.
+        groups: A label for each entry. ``density.coordinates()`` groups a state by parameter.
+    """
+
+    constraint: Constraint
+    groups: tuple[Hashable, ...] = eqx.field(static=True, converter=tuple)
+
+    def _members(self) -> np.ndarray:
+        """A row for each group, marking its entries."""
+        labels = dict.fromkeys(self.groups)
+        return np.array([[group == label for group in self.groups] for label in labels])
+
+    def constrain(self, free: Array) -> Array:
+        return self.constraint.constrain(free[self._members().argmax(axis=0)])
+
+    def unconstrain(self, value: Array) -> Array:
+        if value.shape != (len(self.groups),):
+            raise ValueError(
+                f"Shared has {len(self.groups)} labels, so it needs a vector of that length, "
+                f"but the parameter has shape {value.shape}"
+            )
+        members, free = self._members(), self.constraint.unconstrain(value)
+        return jnp.mean(jnp.broadcast_to(free, members.shape), axis=1, where=members)
+
+    def violation(self, value: np.ndarray) -> str | None:
+        if any(np.ptp(value[members]) > 0 for members in self._members()):
+            return "equal within each group"
+        return self.constraint.violation(value)
 
 
 class Simplex(Constraint):

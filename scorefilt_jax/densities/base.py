@@ -170,7 +170,18 @@ class Density(eqx.Module):
         missing = np.isnan(y).reshape(*valid.shape, -1).all(axis=-1)
         require(valid | missing, y, "y", fault)
 
+    def check_fittable(self, y: np.ndarray) -> None:
+        """Raise ``ValueError`` for observed rows on which the likelihood has no maximum."""
+
+    def nearest(self, state: Array, anchor: Array) -> Array:
+        """Of the states that give the same density as ``state``, the nearest to ``anchor``."""
+        return state
+
     # What follows from it.
+
+    @property
+    def states_information(self) -> bool:
+        return type(self).information is not Density.information
 
     def link(self, name: str) -> Constraint:
         chosen = self.links[self.varying.index(name)]

@@ -180,6 +180,10 @@ class VonMises(Density):
     def curvatures(self, p: Values) -> Curvatures:
         return {"mean": (-p.concentration, p.concentration)}
 
+    def nearest(self, state: Array, anchor: Array) -> Array:
+        circular = np.reshape([name == "mean" for name in self.varying], self.state_shape)
+        return jnp.where(circular, anchor + Angle().constrain(state - anchor), state)
+
     def largest_rate(self) -> None:
         """No limit: at any rate, the update jumps only for an angle opposite the prediction."""
 

@@ -48,6 +48,19 @@ class _Elliptical(VectorDensity):
         )
         return {parameter.name: parameter for parameter in parameters}
 
+    def check_fittable(self, y: np.ndarray) -> None:
+        for column in np.flatnonzero(~(np.fmax.reduce(y) > np.fmin.reduce(y))):
+            raise ValueError(f"column {column} of y (counting from 0) is constant or all missing")
+        complete = y[~np.isnan(y).any(axis=1)]
+        if len(complete) > 2 * self.dimension:
+            centred = (complete - complete.mean(axis=0)) / np.nanstd(y, axis=0)
+            novelty = np.abs(np.diagonal(np.linalg.qr(centred, mode="r")))
+            for column in np.flatnonzero(novelty < 1e-7 * len(complete) ** 0.5):
+                raise ValueError(
+                    f"column {column} of y (counting from 0) is collinear with the columns before "
+                    "it, so the likelihood has no maximum; drop it"
+                )
+
     def other_start(self, y: Array, p: Values) -> Array | None:
         return super().other_start(jnp.where(jnp.isnan(y), getattr(p, str(self.CENTRE)), y), p)
 

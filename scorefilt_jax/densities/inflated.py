@@ -74,6 +74,10 @@ class ZeroInflated(Density):
     def name(self) -> str:
         return f"zero-inflated {self.family.name}"
 
+    @property
+    def states_information(self) -> bool:
+        return self.family.states_information
+
     def declared(self) -> dict[str, Parameter]:
         return self.family.declared() | {"inflation": INFLATION}
 

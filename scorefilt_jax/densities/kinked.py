@@ -51,9 +51,9 @@ class _Kinked(Density):
         held = jnp.where(smooth, error, jax.lax.stop_gradient(error))
         centred = Values(**vars(p) | {"location": jnp.zeros_like(error)})
         value, slope = jax.value_and_grad(self.log_pdf)(held, centred)
-        information = (self.information(p) or {})["location", "location"]
+        information = self.information(without_gradient(self).at(jax.lax.stop_gradient(state)))
         change = error - held
-        return value + change * (slope - jax.lax.stop_gradient(information) * change / 2)
+        return value + change * (slope - (information or {})["location", "location"] * change / 2)
 
     def _corner(self, y: Array) -> tuple[Array, Array]:
         """Which coordinate of the state is the location, and its value at the corner."""

@@ -23,6 +23,8 @@ from scorefilt_jax.densities.counts import draw_poisson
 from scorefilt_jax.densities.quadrature import covariances, lattice, log_scaled_bessel
 from scorefilt_jax.densities.quantiles import Quantiles, bisect
 
+_BLOCK = 256
+
 
 class Skellam(Density):
     """The difference of two Poisson counts, with ``mean`` (moves by default) and ``dispersion``.
@@ -134,7 +136,10 @@ class DoublePoisson(Density):
         def tail(y: np.ndarray, upper: bool) -> np.ndarray:
             given = np.broadcast_arrays(np.floor(y), p.mean, p.precision)
             rows = np.stack([np.ravel(a) for a in given], axis=1).astype(float)
-            return np.asarray(_tail_masses(rows))[:, int(upper)].reshape(given[0].shape)
+            # Blocks of one size compile once and bound the memory.
+            blocks = np.resize(rows, (len(rows) // _BLOCK + 1, _BLOCK, 3))
+            masses = np.concatenate([_tail_masses(block) for block in blocks])
+            return masses[: len(rows), int(upper)].reshape(given[0].shape)
 
         def ppf(q: np.ndarray) -> np.ndarray:
             lowest, highest = map(np.asarray, _window(p.mean, p.precision))
@@ -159,6 +164,7 @@ def _log_kernel(y: Array, p: Values) -> Array:
     return _log_peak(y) - p.precision * _deviance(y, p)
 
 
+@jax.jit
 def _window(mean: Any, precision: Any) -> tuple[Array, Array]:
     """The counts outside which, by Bernstein's bound on the deviance, no mass is left."""
     room = 36 / precision
@@ -187,4 +193,4 @@ def _tail_masses(rows: Array) -> Array:
         log_above = jnp.minimum(_terms(p, jnp.clip(y + 1, lowest, highest))[2] - _terms(p)[2], 0.0)
         return jnp.stack([-jnp.expm1(log_above), jnp.exp(log_above)])
 
-    return jax.lax.map(masses, rows, batch_size=256)
+    return jax.vmap(masses)(rows)

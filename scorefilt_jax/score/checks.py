@@ -39,10 +39,10 @@ def structure(model: "ScoreFilter", has_leverage: bool, has_coefficients: bool) 
         raise TypeError(f"update must be Implicit() or Explicit(), not {model.update!r}")
     if model.regressors not in ("outside", "inside", "moving"):
         raise ValueError(f"regressors must be outside, inside or moving: {model.regressors!r}")
-    if model.update.scaling and type(density).information is Density.information:
+    if model.update.scaling and not density.states_information:
         raise ValueError(
             f"scaling {model.update.scaling:g} needs the Fisher information, which "
-            f"{type(density).__name__} does not state; use scaling 0, or define information"
+            f"{density.name} does not state; use scaling 0, or define information"
         )
     if has_leverage and (density.CENTRE in (None, *density.varying) or density.row_shape):
         raise ValueError("leverage needs one series with a static centre and a moving spread")
@@ -80,9 +80,7 @@ def observations(density: Density, y: Any) -> Any:
     if y.shape[1:] != density.row_shape:
         wanted = ", ".join(["rows", *map(str, density.row_shape)])
         hint = "" if density.row_shape else "; for many series at once use fit_many or filter_many"
-        raise ValueError(
-            f"{type(density).__name__} needs y of shape ({wanted}), but it has {y.shape}{hint}"
-        )
+        raise ValueError(f"{density.name} needs y of shape ({wanted}), but it has {y.shape}{hint}")
     return y
 
 
@@ -121,7 +119,7 @@ def sized_for(model: "ScoreFilter", columns: Any) -> dict[str, Array]:
     return changes
 
 
-def values(model: "ScoreFilter", y: np.ndarray, x: Any) -> None:
+def values(model: Any, y: np.ndarray, x: Any) -> None:
     density = model.density
     by_row = {n: v for n, v in x.items() if n in density.values} if isinstance(x, dict) else {}
     for name, rows in by_row.items():
@@ -140,6 +138,7 @@ def fittable(model: "ScoreFilter", y: np.ndarray, x: Any, fixed: frozenset[str])
             f"y is constant (every observed value is {rows[0]}), so there is no movement to fit "
             "and the likelihood has no single maximum"
         )
+    model.density.check_fittable(rows)
     columns = regressors_of(x)
     if columns is not None and columns.ndim == 2 and not fixed & {"coefficients"}:
         _independent(

@@ -235,4 +235,4 @@ class ScoreFilter(Model):
         moving = ", ".join(f"{name} ({density.link_name(name)})" for name in density.varying)
         update = f"{type(self.update).__name__} score filter"
         scaling = f", scaling {self.update.scaling:g}" if self.update.scaling else ""
-        return f"{update}{scaling}: {type(density).__name__}, moving {moving}"
+        return f"{update}{scaling}: {density.name}, moving {moving}"

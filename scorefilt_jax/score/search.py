@@ -176,7 +176,7 @@ def space(model: "ScoreFilter", y: Array, x: Any) -> SearchSpace:
     return rules
 
 
-def has_collapsed(model: "ScoreFilter", y: Array, x: Any) -> Array:
+def has_collapsed(model: Any, y: Array, x: Any) -> Array:
     """Whether a run of equal values has a density far above that of any other row."""
     if model.density.SUPPORT.discrete:
         return jnp.asarray(False)
