@@ -16,6 +16,7 @@ import jax
 import platformdirs
 
 import scorefilt_jax
+from scorefilt_jax.cli.options import say
 
 __all__ = ["main"]
 
@@ -60,10 +61,6 @@ def _keep_compiled_code() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def _say(kind: str, message: Any) -> None:
-    print(f"scorefilt: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 0, 1 after a failure, 2 after wrong usage."""
     argv = sys.argv[1:] if argv is None else list(argv)
@@ -76,7 +73,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")  # for terminals that have no λ
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+            warnings.showwarning = lambda message, *_, **__: say("warning", message)
             # Commands report that as an error, after they have shown what there is to show.
             warnings.simplefilter("ignore", scorefilt_jax.ConvergenceWarning)
             arguments.run(arguments)
@@ -85,10 +82,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except OSError as error:
-        _say("error", f"{error.filename}: {error.strerror}" if error.filename else error)
+        say("error", f"{error.filename}: {error.strerror}" if error.filename else error)
         return 1
     except ValueError as error:
-        _say("error", error)
+        say("error", error)
         return 1
     except KeyboardInterrupt:
         return 130

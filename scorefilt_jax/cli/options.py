@@ -1,12 +1,18 @@
 """Options that several commands share, and what they do."""
 
 import argparse
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import scorefilt_jax as sf
 from scorefilt_jax import io
+
+
+def say(kind: str, message: Any) -> None:
+    """Print an error or a warning as one line on stderr."""
+    print(f"scorefilt: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
 
 
 def names(text: str) -> list[str]:

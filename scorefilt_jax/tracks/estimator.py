@@ -1,0 +1,186 @@
+"""The penalised mean-shift estimator for animals, which rest, forage and fly by turns.
+
+Under Gaussian movement every flight looks like error. So outliers are first proposed under that
+model, then the steps get a mobility of their own, and a fix stays flagged only if the animal at
+its most active could not explain it. Where the movement proves steady, the first answer stands.
+"""
+
+import enum
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from scorefilt_jax._core import loop
+from scorefilt_jax._core.space import Coordinates
+from scorefilt_jax.kalman import CTCRW
+from scorefilt_jax.robust.criterion import Prices, going_rates, is_crowded
+from scorefilt_jax.robust.descent import Rules, blank, descend
+from scorefilt_jax.robust.evidence import Problem
+from scorefilt_jax.solvers import quasi_newton
+from scorefilt_jax.tracks import mobility as movement
+
+HELD, ROUGH, EXACT = math.inf, 1.0, 1e-6
+ROUNDS = 6
+
+
+class Then(enum.IntEnum):
+    """What follows a stage's descent."""
+
+    NOTHING = 0
+    REWEIGH = 1
+    SET_ASIDE = 2
+    DECIDE = 3
+
+
+class Stage(NamedTuple):
+    """One descent on the penalised objective.
+
+    Attributes:
+        tolerance: The deviance within which the parameters count as fitted.
+        flags: Whether flags may change.
+        penalty: λ²; NaN for the rate that suits the present share of outliers.
+        active: Whether every step has at least the animal's active mobility.
+        start: Unless negative, the starting values to try in place of the present parameters.
+        limit: The most passes of the filter.
+        then: What follows.
+    """
+
+    tolerance: Any = HELD
+    flags: Any = False
+    penalty: Any = math.nan
+    active: Any = False
+    start: Any = -1
+    limit: Any = 40
+    then: Any = Then.NOTHING
+
+
+def _plan() -> Stage:
+    steady = [
+        Stage(),
+        Stage(flags=True, penalty=16.0, limit=10),
+        *[Stage(ROUGH, flags=True)] * 3,
+        *(Stage(ROUGH / 10, start=start) for start in range(3)),
+        *[Stage(ROUGH / 10, flags=True)] * 2,
+        Stage(then=Then.SET_ASIDE),
+    ]
+    bouts = [
+        *[Stage(then=Then.REWEIGH)] * 3,
+        Stage(active=True),
+        Stage(flags=True, active=True),
+        Stage(ROUGH),
+    ]
+    end = [Stage(then=Then.REWEIGH), Stage(then=Then.DECIDE), Stage(EXACT, limit=300), Stage()]
+    return Stage(*map(np.array, zip(*steady, *bouts * ROUNDS, *end, strict=True)))
+
+
+class Solution(NamedTuple):
+    """Free parameters, flags and mobility, with what the last descent learnt about them."""
+
+    vector: Array
+    outliers: Array
+    mobility: Array
+    active: Array
+    inverse_hessian: Array
+    deviance: Array
+    spreads: Array
+
+
+class Estimate(NamedTuple):
+    """The result for one track: the smoothed states are (n, 4), their covariance (n, 4, 4)."""
+
+    model: CTCRW
+    outliers: Array
+    mobility: Array
+    smoothed: Array
+    covariance: Array
+    log_likelihood: Array
+    status: Array
+
+
+def estimate(model: CTCRW, y: Array, x: dict[str, Array], robust: Array) -> Estimate:
+    """Fit one prepared track. Unless ``robust``, this is the classical Gaussian fit."""
+    coordinates = Coordinates(model, model.search_space(y, x))
+    starts = coordinates.start_vectors(model.starts(y, x, frozenset()))
+    no_limit = jnp.zeros(2, y.dtype)
+    no_breaks = jnp.zeros((0, 4, 2), y.dtype), jnp.zeros((0, 0), bool), 1
+    problem = Problem(coordinates, y, x, *no_breaks, no_limit, no_limit)
+    observed = problem.widths > 0
+    fresh = quasi_newton.begin(starts[0], problem.n_observed / 2)
+
+    def advance(carry: Any, stage: Stage) -> tuple[Any, Array]:
+        now, steady, _ = carry
+        inputs = x | {"mobility": jnp.maximum(now.mobility, stage.active * now.active)}
+        events = problem.no_events()._replace(outliers=now.outliers)
+        rate = jnp.where(jnp.isnan(stage.penalty), going_rates(problem, events)[0], stage.penalty)
+        allowed = (stage.flags & robust & observed)[:, None]
+        prices, one = Prices(rate + now.spreads, rate), jnp.ones_like(rate)
+        anew = stage.start >= 0
+        end = descend(
+            problem._replace(x=inputs),
+            jnp.where(anew, starts[stage.start], now.vector),
+            events,
+            fresh._replace(inverse=jnp.where(anew, fresh.inverse, now.inverse_hessian)),
+            Rules(prices, allowed, one, stage.tolerance, stage.limit),
+        )
+        point = end.point
+        found = now._replace(
+            vector=point.vector,
+            outliers=point.events.outliers,
+            inverse_hessian=end.curvature.inverse,
+            deviance=point.deviance,
+            spreads=point.spreads,
+        )
+        now = loop.select(anew & ~(found.deviance < now.deviance), now, found)
+
+        def reweighed() -> tuple[Solution, Solution]:
+            noise = coordinates.to_model(now.vector).system(inputs).state_covariance
+            mobility = movement.reweigh(now.mobility, noise, end.smoothed)
+            active = movement.active_level(mobility, observed)
+            return now._replace(mobility=mobility, active=active), steady
+
+        def set_aside() -> tuple[Solution, Solution]:
+            flags = now.outliers
+            doubtful = jnp.where(
+                is_crowded(problem, point.events),
+                jnp.roll(flags, 1) | jnp.roll(flags, -1),
+                movement.trips(flags, y - end.smoothed.mean[:, :2]),
+            )
+            return now._replace(outliers=flags & ~doubtful), now
+
+        def decided() -> tuple[Solution, Solution]:
+            stands = movement.is_steady(now.mobility, now.active) | ~jnp.isfinite(now.deviance)
+            stands &= ~is_crowded(problem, events._replace(outliers=steady.outliers))
+            return loop.select(stands | ~robust, steady, now), steady
+
+        branches = [lambda: (now, steady), reweighed, set_aside, decided]
+        return (*jax.lax.switch(stage.then, branches), end.smoothed), end.status
+
+    point, smoothed = blank(problem, starts[0])
+    ones = jnp.ones(len(y), y.dtype)
+    first = Solution(
+        starts[0], point.events.outliers, ones, ones[0], fresh.inverse, point.deviance, ones
+    )
+    stages = jax.tree.map(jnp.asarray, _plan())
+    (last, _, smoothed), statuses = jax.lax.scan(advance, (first, first, smoothed), stages)
+    return Estimate(
+        coordinates.to_model(last.vector),
+        last.outliers,
+        last.mobility,
+        smoothed.mean,
+        smoothed.covariance,
+        -last.deviance / 2,
+        statuses[-2],
+    )
+
+
+def estimate_stack(models: CTCRW, ys: Array, xs: dict[str, Array], robust: Array) -> Estimate:
+    """``estimate`` along a leading axis: in turn on a CPU, side by side on an accelerator."""
+
+    def one(track: tuple[CTCRW, Array, dict[str, Array]]) -> Estimate:
+        return estimate(*track, robust)
+
+    return jax.lax.map(one, (models, ys, xs)) if loop.on_cpu() else jax.vmap(one)((models, ys, xs))

@@ -1,0 +1,112 @@
+"""Cleaned tracks, and the files that they are written to."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from scorefilt_jax import io
+from scorefilt_jax._core.summary import Summary
+from scorefilt_jax.io.writing import PathLike
+from scorefilt_jax.robust import RobustFit
+from scorefilt_jax.tracks.plane import wrap
+
+_GEOJSON = (".geojson", ".json")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tracks:
+    """What ``tracks.fit`` found.
+
+    Attributes:
+        fixes: A row for each input row, in the same order: ``id``, ``time`` as given, the smoothed
+            ``lon`` and ``lat``, ``outlier``, ``shift_km`` from the observed position, the
+            uncertainty (``sd_east_km``, ``sd_north_km``, ``correlation``, and ``radius95_km``, the
+            longer half-axis of the 95% ellipse), ``observed_lon``, ``observed_lat``, and in
+            ``unused`` why the row was left out of the fit.
+        animals: A row for each animal, with its counts, status and estimates.
+        regular: The positions at each multiple of the step, in UTC; ``None`` without a step.
+        fits: The fit of each animal by id, in its own plane, in kilometres and hours.
+        columns: The column that was read for each role.
+        times: The time of each input row in UTC, or NaT.
+    """
+
+    fixes: pd.DataFrame
+    animals: pd.DataFrame
+    regular: pd.DataFrame | None
+    fits: dict[str, RobustFit]
+    columns: dict[str, str]
+    times: np.ndarray
+
+    @property
+    def converged(self) -> bool:
+        """Whether every animal has a fit."""
+        return bool(self.animals["converged"].all())
+
+    @property
+    def log_likelihood(self) -> float:
+        """The total over the fitted animals, of positions in kilometres that are not flagged."""
+        return float(self.animals["log_likelihood"].sum())
+
+    def __repr__(self) -> str:
+        fitted = f"{len(self.fits)} of {len(self.animals)} animals fitted"
+        return (
+            f"<Tracks: {fitted}; {self.fixes['outlier'].sum()} outliers in {len(self.fixes)} rows>"
+        )
+
+    def summary(self) -> Summary:
+        """What was read, and a line for each animal, for a terminal or a notebook."""
+        unused = self.fixes["unused"].str.replace(r"(animal not fitted):.*", r"\1", regex=True)
+        reasons = [f"{count} {why}" for why, count in unused[unused != ""].value_counts().items()]
+        facts = [
+            ("Columns", _printable(", ".join(f"{r} = {name}" for r, name in self.columns.items()))),
+            ("Rows", str(len(self.fixes))),
+            ("Outliers", str(self.fixes["outlier"].sum())),
+            ("Left out", "; ".join(reasons) or "none"),
+        ]
+        header = ["animal", "fixes", "used", "outliers", "days", "distance km", "95% radius km"]
+        rows, notes = [], []
+        for animal in self.animals.to_dict("records"):
+            name = _printable(animal["id"]) or "-"
+            figures = ["-"] * 3
+            if animal["converged"]:
+                days = (animal["last"] - animal["first"]) / pd.Timedelta(days=1)
+                lengths = f"{animal['distance_km']:.1f}", f"{animal['median_radius95_km']:.3g}"
+                figures = [f"{days:.1f}", *lengths]
+            else:
+                notes.append(f"NOT FITTED, {name}: {animal['status']}.")
+            rows.append([name, *(str(animal[key]) for key in header[1:4]), *figures])
+        return Summary.build("Animal tracks", facts, header, rows, notes)
+
+    def write(self, path: PathLike, regular: bool = False) -> None:
+        """Write ``fixes``, or the ``regular`` positions, atomically.
+
+        The file is GeoJSON if it is named ``.geojson`` or ``.json``, with a point for each row,
+        and otherwise CSV.
+        """
+        table = self.regular if regular else self.fixes
+        if table is None:
+            raise ValueError("there are no regular positions: fit with a step, such as step='6h'")
+        if Path(path).suffix.lower() in _GEOJSON:
+            _write_geojson(path, table)
+        else:
+            io.write_csv(path, table)
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _write_geojson(path: PathLike, table: pd.DataFrame) -> None:
+    def feature(row: dict[str, Any]) -> str:
+        point = {"type": "Point", "coordinates": [wrap(row["lon"]), row["lat"]]}
+        geometry = None if np.isnan(row["lon"]) else point
+        return io.to_json({"type": "Feature", "geometry": geometry, "properties": row})
+
+    with io.atomic(path) as file:
+        file.write('{"type": "FeatureCollection", "features": [')
+        for number, row in enumerate(table.itertuples(index=False)):
+            file.write((",\n" if number else "\n") + feature(row._asdict()))
+        file.write("\n]}\n")
