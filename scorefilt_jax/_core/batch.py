@@ -97,7 +97,7 @@ class Batch:
 
         joined = None
         with tqdm(total=len(self.series), unit="series", disable=not progress) as bar:
-            for (indices, _, _), result in zip(chunks, _in_threads(run, chunks), strict=True):
+            for (indices, _, _), result in zip(chunks, in_threads(run, chunks), strict=True):
                 joined = _place(joined, result, indices, len(self.series))
                 bar.update(len(indices))
         return joined
@@ -144,7 +144,7 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _in_threads(run: Callable[[Any], Any], jobs: Sequence[Any]) -> Iterator[Any]:
+def in_threads(run: Callable[[Any], Any], jobs: Sequence[Any]) -> Iterator[Any]:
     """Results in order. With an accelerator, one thread stacks a chunk while another computes."""
     pool = ThreadPoolExecutor(_cores() if loop.on_cpu() else 2)
     # JAX keeps a precision chosen by a ``with`` block per thread.
