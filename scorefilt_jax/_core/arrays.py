@@ -70,6 +70,14 @@ def as_inputs(x: Any, n_rows: int) -> Any:
     return _input(x, n_rows, "x")
 
 
+def check_aligned(y: Any, x: Any) -> None:
+    """Rows are matched by position, so pandas inputs that are labelled otherwise are refused."""
+    for rows in x.values() if isinstance(x, dict) else [x]:
+        comparable = _is_pandas(y) and _is_pandas(rows) and len(y) == len(rows)
+        if comparable and not y.index.equals(rows.index):
+            raise ValueError("x and y have different indexes; align them, or pass x.to_numpy()")
+
+
 def _input(values: Any, n_rows: int, name: str) -> Any:
     rows = as_rows(values, name)
     if len(rows) != n_rows:

@@ -20,6 +20,9 @@ from scorefilt_jax._core.derivative import call_with_derivative
 # equation returns the solution, and is spared the search when it gets that back.
 Step = Callable[[Any, Any, Any, Any], tuple[Any, Any]]
 
+# On an accelerator, a series of this many segments or more runs them in parallel.
+SEGMENT_ROWS, FEWEST_SEGMENTS = 1024, 8
+
 
 def recur(step: Step, constants: Any, first: Any, rows: Any) -> tuple[Any, Any]:
     """The state before each row, and each row's solution, which carries no derivative."""
@@ -34,7 +37,7 @@ def recur(step: Step, constants: Any, first: Any, rows: Any) -> tuple[Any, Any]:
         return ravel_pytree(following)[0], solution
 
     states, solutions = call_with_derivative(
-        lambda arguments: _run(flat_step, arguments),
+        lambda arguments: (_run if loop.on_cpu() else _run_in_segments)(flat_step, arguments),
         lambda arguments, result, tangents: _derivative(flat_step, arguments, result, tangents),
         (constants, start, rows),
         as_one_call=True,
@@ -43,13 +46,46 @@ def recur(step: Step, constants: Any, first: Any, rows: Any) -> tuple[Any, Any]:
 
 
 def _run(step: Step, arguments: Any) -> tuple[Any, Any]:
-    constants, first, rows = arguments
+    return _sweep(step, *arguments)[1]
 
+
+def _sweep(step: Step, constants: Any, first: Any, rows: Any) -> tuple[Any, Any]:
     def advance(state: Any, row: Any) -> tuple[Any, Any]:
         following, solution = step(constants, state, row, None)
         return following, (state, solution)
 
-    return loop.scan(advance, first, rows)[1]
+    return loop.scan(advance, first, rows)
+
+
+def _run_in_segments(step: Step, arguments: Any) -> tuple[Any, Any]:
+    """``_run`` for a long series, with its segments side by side.
+
+    Each sweep starts every segment where the one before it last ended, until the seams agree. A
+    stable filter forgets its start, so two sweeps are usual; any filter is exact after one
+    sweep per segment.
+    """
+    constants, first, rows = arguments
+    length = len(jax.tree.leaves(rows)[0])
+    count = -(-length // SEGMENT_ROWS)
+    if count < FEWEST_SEGMENTS:
+        return _run(step, arguments)
+    places = jnp.minimum(jnp.arange(count * SEGMENT_ROWS), length - 1).reshape(count, -1)
+    segments = jax.tree.map(lambda column: column[places], rows)
+
+    def sweep(starts: Array) -> tuple[Array, Any, Array]:
+        ends, results = jax.vmap(lambda *given: _sweep(step, constants, *given))(starts, segments)
+        following = jnp.concatenate([first[None], ends[:-1]])
+        slack = 1000 * jnp.finfo(first.dtype).eps * jnp.mean(jnp.abs(results[0][0]), axis=0)
+        agree = (jnp.abs(following - starts) <= slack) | (following == starts)
+        agree |= jnp.isnan(following) & jnp.isnan(starts)
+        return following, results, jnp.all(agree)
+
+    starts = jnp.broadcast_to(first, (count, len(first)))
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(sweep, starts)[1])
+    results = jax.lax.while_loop(
+        lambda turn: ~turn[2], lambda turn: sweep(turn[0]), (starts, blank, jnp.asarray(False))
+    )[1]
+    return jax.tree.map(lambda column: column.reshape(-1, *column.shape[2:])[:length], results)
 
 
 def _derivative(step: Step, arguments: Any, result: Any, tangents: Any) -> tuple[Array, Any]:
@@ -64,19 +100,28 @@ def _derivative(step: Step, arguments: Any, result: Any, tangents: Any) -> tuple
         return jax.vmap(lambda *row: function(constants, *row))(states, rows, fixed)
 
     slopes = over_rows(jax.jacfwd(following, argnums=1), constants, rows)
-    pushes = jnp.zeros_like(states)
+    pushes = None
     if jax.tree.leaves((constant_tangents, row_tangents)):
         pushes = eqx.filter_jvp(
             lambda constants, rows: over_rows(following, constants, rows),
             (constants, rows),
             (constant_tangents, row_tangents),
         )[1]
+    pushes = jnp.zeros_like(states) if pushes is None else pushes
     first = jnp.zeros_like(start) if start_tangent is None else start_tangent
     return _linear_recurrence(slopes, pushes, first), jax.tree.map(jnp.zeros_like, solutions)
 
 
 def _linear_recurrence(slopes: Array, pushes: Array, first: Array) -> Array:
     """The value before each row of ``value ← slope @ value + push``."""
+    if not loop.on_cpu():
+
+        def compose(early: tuple[Array, Array], late: tuple[Array, Array]) -> tuple[Array, Array]:
+            times = jax.vmap(linalg.matmul)
+            return times(late[0], early[0]), times(late[0], early[1]) + late[1]
+
+        shifted = (jnp.roll(slopes, 1, axis=0), jnp.concatenate([first[None], pushes[:-1]]))
+        return jax.lax.associative_scan(compose, shifted)[1]
 
     def advance(value: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
         return linalg.matmul(row[0], value) + row[1], value

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core.arrays import Labels, as_inputs, as_rows, is_traced
+from scorefilt_jax._core.arrays import Labels, as_inputs, as_rows, check_aligned, is_traced
 from scorefilt_jax._core.model import Model, Simulation
 
 
@@ -20,6 +20,7 @@ def prepare(model: Model, y: Any, x: Any = None) -> tuple[Any, Any, Any]:
             "the first argument must be a model, such as ScoreFilter(densities.Poisson()) or "
             f"kalman.LocalLevel(), but it is {getattr(model, '__name__', type(model).__name__)}"
         )
+    check_aligned(y, x)
     y = as_rows(y)
     model, y, x = model.prepare(y, as_inputs(x, len(y)))
     if not is_traced((y, x)):

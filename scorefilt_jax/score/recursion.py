@@ -69,7 +69,7 @@ def regressors_of(x: Any) -> Any:
     return x.get("regressors") if isinstance(x, dict) else x
 
 
-def density_of(model: "ScoreFilter", x: Any) -> Density:
+def density_of(model: Any, x: Any) -> Density:
     """The density for one row, where the inputs may set static parameters by name."""
     return model.density.with_values(x) if isinstance(x, dict) else model.density
 
@@ -199,6 +199,7 @@ def masked_rows(density: Density, y: Array) -> tuple[Array, Array]:
 
     A real row fills them where there is one: it is in the data's units, so it cannot overflow.
     """
+    y = jnp.asarray(y)
     observed = jax.vmap(density.is_observed)(y)
     filler = jnp.where(jnp.any(observed), y[jnp.argmax(observed)], _placeholder(density, y))
     return jnp.where(observed.reshape(-1, *[1] * (y.ndim - 1)), y, filler), observed
@@ -227,7 +228,7 @@ def _run_in_blocks(model: "ScoreFilter", y: Array, x: Any, first: State) -> Filt
 
     @jax.checkpoint
     def block(state: State, rows: Any) -> tuple[State, Any]:
-        part = run(model, *rows, state)
+        part = run(model, rows[0], rows[1], state)
         return part.state, (part.predicted, part.filtered, part.signal, part.log_densities)
 
     split = (len(y) - 1) // BLOCK * BLOCK

@@ -127,7 +127,7 @@ def _descend(
     live = np.arange(len(ids))
     while len(live):
         here = points[live]
-        rounding = 4 * objective.epsilon * np.abs(here.cost)
+        rounding = np.minimum(4 * objective.epsilon * np.abs(here.cost), 1e-3)
         goal = np.maximum(TOLERANCE, rounding)
         # No verdict rests on an updated Hessian: it is measured where a search may end.
         ending = (age[live] > 0) & (_remaining_gain(here) < goal)
@@ -240,7 +240,8 @@ def _remaining_gain(points: Points) -> np.ndarray:
     inside = slopes**2 / (2 * points.curvatures)
     gains = np.where(points.curvatures > slopes, inside, slopes + _downward(points) / 2)
     # Towards a bound the gain only shrinks by a constant factor a step, so less is asked there.
-    return np.sum(np.where(np.abs(points.curvatures) < 1e-4, gains / 100, gains), axis=1)
+    fading = np.maximum(np.abs(points.curvatures), slopes) < 1e-4
+    return np.sum(np.where(fading, gains / 100, gains), axis=1)
 
 
 def _step_within(points: Points, radius: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

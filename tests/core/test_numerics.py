@@ -1,0 +1,70 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.linalg
+import scipy.special
+
+from scorefilt_jax._core import constraints, linalg, special
+
+MATRIX = np.array([[4.0, 0.3, -20.0], [0.3, 0.5, 1.0], [-20.0, 1.0, 900.0]])
+
+
+def test_gamma_functions_match_scipy():
+    x = np.geomspace(1e-8, 1e12, 200)
+    np.testing.assert_allclose(special.log_gamma(x), scipy.special.gammaln(x), 1e-14, 1e-13)
+    np.testing.assert_allclose(jax.jit(special.trigamma)(x), scipy.special.polygamma(1, x), 1e-11)
+
+
+def test_gamma_ratio_keeps_its_accuracy_near_zero():
+    a = np.geomspace(1e-3, 1e12, 100)
+    exact = np.log1p(1 / a) + np.log1p(2 / a)
+    np.testing.assert_allclose(special.log_gamma_ratio(a, 3.0), exact, 1e-13, 1e-13)
+
+
+def test_small_matrix_algebra_matches_lapack():
+    needs_pivoting, right = np.array([[0.0, 2, 1], [1, 0, 3], [4, 1, 0]]), np.array([1.0, -2, 3])
+    stable = np.array([[0.9, 3.0, 0], [0, 0.5, 0.1], [0, 0, -0.99]])
+
+    @jax.jit
+    def ours(matrix, general):
+        return (
+            linalg.cholesky(matrix),
+            linalg.solve_definite(matrix, right),
+            linalg.inverse_square_root(matrix),
+            linalg.solve(general, right),
+            linalg.stationary_covariance(stable, matrix),
+        )
+
+    theirs = (
+        np.linalg.cholesky(MATRIX),
+        np.linalg.solve(MATRIX, right),
+        np.linalg.inv(scipy.linalg.sqrtm(MATRIX)),
+        np.linalg.solve(needs_pivoting, right),
+        scipy.linalg.solve_discrete_lyapunov(stable, MATRIX),
+    )
+    for found, expected in zip(ours(MATRIX, needs_pivoting), theirs, strict=True):
+        np.testing.assert_allclose(found, expected, 1e-10, 1e-13)
+
+
+@pytest.mark.parametrize(
+    ("constraint", "inside", "outside"),
+    [
+        (constraints.Real(5.0, 2.0), 6e6, np.inf),
+        (constraints.Positive(), 1e-9, 0.0),
+        (constraints.Interval(-1.0, 1.0), 0.999, 1.0),
+        (constraints.Simplex(), [0.2, 0.5, 0.3], [0.2, 0.5, 0.5]),
+        (constraints.PositiveDefinite(), MATRIX, [[1.0, 2.0], [2.0, 1.0]]),
+        (constraints.Stable(), [[0.8, 3.0], [-0.1, 0.5]], [[1.1, 0.0], [0.0, 0.5]]),
+    ],
+)
+def test_constraints_map_onto_their_domain_and_back(constraint, inside, outside):
+    @jax.jit
+    def there_and_back(value):
+        free = constraint.unconstrain(value)
+        return constraint.constrain(free), constraint.constrain(3 * jnp.cos(free))
+
+    back, other = there_and_back(np.array(inside))
+    np.testing.assert_allclose(back, inside, 1e-10)
+    assert constraint.violation(np.asarray(other)) is None
+    assert constraint.violation(np.array(outside)) is not None
