@@ -47,6 +47,7 @@ _HOMES = {
     "tune": "fitting.tuning",
     "forecast": "forecasting",
     "load": "io.saved",
+    "resume": "io.saved",
     "save": "io.saved",
 }
 

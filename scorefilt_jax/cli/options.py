@@ -3,8 +3,11 @@
 import argparse
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 import scorefilt_jax as sf
 from scorefilt_jax import io
@@ -18,6 +21,25 @@ def say(kind: str, message: Any) -> None:
 def names(text: str) -> list[str]:
     """An argument type: names with commas between them."""
     return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _assignments(text: str) -> list[tuple[str, float]]:
+    try:
+        return [(name.strip(), float(value)) for name, value in (a.split("=") for a in names(text))]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"write {text!r} as name=number,name=number") from None
+
+
+def add_fixed(parser: Any) -> None:
+    """``--fixed``; ``dict(arguments.fixed)`` is the ``fixed`` argument of a fit."""
+    parser.add_argument(
+        "--fixed",
+        type=_assignments,
+        action="extend",
+        default=[],
+        metavar="NAME=VALUE",
+        help="parameters to hold, with commas between them",
+    )
 
 
 def add_input(parser: argparse.ArgumentParser) -> None:
@@ -34,11 +56,37 @@ def reading(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in ("encoding", "decimal", "sheet")}
 
 
+def read_with_inputs(
+    arguments: argparse.Namespace, columns: list[str], inputs: list[str]
+) -> tuple[io.Series, Any]:
+    """The data columns of the file, and an array of the ``inputs``, or ``None`` without any."""
+    if inputs and not columns:
+        raise ValueError("name the data with --column")
+    series = io.read_series(arguments.file, columns + inputs, **reading(arguments))
+    if not inputs:
+        return series, None
+    values, x = np.hsplit(series.values, [len(columns)])
+    for name, rows in zip(series.names[len(columns) :], x.T, strict=True):
+        series.table.refuse(np.isnan(rows), name, "is missing; an input needs a value in every row")
+    return replace(series, names=series.names[: len(columns)], values=values), x
+
+
 def add_outputs(parser: argparse.ArgumentParser, rows: str, figure: str) -> None:
     """``--json``, ``--out`` and ``--plot``; ``rows`` and ``figure`` say what the files hold."""
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
     parser.add_argument("--out", type=Path, metavar="CSV", help=f"write {rows}")
     parser.add_argument("--plot", type=Path, metavar="PNG", help=f"draw {figure}")
+
+
+def add_save(parser: argparse.ArgumentParser) -> None:
+    """``--save``, for commands that make a fit."""
+    parser.add_argument("--save", type=Path, metavar="JSON", help="save the fit for sf.load")
+
+
+def beside_data(series: io.Series, results: Mapping[str, Any]) -> dict[str, Any]:
+    """The columns of ``--out``: the file's times and data, then the results."""
+    given = {**series.labels, **dict(zip(series.names, series.values.T, strict=True))}
+    return {f"input_{n}" if n in results else n: rows for n, rows in given.items()} | dict(results)
 
 
 def check_outputs(arguments: argparse.Namespace, *others: Path | None) -> None:

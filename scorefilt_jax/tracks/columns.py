@@ -24,8 +24,12 @@ KNOWN_NAMES = {
         "argos:lc", "lc", "location-class", "loc-class", "loc-quality", "location-quality",
         "qualclass", "argos-class", "quality", "class",
     ),
-    "semi_major": ("argos:semi-major", "error-semi-major-axis", "semi-major-axis", "semi-major", "smaj"),
-    "semi_minor": ("argos:semi-minor", "error-semi-minor-axis", "semi-minor-axis", "semi-minor", "smin"),
+    "semi_major": (
+        "argos:semi-major", "error-semi-major-axis", "semi-major-axis", "semi-major", "smaj",
+    ),
+    "semi_minor": (
+        "argos:semi-minor", "error-semi-minor-axis", "semi-minor-axis", "semi-minor", "smin",
+    ),
     "orientation": ("argos:orientation", "error-ellipse-orientation", "ellipse-orientation", "eor"),
     "error": (
         "location-error-numerical", "eobs:horizontal-accuracy-estimate", "horizontal-accuracy",

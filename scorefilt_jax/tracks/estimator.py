@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 
 from scorefilt_jax._core import loop
+from scorefilt_jax._core.constraints import Positive
 from scorefilt_jax._core.space import Coordinates
 from scorefilt_jax.kalman import CTCRW
 from scorefilt_jax.robust.criterion import Prices, going_rates, is_crowded
@@ -103,8 +104,11 @@ class Estimate(NamedTuple):
 
 def estimate(model: CTCRW, y: Array, x: dict[str, Array], robust: Array) -> Estimate:
     """Fit one prepared track. Unless ``robust``, this is the classical Gaussian fit."""
-    coordinates = Coordinates(model, model.search_space(y, x))
-    starts = coordinates.start_vectors(model.starts(y, x, frozenset()))
+    guesses = model.starts(y, x, frozenset())
+    # Far below the usual gap, all timescales give the same Brownian motion.
+    timescales = Positive(jnp.min(guesses["timescale"]) / 100)
+    coordinates = Coordinates(model, model.search_space(y, x) | {"timescale": timescales})
+    starts = coordinates.start_vectors(guesses)
     no_limit = jnp.zeros(2, y.dtype)
     no_breaks = jnp.zeros((0, 4, 2), y.dtype), jnp.zeros((0, 0), bool), 1
     problem = Problem(coordinates, y, x, *no_breaks, no_limit, no_limit)

@@ -1,4 +1,4 @@
-"""A plane in kilometres round one track, in which the dateline and the poles are nothing special."""
+"""A plane in kilometres round one track, where the dateline and the poles are nothing special."""
 
 from dataclasses import dataclass
 

@@ -1,0 +1,125 @@
+"""``scorefilt robust``: a state-space model for columns of a table, and its outliers."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import scorefilt_jax as sf
+from scorefilt_jax import io, kalman
+from scorefilt_jax.cli import options
+from scorefilt_jax.robust.fitting import METHODS
+
+_MODELS: dict[str, Callable[[argparse.Namespace], Any]] = {
+    "local-level": lambda _: kalman.LocalLevel(),
+    "local-linear-trend": lambda _: kalman.LocalLinearTrend(),
+    "seasonal": lambda given: kalman.Seasonal(given.period),
+    "autoregression": lambda given: kalman.Autoregression(given.order),
+    "regression": lambda _: kalman.Regression(),
+    "dcrw": lambda _: kalman.DCRW(),
+    "ctcrw": lambda _: kalman.CTCRW(),
+}
+# Options that belong to some choices of another option.
+_BELONGS = {
+    "period": ("model", ["seasonal"]),
+    "order": ("model", ["autoregression"]),
+    "regressors": ("model", ["regression"]),
+    "penalty": ("method", ["penalised", "published"]),
+    "select": ("method", ["penalised", "published"]),
+    "no_breaks": ("method", ["penalised"]),
+}
+
+
+def selector(text: str) -> str | float:
+    return text if text.isalpha() else float(text)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the model")
+    group.add_argument(
+        "--columns",
+        "--column",
+        type=options.names,
+        default=[],
+        metavar="NAMES",
+        help="the data, with commas between the names",
+    )
+    group.add_argument("--model", required=True, type=str.lower, choices=_MODELS)
+    group.add_argument("--period", type=int, help="the rows in a cycle of a seasonal model")
+    group.add_argument("--order", type=int, help="of an autoregression (default: 1)")
+    group.add_argument("--regressors", type=options.names, metavar="NAMES", help="of a regression")
+    options.add_fixed(group)
+    group = parser.add_argument_group("the estimator")
+    methods = [name for name in METHODS if name != "oracle"]
+    group.add_argument("--method", choices=methods, default="penalised")
+    group.add_argument(
+        "--penalty",
+        "--lambda",
+        type=float,
+        help="flag rows beyond about this many standard deviations",
+    )
+    group.add_argument("--select", type=selector, help="bic, or the share of outliers to aim for")
+    group.add_argument(
+        "--no-breaks", action="store_const", const=True, help="the state never jumps"
+    )
+    options.add_outputs(parser, "the smoothed signal, flags and shifts", "them over the data")
+    options.add_save(parser)
+    options.add_input(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    given = vars(arguments)
+    for name, (owner, choices) in _BELONGS.items():
+        if given[name] is not None and given[owner] not in choices:
+            raise ValueError(f"--{name.replace('_', '-')} is for --{owner} {' or '.join(choices)}")
+        if name in ("period", "regressors") and given[name] is None and given[owner] in choices:
+            raise ValueError(f"--model {arguments.model} needs --{name}")
+    options.check_outputs(arguments, arguments.save)
+    model = _MODELS[arguments.model](arguments)
+    series, x = options.read_with_inputs(arguments, arguments.columns, arguments.regressors or [])
+    if arguments.model == "ctcrw":
+        x = _gaps(series)
+    settings = {name: given[name] for name in ("penalty", "select") if given[name] is not None}
+    if arguments.no_breaks:
+        settings["breaks"] = False
+    y = series.values if len(series.names) > 1 else series.values[:, 0]
+    fit = sf.robust.fit(
+        model, y, x, method=arguments.method, fixed=dict(arguments.fixed), **settings
+    )
+    if fit.converged and arguments.save:
+        sf.save(fit, arguments.save)
+    facts = ("method", "log_likelihood", "converged", "message", "penalty")
+    record = {
+        "model": fit.model.describe(),
+        **{name: getattr(fit, name) for name in facts},
+        "parameters": fit.model.parameters(),
+        "n_outliers": np.sum(fit.outliers),
+        "outliers": np.flatnonzero(fit.outliers),
+        "breaks": np.flatnonzero(fit.breaks),
+    }
+    options.report(
+        arguments,
+        record,
+        fit.summary,
+        lambda: options.beside_data(series, _results(fit, series.names)),
+        lambda: sf.plots.robust_fit(fit),
+        None if fit.converged else f"the fit did not converge: {fit.message}",
+    )
+
+
+def _gaps(series: io.Series) -> np.ndarray:
+    """The time from each row's predecessor: in hours for dates, otherwise in the file's unit."""
+    if not series.labels or series.times.dtype.kind == "i":
+        raise ValueError("--model ctcrw needs a column named time, with numbers or dates in order")
+    gaps = np.diff(series.times, prepend=series.times[:1])
+    return gaps / np.timedelta64(1, "h") if gaps.dtype.kind == "m" else gaps
+
+
+def _results(fit: Any, names: tuple[str, ...]) -> dict[str, np.ndarray]:
+    spreads = np.sqrt(np.maximum(np.diagonal(fit.fitted_covariance, axis1=1, axis2=2), 0))
+    columns = {"outlier": fit.outliers, "break": fit.breaks}
+    for kind, rows in (("fitted", fit.fitted), ("sd", spreads), ("shift", fit.shifts)):
+        labels = (f"{kind}_{name}" for name in names)
+        columns |= dict(zip(labels, rows.reshape(len(rows), -1).T, strict=True))
+    return columns

@@ -1,0 +1,81 @@
+"""The options that describe a score-driven filter and its data, for every command that fits one."""
+
+import argparse
+from typing import Any
+
+import numpy as np
+
+import scorefilt_jax as sf
+from scorefilt_jax import io
+from scorefilt_jax.cli import options
+from scorefilt_jax.densities import BY_NAME, VectorDensity
+from scorefilt_jax.densities.links import LINKS
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    """The columns to read and the filter to fit to them."""
+    group = parser.add_argument_group("the model")
+    group.add_argument(
+        "--column",
+        "--columns",
+        metavar="NAME",
+        help="the data; for a vector density, several names with commas between them",
+    )
+    group.add_argument(
+        "--density",
+        required=True,
+        type=lambda name: name.lower().replace("_", "-"),
+        choices=BY_NAME,
+        metavar="NAME",
+        help=", ".join(BY_NAME),
+    )
+    group.add_argument("--varying", type=options.names, metavar="NAME", help="what moves")
+    group.add_argument("--link", choices=LINKS, help="between what moves and the state")
+    group.add_argument("--update", choices=["implicit", "explicit"], default="implicit")
+    group.add_argument("--scaling", type=float, choices=[0, 0.5, 1], default=0.0)
+    group.add_argument("--leverage", action="store_true", help="falls raise volatility more")
+    group.add_argument(
+        "--regressors",
+        type=options.names,
+        default=[],
+        metavar="NAMES",
+        help="columns that shift the state",
+    )
+    group.add_argument("--trials", metavar="N", help="of a binomial: a number, or a column")
+    options.add_fixed(group)
+
+
+def _is_vector(arguments: argparse.Namespace) -> bool:
+    family = BY_NAME[arguments.density]
+    return isinstance(family, type) and issubclass(family, VectorDensity)
+
+
+def build(arguments: argparse.Namespace) -> Any:
+    """The filter that the options describe."""
+    given: dict[str, Any] = {"varying": arguments.varying, "link": arguments.link}
+    if _is_vector(arguments):
+        given["dimension"] = len(options.names(arguments.column or ""))
+    if arguments.trials is not None and arguments.trials.isdigit():
+        given["trials"] = int(arguments.trials)
+    update = sf.Implicit if arguments.update == "implicit" else sf.Explicit
+    density = BY_NAME[arguments.density](**given)
+    return sf.ScoreFilter(density, update(arguments.scaling), leverage=arguments.leverage)
+
+
+def load(arguments: argparse.Namespace) -> tuple[io.Series, np.ndarray, Any]:
+    """The columns that were read, and ``y`` and ``x`` from them."""
+    columns = [arguments.column] if arguments.column else []
+    if _is_vector(arguments):
+        columns = options.names(arguments.column)
+    trials = [arguments.trials] if arguments.trials and not arguments.trials.isdigit() else []
+    series, x = options.read_with_inputs(arguments, columns, arguments.regressors + trials)
+    if trials:
+        x = {"trials": x[:, -1]} | ({"regressors": x[:, :-1]} if arguments.regressors else {})
+    return series, series.values if _is_vector(arguments) else series.values[:, 0], x
+
+
+def fit(arguments: argparse.Namespace) -> tuple[io.Series, Any]:
+    """Read the file and fit the filter."""
+    model = build(arguments)
+    series, y, x = load(arguments)
+    return series, sf.fit(model, y, x, fixed=dict(arguments.fixed))

@@ -1,0 +1,155 @@
+"""Models and fits as plain JSON values: a public class name and its constructor's arguments."""
+
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+import scorefilt_jax
+from scorefilt_jax._core.model import Model
+from scorefilt_jax._core.status import Status
+from scorefilt_jax.densities import Density
+from scorefilt_jax.fitting import Fit
+from scorefilt_jax.kalman.custom import GivenMatrices, LinearGaussian
+
+# Loading builds nothing but the Equinox modules that these namespaces export, and a Fit.
+_NAMESPACES = ("densities", "constraints", "kalman", "bellman", "robust")
+_TOP_LEVEL = ("ScoreFilter", "Implicit", "Explicit", "KalmanRate", "Fit")
+_DTYPES = ("bool", "int32", "int64", "float32", "float64")
+
+
+class _NotBuiltIn(ValueError):
+    """A part that is the user's own code."""
+
+
+@functools.cache
+def _classes() -> dict[str, type]:
+    found = {name: getattr(scorefilt_jax, name) for name in _TOP_LEVEL}
+    for space in _NAMESPACES:
+        module = getattr(scorefilt_jax, space)
+        found |= {f"{space}.{name}": getattr(module, name) for name in module.__all__}
+    return {
+        name: kind
+        for name, kind in found.items()
+        if kind is Fit or (isinstance(kind, type) and issubclass(kind, eqx.Module))
+    }
+
+
+def _arguments(value: Any) -> dict[str, Any]:
+    """What the constructor of ``value`` takes in order to make it again."""
+    if isinstance(value, LinearGaussian):
+        return _given_matrices(value)
+    parameters = inspect.signature(type(value).__init__).parameters
+    arguments = {name: vars(value)[name] for name in parameters if name in vars(value)}
+    if isinstance(value, Density):
+        links = zip(value.varying, value.links, strict=True)
+        arguments |= {"link": {name: link for name, link in links if link is not None} or None}
+        arguments |= value.values
+    return arguments
+
+
+def _given_matrices(model: LinearGaussian) -> dict[str, Any]:
+    if not isinstance(model.build, GivenMatrices):
+        raise _NotBuiltIn
+    arguments = model.values | vars(model.build) | {"free": list(model.constraints())}
+    usual = LinearGaussian(**arguments).constraints()
+    special = {name: rule for name, rule in model.constraints().items() if rule != usual[name]}
+    return arguments | {"constraints": special}
+
+
+def encode(value: Any) -> Any:
+    """A value made of ``None``, booleans, finite numbers, strings, lists and dicts."""
+    if isinstance(value, Model):
+        return _encode_model(value)
+    if isinstance(value, Status):
+        return {"type": "Status", "name": value.name}
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    if isinstance(value, float):
+        return float(value) if np.isfinite(value) else {"type": "float", "value": str(float(value))}
+    if isinstance(value, list | tuple):
+        return [encode(item) for item in value]
+    if isinstance(value, frozenset):
+        return {"type": "set", "items": sorted(value)}
+    if isinstance(value, Mapping):
+        return {"type": "dict", "items": [[key, encode(item)] for key, item in value.items()]}
+    if hasattr(value, "__array__"):
+        return _encode_array(np.asarray(value))
+    return _encode_object(value)
+
+
+def _encode_array(array: np.ndarray) -> dict[str, Any]:
+    flat = array.ravel()
+    values = np.where(np.isfinite(flat), flat.astype(object), None).tolist()
+    for place in np.flatnonzero(np.isinf(flat)):
+        values[place] = str(flat[place])
+    return {"type": "array", "dtype": array.dtype.name, "shape": array.shape, "values": values}
+
+
+def _encode_object(value: Any) -> dict[str, Any]:
+    name = next((name for name, kind in _classes().items() if kind is type(value)), None)
+    if name is None:
+        raise _NotBuiltIn
+    return {"type": name, "arguments": {k: encode(v) for k, v in _arguments(value).items()}}
+
+
+def _encode_model(model: Model) -> dict[str, Any]:
+    """By its constructor if that gives the very same model back; otherwise only its numbers."""
+    try:
+        encoded = _encode_object(model)
+        if eqx.tree_equal(*jax.device_get((decode(encoded), model))):
+            return encoded
+    except (ValueError, TypeError):
+        pass
+    numbers = {name: _encode_array(np.asarray(leaf)) for name, leaf in _leaves(model).items()}
+    return {"type": "numbers", "model": model.describe(), "numbers": numbers}
+
+
+def _leaves(model: Model) -> dict[str, Any]:
+    paths = jax.tree.leaves_with_path(eqx.filter(model, eqx.is_array))
+    return {jax.tree_util.keystr(path): leaf for path, leaf in paths}
+
+
+def decode(value: Any, like: Model | None = None) -> Any:
+    """The inverse of ``encode``. ``like`` supplies the code of a model that is not built in."""
+    if isinstance(value, list):
+        return tuple(decode(item, like) for item in value)
+    if not isinstance(value, dict):
+        return value
+    match kind := value["type"]:
+        case "Status":
+            return Status[value["name"]]
+        case "float":
+            return float(value["value"])
+        case "set":
+            return frozenset(value["items"])
+        case "dict":
+            return {key: decode(item, like) for key, item in value["items"]}
+        case "array" if value["dtype"] in _DTYPES:
+            return np.array(value["values"], dtype=value["dtype"]).reshape(value["shape"])
+        case "numbers":
+            return _refill(like, value)
+    if kind not in _classes():
+        raise ValueError(f"{kind!r} is nothing that this version of scorefilt_jax can build")
+    return _classes()[kind](**{k: decode(v, like) for k, v in value["arguments"].items()})
+
+
+def _refill(like: Model | None, value: dict[str, Any]) -> Model:
+    if like is None:
+        raise ValueError(
+            f"it holds only the numbers of a model with code of its own ({value['model']}); "
+            "build that model again and pass it as like="
+        )
+    numbers = {name: decode(array) for name, array in value["numbers"].items()}
+    if set(numbers) != set(_leaves(like)):
+        raise ValueError(f"like has the arrays {list(_leaves(like))}, but it holds {list(numbers)}")
+    return jax.tree.map_with_path(
+        lambda path, leaf: (
+            jax.device_put(numbers[jax.tree_util.keystr(path)]) if eqx.is_array(leaf) else leaf
+        ),
+        like,
+    )

@@ -1,0 +1,97 @@
+"""Saving models and fits, and going on from them."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import scorefilt_jax
+from scorefilt_jax import robust
+from scorefilt_jax._core import verbs
+from scorefilt_jax._core.arrays import as_inputs, as_rows
+from scorefilt_jax._core.model import Model
+from scorefilt_jax.fitting import Fit
+from scorefilt_jax.io.encoding import decode, encode
+from scorefilt_jax.io.reading import MAX_BYTES
+from scorefilt_jax.io.writing import PathLike, atomic
+
+FORMAT = "scorefilt_jax"
+VERSION = 1
+
+
+def save(value: Model | Fit | robust.RobustFit, path: PathLike) -> None:
+    """Write a model, a fit or a robust fit to a JSON file, atomically and with every digit.
+
+    A fit includes its data, as plain arrays without pandas labels. Of a model that holds your own
+    code, such as a custom density or a network, only the numbers are written.
+    """
+    if isinstance(value, robust.RobustFits) or (isinstance(value, Fit) and value.is_batch):
+        raise ValueError("a batch is saved one fit at a time: save(fits[i], path)")
+    if not isinstance(value, Model | Fit | robust.RobustFit):
+        raise TypeError(f"save takes a model or a fit, then a path, not {type(value).__name__}")
+    if not isinstance(value, Model):
+        y = as_rows(value.y)
+        value = replace(value, y=y, x=as_inputs(value.x, len(y)))
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "written_by": scorefilt_jax.__version__,
+        "content": encode(value),
+    }
+    with atomic(path) as file:
+        file.write(json.dumps(document, allow_nan=False) + "\n")
+
+
+def load(path: PathLike, like: Model | None = None) -> Any:
+    """Read what ``save`` wrote. No code from the file is run.
+
+    Args:
+        path: The file.
+        like: For a model that holds your own code, a model of the same structure.
+
+    Raises:
+        ValueError: If the file is damaged, is not a saved model, or has a newer format.
+    """
+    if Path(path).stat().st_size > MAX_BYTES:
+        raise ValueError(f"{path} is over the limit of {MAX_BYTES / 1e9:g} GB")
+    try:
+        document = json.loads(Path(path).read_bytes())
+        if not isinstance(document, dict) or document.get("format") != FORMAT:
+            raise ValueError("it was not written by scorefilt_jax.save")
+        if document["version"] != VERSION:
+            raise ValueError(
+                f"it has format version {document['version']}, and this scorefilt_jax reads "
+                f"{VERSION}; upgrade the package"
+            )
+        return decode(document["content"], like)
+    except (json.JSONDecodeError, UnicodeError, RecursionError):
+        raise ValueError(f"cannot load {path}: it is not complete JSON") from None
+    except ValueError as error:
+        raise ValueError(f"cannot load {path}: {error}") from None
+    except (KeyError, TypeError, AttributeError, OverflowError) as error:
+        raise ValueError(f"cannot load {path}: it is damaged ({error!r})") from None
+
+
+def resume(fit: Fit | robust.RobustFit, y: Any, x: Any = None) -> Any:
+    """Go on from a fit with the rows that follow its data, holding its parameters.
+
+    Args:
+        fit: A fit or a robust fit, fresh or loaded.
+        y: The new rows.
+        x: Their inputs, if the model takes any.
+
+    Returns:
+        A result for the old rows followed by the new: what ``filter`` gives for a fit, and for a
+        robust fit a new one by the default method, in which later rows may clear or flag earlier.
+    """
+    model, *old = verbs.prepare(fit.model, fit.y, fit.x)
+    new = list(verbs.prepare(model, y, x)[1:])
+    if jax.tree.structure(old) != jax.tree.structure(new):
+        raise ValueError("x must have the same parts as the inputs of the fit")
+    y, x = jax.tree.map(lambda a, b: np.concatenate([a, b.reshape(-1, *a.shape[1:])]), old, new)
+    if isinstance(fit, Fit):
+        return verbs.filter(model, y, x)
+    return robust.fit(model, y, x, fixed=list(model.parameters()))

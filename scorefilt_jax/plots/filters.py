@@ -1,0 +1,59 @@
+"""The moving parameters of a score-driven fit, over its data."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from scorefilt_jax._core import verbs
+from scorefilt_jax._core.arrays import Labels, as_rows
+from scorefilt_jax.plots.figure import DATA, ESTIMATE, literal, new_figure
+
+
+def filtered(
+    fit: Any, times: Any = None, label: str = "y", axes: Sequence[Axes] | None = None
+) -> Any:
+    """Draw the data of a score-driven fit and its filtered parameters, in natural units.
+
+    A parameter in the units of the data, such as a mean, is drawn over them. Each other one gets
+    a panel below, and a scale or variance also shows as a band of two either side of the centre.
+
+    Args:
+        fit: The fit of a ``ScoreFilter`` to one series.
+        times: The horizontal axis; by default the data's pandas index, or the row numbers.
+        label: The name of the data.
+        axes: Axes to draw in, in place of a new figure: the data's, then those of any panels.
+    """
+    y, density = as_rows(fit.y), fit.model.density
+    if times is None:
+        index = Labels.of(fit.y).index
+        index = index.to_timestamp() if hasattr(index, "to_timestamp") else index
+        times = np.arange(len(y)) if index is None else index
+    result = verbs.filter(fit.model, y, fit.x)
+    # With moving coefficients the state is not the density's, but the signal is.
+    stage = "filtered" if result.filtered.shape == result.signal.shape else "predicted"
+    states = result.filtered if stage == "filtered" else result.signal
+    paths = {name: np.asarray(rows) for name, rows in density.moving(states).items()}
+    over = next((name for name in paths if name in (density.CENTRE, "mean")), None)
+    below = [name for name in paths if name != over]
+    top, *panels = axes or new_figure(1 + len(below), sharex=True)[1]
+
+    top.plot(times, y, ".", color=DATA, markersize=3 if len(y) < 1000 else 1.5)
+    if over is not None:
+        lines = top.plot(times, paths[over], linewidth=1.2)
+        lines[0].set_label(f"{stage} {over}")
+    spread = paths.get("scale", np.sqrt(paths["variance"]) if "variance" in paths else None)
+    if spread is not None and density.CENTRE is not None and y.ndim == 1:
+        centre = np.asarray((density.values | paths)[density.CENTRE])
+        name = "scale" if "scale" in paths else "standard deviation"
+        band = {"color": ESTIMATE, "alpha": 0.3, "linewidth": 0, "label": f"± 2 {name}s"}
+        top.fill_between(times, centre - 2 * spread, centre + 2 * spread, **band)
+    if top.get_legend_handles_labels()[0]:
+        top.legend(loc="upper right", fontsize="small")
+    top.set_ylabel(literal(label))
+    top.set_title(literal(fit.model.describe()), fontsize="medium")
+    for panel, name in zip(panels, below, strict=False):
+        panel.plot(times, paths[name].reshape(len(y), -1), linewidth=1)
+        panel.set_ylabel(f"{stage} {name}")
+    return top.figure
