@@ -39,6 +39,11 @@ class Settings:
     constraints: SearchSpace
     max_steps: int
     certified: bool = False
+    starts: str = "all"
+
+    def __post_init__(self) -> None:
+        if self.starts not in ("all", "model"):
+            raise ValueError(f'starts must be "all" or "model", but it is {self.starts!r}')
 
 
 class Optimum(eqx.Module):
@@ -70,8 +75,10 @@ def maximise(models: Model, ys: np.ndarray, xs: Any, settings: Settings) -> Opti
     observed = np.sum(~np.isnan(ys).reshape(*ys.shape[:2], -1).all(axis=2), axis=1)
     # Short series often have several maxima, and are cheap to search from poorer starts too.
     patience = np.maximum(20_000 / observed, 3.0)
+    # The model's own values come last. Choosing here lets both settings share compiled code.
+    tried = starts[:, -1:] if settings.starts == "model" else starts
     best, steps = trust_region.minimise(
-        objective, starts.astype(float), settings.max_steps, patience
+        objective, tried.astype(float), settings.max_steps, patience
     )
 
     vectors = best.vector.astype(starts.dtype)
