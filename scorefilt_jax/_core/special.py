@@ -23,7 +23,9 @@ def _shift_up(x: Array) -> tuple[Array, Array]:
     """An argument large enough for Stirling's series, and log Γ(that) − log Γ(x)."""
     small = x < _SERIES_FROM
     base = jnp.where(small, x, 1.0)
-    product = math.prod(base + k for k in range(_SERIES_FROM))
+    # x (x + 1) ... (x + 7), with the factors paired from the outside in.
+    outer = base * (base + 7)
+    product = (outer * (outer + 6)) * ((outer + 10) * (outer + 12))
     return jnp.where(small, x + _SERIES_FROM, x), jnp.where(small, jnp.log(product), 0.0)
 
 

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -43,14 +44,24 @@ def _typical(model: "ScoreFilter", y: Array, x: Any) -> Density:
     return model.density.with_values({n: jnp.mean(x[n].T, -1, where=observed).T for n in names})
 
 
+@eqx.filter_jit
+def _estimates(density: Density, y: Array) -> tuple[dict[str, Array], Array]:
+    """Rough constant parameters, and the states that suit all rows and the first few."""
+    observed = jax.vmap(density.is_observed)(y)
+    last_early = jnp.argmax(observed) + jnp.clip(jnp.sum(observed) // 10, 8, 50)
+    early = (jnp.arange(len(y)) < last_early).reshape(-1, *[1] * (y.ndim - 1))
+    estimates = jax.vmap(density.estimate)(jnp.stack([y, jnp.where(early, y, jnp.nan)]))
+    return jax.tree.map(lambda pair: pair[0], estimates), jax.vmap(density.state_of)(estimates)
+
+
 def _constant_fit(
     model: "ScoreFilter", y: Array, x: Any, fixed: frozenset[str]
-) -> tuple[Density, Array]:
-    """The density and state of a rough fit in which nothing moves."""
+) -> tuple[Density, Array, Array]:
+    """The density and state of a rough fit in which nothing moves, and the first rows' state."""
     density = _typical(model, y, x)
-    estimate = density.estimate(y)
+    estimate, (state, first_state) = _estimates(density, y)
     free = {name: value for name, value in estimate.items() if f"density.{name}" not in fixed}
-    return density.with_values(free), density.state_of(estimate)
+    return density.with_values(free), state, first_state
 
 
 def _information(density: Density, state: Array, y: Array) -> Array:
@@ -100,10 +111,7 @@ def _largest_rate(model: "ScoreFilter", state: Array, y: Array, x: Any) -> Array
 
 
 def starts(model: "ScoreFilter", y: Array, x: Any, fixed: frozenset[str]) -> dict[str, Array]:
-    count = jnp.cumsum(jax.vmap(model.density.is_observed)(y))
-    early = (count <= jnp.clip(count[-1] // 10, 8, 50)).reshape(-1, *[1] * (y.ndim - 1))
-    density, state = _constant_fit(model, y, x, fixed)
-    first_state = _constant_fit(model, jnp.where(early, y, jnp.nan), x, fixed)[1]
+    density, state, first_state = _constant_fit(model, y, x, fixed)
     first_state = density.nearest(first_state, state)
     levels = jnp.stack([state, jnp.where(jnp.isfinite(first_state), first_state, state)])
     if model.regressors == "moving":
@@ -147,7 +155,7 @@ def _unit(density: Density, name: str, link: Constraint, linked: Array, y: Array
 
 
 def space(model: "ScoreFilter", y: Array, x: Any) -> SearchSpace:
-    density, state = _constant_fit(model, y, x, frozenset())
+    density, state, _ = _constant_fit(model, y, x, frozenset())
     rules: SearchSpace = dict(model.constraints())
     for name, value in density.values.items():
         if isinstance(rules.get(f"density.{name}"), Real):

@@ -1,6 +1,7 @@
 """Implicit updates that take a fixed, small number of operations. None is differentiated."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,34 +10,61 @@ from jax import Array
 from scorefilt_jax._core import loop
 
 
+# Each step of a filter waits for the last, so these solvers are written for latency. They start
+# at a multiple of log 2, whose exponential is free, and take two fourth-order corrections.
+_LOG_TWO = math.log(2)
+
+
 def _rough_log(x: Array) -> Array:
-    """log x to within 0.03, read off the bits of x: a library call would dominate the step."""
+    """log x to within 0.03, read off the leading bits of x."""
     layout = jnp.finfo(x.dtype)
-    bits = jax.lax.bitcast_convert_type(x, jnp.dtype(f"int{layout.bits}")).astype(x.dtype)
-    return bits * (math.log(2) / 2**layout.nmant) - math.log(2) * (layout.maxexp - 1.043)
+    dropped = layout.bits - 32
+    bits = jax.lax.bitcast_convert_type(x, jnp.dtype(f"int{layout.bits}")) >> dropped
+    leading = bits.astype(jnp.int32).astype(x.dtype)
+    return leading * (_LOG_TWO / 2 ** (layout.nmant - dropped)) - _LOG_TWO * (layout.maxexp - 1.043)
+
+
+def _two_to_minus(k: Array) -> Array:
+    """2⁻ᵏ for a whole k, taken as 0 if negative, by writing it into the exponent's bits."""
+    layout = jnp.finfo(k.dtype)
+    bias = layout.maxexp - 1
+    aligned = (2.0**layout.nmant + bias) - jnp.clip(k, 0, bias)
+    bits = jax.lax.bitcast_convert_type(aligned, jnp.dtype(f"int{layout.bits}"))
+    return jax.lax.bitcast_convert_type(bits << layout.nmant, k.dtype)
+
+
+def _exp_near_zero(x: Array) -> Array:
+    """eˣ for |x| < 0.8, with the terms of its series paired so that few wait on each other."""
+    terms: list[Any] = [1 / math.factorial(n) for n in range(16)]
+    power = jnp.clip(x, -1.0, 1.0)
+    while len(terms) > 1:
+        terms = [low + high * power for low, high in zip(terms[::2], terms[1::2], strict=True)]
+        power *= power
+    return terms[0]
 
 
 def _rough_log_omega(z: Array) -> Array:
     """The root of u + eᵘ = z, to within 0.1."""
-    log_z = _rough_log(z)
     low = jnp.clip(z + 3.3, 0.0, 4.3)
-    return jnp.where(z > 1, log_z - log_z / (z + 1), z - low**2 * (0.0445 + 0.0022 * low))
+    return jnp.where(z > 1, _rough_log(z) * (z / (z + 1)), z - low**2 * (0.0445 + 0.0022 * low))
 
 
-def _fourth_order_step(value: Array, slope: Array, second: Array, third: Array) -> Array:
-    """Householder's correction towards the root, from the first three derivatives."""
-    inverse = 1 / slope
-    newton, bend, twist = value * inverse, second * inverse, third * inverse
-    return newton * (1 - newton * bend / 2) / (1 - newton * bend + newton**2 * twist / 6)
+def _correction(value: Array, slope: Array, second: Array, third: Array) -> Array:
+    """Householder's fourth-order step towards the root, from the first three derivatives."""
+    squared, bend = slope * slope, value * second
+    return value * (bend / 2 - squared) / (slope * (squared - bend) + value * value * (third / 6))
 
 
 def log_wright_omega(z: Array) -> Array:
     """The root of u + eᵘ = z, to rounding error, for any finite z."""
-    u = _rough_log_omega(z)
-    for _ in range(2):
-        grown = jnp.exp(u)
-        u -= _fourth_order_step(u + grown - z, 1 + grown, grown, grown)
-    return u
+    doublings = jnp.floor(_rough_log_omega(z) / _LOG_TWO + 0.5)
+    # The equation is divided by the larger of 1 and eᵘ, so that no product overflows.
+    shrink, grown = _two_to_minus(doublings), _two_to_minus(-doublings)
+    gap = doublings * _LOG_TWO - z
+    first = _correction(gap * shrink + grown, shrink + grown, grown, grown)
+    grown *= _exp_near_zero(first)
+    second = _correction((gap + first) * shrink + grown, shrink + grown, grown, grown)
+    return jnp.where(z < -100, z, doublings * _LOG_TWO + first + second)
 
 
 def exponential_score_root(
@@ -69,22 +97,19 @@ def logistic_score_root(
     weight = rate * size * power
     z = power * (shifted - centre)
     # With w = power (x − centre) the equation is w + weight · logistic(w) = z. Its symmetry
-    # moves the root to w ≤ 0, where logistic(w) is within a factor √2 of eʷ/√2.
+    # moves the root to w ≤ 0, where w − z + eʷ (w − z + weight) = 0 is close to Wright's equation.
     mirrored = z > weight / 2
     z = jnp.where(mirrored, weight - z, z)
-    offset = jnp.log(weight / math.sqrt(2))
-    w = jnp.minimum(_rough_log_omega(z + offset) - offset, 0.0)
-    for _ in range(2):
-        grown = jnp.exp(w)
-        rest = 1 / (1 + grown)
-        level = grown * rest
-        slope = weight * level * rest
-        w -= _fourth_order_step(
-            w + weight * level - z,
-            1 + slope,
-            slope * (rest - level),
-            slope * (1 - 6 * level * rest),
-        )
+    offset = _rough_log(jnp.minimum(weight - z, weight))
+    doublings = jnp.floor(jnp.minimum(_rough_log_omega(z + offset) - offset, 0.0) / _LOG_TWO + 0.5)
+
+    def correction(gap: Array, grown: Array) -> Array:
+        value = grown * (gap + weight)
+        return _correction(gap + value, 1 + grown + value, 2 * grown + value, 3 * grown + value)
+
+    gap, grown = doublings * _LOG_TWO - z, _two_to_minus(-doublings)
+    first = correction(gap, grown)
+    w = doublings * _LOG_TWO + first + correction(gap + first, grown * _exp_near_zero(first))
     saturated = shifted - jnp.where(mirrored, rate * size, 0.0)
     root = centre + jnp.where(mirrored, -w, w) / power
     return jnp.where(jnp.isinf(centre) | (weight == 0), saturated, root)
