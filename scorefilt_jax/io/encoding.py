@@ -43,8 +43,9 @@ def _arguments(value: Any) -> dict[str, Any]:
     """What the constructor of ``value`` takes in order to make it again."""
     if isinstance(value, LinearGaussian):
         return _given_matrices(value)
-    parameters = inspect.signature(type(value).__init__).parameters
-    arguments = {name: vars(value)[name] for name in parameters if name in vars(value)}
+    parameters = inspect.signature(type(value).__init__).parameters.values()
+    names = [parameter.name for parameter in parameters if parameter.kind != parameter.VAR_KEYWORD]
+    arguments = {name: vars(value)[name] for name in names if name in vars(value)}
     if isinstance(value, Density):
         links = zip(value.varying, value.links, strict=True)
         arguments |= {"link": {name: link for name, link in links if link is not None} or None}
@@ -98,15 +99,16 @@ def _encode_object(value: Any) -> dict[str, Any]:
 
 
 def _encode_model(model: Model) -> dict[str, Any]:
-    """By its constructor if that gives the very same model back; otherwise only its numbers."""
+    """By its constructor, or only its numbers if it holds the user's own code."""
     try:
         encoded = _encode_object(model)
-        if eqx.tree_equal(*jax.device_get((decode(encoded), model))):
-            return encoded
-    except (ValueError, TypeError):
-        pass
-    numbers = {name: _encode_array(np.asarray(leaf)) for name, leaf in _leaves(model).items()}
-    return {"type": "numbers", "model": model.describe(), "numbers": numbers}
+    except _NotBuiltIn:
+        numbers = {name: _encode_array(np.asarray(leaf)) for name, leaf in _leaves(model).items()}
+        return {"type": "numbers", "model": model.describe(), "numbers": numbers}
+    # Better to find out now than when the original is gone.
+    if not eqx.tree_equal(*jax.device_get((decode(encoded), model))):
+        raise ValueError(f"{model.describe()} cannot be saved: loading would give another model")
+    return encoded
 
 
 def _leaves(model: Model) -> dict[str, Any]:
