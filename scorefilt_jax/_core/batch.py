@@ -78,17 +78,26 @@ class Batch:
         )
 
     def apply(
-        self, function: Callable[..., Any], chunk_size: int | None = None, progress: bool = False
+        self,
+        function: Callable[..., Any],
+        chunk_size: int | None = None,
+        progress: bool = False,
+        shape: tuple[int, int] | None = None,
     ) -> Any:
         """Call ``function(models, ys, xs)`` on stacked chunks, and join the results.
 
         Series are padded with missing rows. Results come back as NumPy arrays in the order of
         the series, filled with NaN (or 0) for a series with an error and for rows beyond a
-        chunk's length.
+        chunk's length. ``shape`` fixes the series and rows of every chunk, so that several
+        batches share a compilation.
         """
         from tqdm.auto import tqdm  # slow to import, and a single fit does without it
 
-        chunks = list(_chunks(self.lengths, chunk_size))
+        if shape is None:
+            chunks = list(_chunks(self.lengths, chunk_size))
+        else:
+            waiting = np.flatnonzero(self.lengths)
+            chunks = [(waiting[i : i + shape[0]], *shape) for i in range(0, len(waiting), shape[0])]
 
         def run(chunk: tuple[np.ndarray, int, int]) -> Any:
             indices, size, length = chunk

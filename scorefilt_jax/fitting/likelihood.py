@@ -18,7 +18,7 @@ from scorefilt_jax._core.model import Model, SearchSpace
 from scorefilt_jax._core.space import Coordinates
 from scorefilt_jax._core.status import Status
 from scorefilt_jax.bounds import region
-from scorefilt_jax.solvers import trust_region
+from scorefilt_jax.solvers import nearby, trust_region
 
 # Free values are unit-free, so less curvature than this means that the data do not pin one down.
 FLAT = 1e-4
@@ -59,8 +59,14 @@ class Optimum(eqx.Module):
     identified: np.ndarray
 
 
-def maximise(models: Model, ys: np.ndarray, xs: Any, settings: Settings) -> Optimum:
-    """Fit each of a stack of series. Every leaf of the arguments has a leading axis."""
+def maximise(
+    models: Model, ys: np.ndarray, xs: Any, settings: Settings, borrowed: np.ndarray | None = None
+) -> Optimum:
+    """Fit each of a stack of series. Every leaf of the arguments has a leading axis.
+
+    If the models are fits to nearly the same data, their ``borrowed`` covariances can stand in
+    for every Hessian. The result's ``covariance`` and ``identified`` then mean nothing.
+    """
     data = Resident((models, ys, xs))
     with _POSING:
         starts, decoders = data.run(_pose, settings.fixed, settings.constraints, settings.certified)
@@ -77,9 +83,17 @@ def maximise(models: Model, ys: np.ndarray, xs: Any, settings: Settings) -> Opti
     patience = np.maximum(20_000 / observed, 3.0)
     # The model's own values come last. Choosing here lets both settings share compiled code.
     tried = starts[:, -1:] if settings.starts == "model" else starts
-    best, steps = trust_region.minimise(
-        objective, tried.astype(float), settings.max_steps, patience
-    )
+    if borrowed is None:
+        best, steps = trust_region.minimise(
+            objective, tried.astype(float), settings.max_steps, patience
+        )
+    else:
+        slopes = np.asarray(problems.run(_decode, settings.fixed, rows=(starts[:, -1],))[1], float)
+        sizes = np.linalg.norm(slopes, axis=2, keepdims=True)
+        undo = np.linalg.pinv(slopes / sizes) / sizes.mT
+        best, steps = nearby.follow(
+            objective, starts[:, -1].astype(float), undo @ borrowed @ undo.mT
+        )
 
     vectors = best.vector.astype(starts.dtype)
     fitted, slopes = problems.run(_decode, settings.fixed, rows=(vectors,))

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import equinox as eqx
 import numpy as np
@@ -13,10 +13,9 @@ from scorefilt_jax._core import verbs
 from scorefilt_jax._core.batch import Batch, split_inputs, split_series
 from scorefilt_jax._core.model import Fixed, Model, SearchSpace
 from scorefilt_jax._core.status import ConvergenceWarning, Status
-from scorefilt_jax.bounds import region
 from scorefilt_jax.fitting import likelihood
 from scorefilt_jax.fitting.results import Fit
-from scorefilt_jax.fitting.single import by_full_name, prepare_fit
+from scorefilt_jax.fitting.single import prepare_fit, settings_for
 
 
 def fit_many(
@@ -27,6 +26,7 @@ def fit_many(
     fixed: Fixed = (),
     constraints: SearchSpace | None = None,
     certified: bool = False,
+    starts: Literal["all", "model"] = "all",
     max_steps: int = 200,
     chunk_size: int | None = None,
     progress: bool = False,
@@ -44,6 +44,7 @@ def fit_many(
         fixed: As for ``fit``.
         constraints: As for ``fit``.
         certified: As for ``fit``.
+        starts: As for ``fit``.
         max_steps: As for ``fit``.
         chunk_size: How many series are in memory on the device at once; chosen by default.
         progress: Show a progress bar.
@@ -63,10 +64,7 @@ def fit_many(
     ys, x = split_series(ys), split_inputs(x)
     batch = Batch.of(prepare, model, ys, x)
     first_series, held_by_all = next(filter(None, batch.series)), frozenset.intersection(*held)
-    constraints = by_full_name(first_series[0], constraints)
-    if certified:
-        region.check(*first_series, held_by_all, constraints)
-    settings = likelihood.Settings(held_by_all, constraints, max_steps, certified)
+    settings = settings_for(first_series, held_by_all, constraints, max_steps, certified, starts)
     optimum = batch.apply(
         lambda *chunk: likelihood.maximise(*chunk, settings), chunk_size, progress
     )

@@ -1,7 +1,7 @@
 """Fitting one series."""
 
 import warnings
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -23,6 +23,7 @@ def fit(
     fixed: Fixed = (),
     constraints: SearchSpace | None = None,
     certified: bool = False,
+    starts: Literal["all", "model"] = "all",
     max_steps: int = 200,
 ) -> Fit:
     """Fit any model by maximum likelihood.
@@ -38,6 +39,8 @@ def fit(
         constraints: Domains to search in place of the usual ones, by parameter name, such as
             ``{"persistence": sf.constraints.Interval(0, 0.99)}``.
         certified: Search only the score filters that ``bounds.stability`` proves stable.
+        starts: ``"model"`` searches from the model's own numbers only. It is several times faster
+            when they are near the optimum, as after a fit to nearly the same data.
         max_steps: The most Newton steps from each start.
 
     Returns:
@@ -50,10 +53,7 @@ def fit(
     if is_traced((model, y, x)):
         raise TypeError("fit compiles itself and cannot be traced; for a batch, use fit_many")
     prepared, held = prepare_fit(model, y, x, fixed)
-    constraints = by_full_name(prepared[0], constraints)
-    if certified:
-        region.check(*prepared, held, constraints)
-    settings = likelihood.Settings(held, constraints, max_steps, certified)
+    settings = settings_for(prepared, held, constraints, max_steps, certified, starts)
     optimum = likelihood.maximise(*stack([prepared], len(prepared[1])), settings)
     result = Fit(**vars(optimum), fixed=held, y=[y], x=[x])[0]
     if not result.converged:
@@ -61,6 +61,21 @@ def fit(
             f"the fit did not converge: {result.message}", ConvergenceWarning, stacklevel=2
         )
     return result
+
+
+def settings_for(
+    prepared: Any,
+    held: frozenset[str],
+    constraints: SearchSpace | None,
+    max_steps: int,
+    certified: bool,
+    starts: str = "all",
+) -> likelihood.Settings:
+    """The checked settings of a search, given what ``prepare_fit`` returns."""
+    constraints = by_full_name(prepared[0], constraints)
+    if certified:
+        region.check(prepared, held, constraints)
+    return likelihood.Settings(held, constraints, max_steps, certified, starts)
 
 
 def by_full_name(model: Model, constraints: SearchSpace | None) -> SearchSpace:
