@@ -1,0 +1,224 @@
+"""Tests of whether a value at risk is exceeded as often, and as unpredictably, as it claims."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jax import Array
+from scipy import sparse
+from scipy.special import xlogy
+
+from scorefilt_jax._core.arrays import Labels, as_rows
+from scorefilt_jax._core.summary import Summary
+from scorefilt_jax.densities.base import scipy_stats
+from scorefilt_jax.forecasting import checks
+
+SIMULATIONS = 4999
+# From this many expected exceedances on, the chi-squared limits serve and nothing is simulated.
+_MANY_EXCEEDANCES = 1000
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """One test.
+
+    Attributes:
+        statistic: Its value.
+        degrees: The degrees of freedom of its chi-squared limit.
+        p_value: From its distribution at this sample size, with ties counted as half.
+        asymptotic_p_value: From the limit, which other packages report.
+    """
+
+    statistic: float
+    degrees: int
+    p_value: float
+    asymptotic_p_value: float
+
+
+@dataclass(frozen=True, repr=False)
+class Backtest:
+    """The result of ``backtest``.
+
+    Attributes:
+        level: The claimed chance of an exceedance.
+        n_observations: The rows that were tested.
+        n_skipped: Those left out, as the value or its forecast was missing.
+        exceedances: How many of the tested rows went beyond the value at risk.
+        kupiec: Whether their share is ``level``.
+        independence: Christoffersen's test of whether one exceedance makes the next more likely.
+        christoffersen: His test of both at once, conditional coverage.
+        dynamic_quantile: Engle and Manganelli's test of whether a constant, earlier exceedances
+            or the value at risk itself predict an exceedance.
+    """
+
+    level: float
+    n_observations: int
+    n_skipped: int
+    exceedances: int
+    kupiec: Verdict
+    independence: Verdict
+    christoffersen: Verdict
+    dynamic_quantile: Verdict
+
+    @property
+    def expected(self) -> float:
+        return self.level * self.n_observations
+
+    def summary(self) -> Summary:
+        """A table of the tests, for a terminal or a notebook."""
+        tests = {
+            "Kupiec (coverage)": self.kupiec,
+            "Christoffersen (independence)": self.independence,
+            "Christoffersen (both)": self.christoffersen,
+            "Dynamic quantile": self.dynamic_quantile,
+        }
+        rows = [
+            [name, *(f"{v:.3f}" for v in (test.statistic, test.p_value, test.asymptotic_p_value))]
+            for name, test in tests.items()
+        ]
+        skipped = f"; {self.n_skipped} more lack a value or a forecast" if self.n_skipped else ""
+        facts = [
+            ("Rows", f"{self.n_observations}{skipped}"),
+            ("Exceedances", f"{self.exceedances}, expected {self.expected:.4g}"),
+        ]
+        title = f"Backtest of the {100 * self.level:g}% value at risk"
+        return Summary.build(title, facts, ["test", "statistic", "p-value", "asymptotic"], rows)
+
+    def __repr__(self) -> str:
+        return self.summary()
+
+
+def backtest(
+    y: Any,
+    value_at_risk: Any,
+    level: float = 0.01,
+    tail: str = "lower",
+    *,
+    lags: int = 4,
+    simulations: int = SIMULATIONS,
+    key: Array | int = 0,
+) -> Backtest:
+    """Test any forecasts of a value at risk; no exceedance at all is a valid outcome.
+
+    With few exceedances the chi-squared limits are far off. So Kupiec's p-value comes from the
+    binomial distribution, and the others from simulated series of independent exceedances.
+
+    Args:
+        y: The series.
+        value_at_risk: For each row, the quantile that was forecast for it, on the scale of
+            ``y``: negative for returns. Rows where either is NaN are skipped.
+        level: The claimed chance of an exceedance.
+        tail: ``"lower"`` counts ``y < value_at_risk``, and ``"upper"`` the reverse.
+        lags: How many earlier exceedances enter the dynamic quantile test.
+        simulations: The number of simulated series.
+        key: A seed or a JAX key for them.
+    """
+    side = checks.tail_side(level, tail)
+    values, limits = as_rows(y), as_rows(value_at_risk, "value_at_risk")
+    if len(values) != len(limits) or values.size != limits.size:
+        raise ValueError(f"y has shape {values.shape}, but value_at_risk has {limits.shape}")
+    indexes = Labels.of(y).index, Labels.of(value_at_risk).index
+    if all(index is not None for index in indexes) and not indexes[0].equals(indexes[1]):
+        raise ValueError("y and value_at_risk have different indexes; align them")
+    beyond = side * (values - limits.reshape(values.shape))
+    hits = np.where(np.isnan(beyond), np.nan, beyond > 0)
+    if level < 0.25 and np.sum(hits == 1) > max(3 * np.sum(hits == 0), 10):
+        raise ValueError(
+            f"most rows lie beyond value_at_risk, which must be the {tail} quantile on the scale "
+            "of y; if it is stated as a positive loss, change its sign"
+        )
+    return of_exceedances(hits, limits, level, lags, simulations, key)
+
+
+def of_exceedances(
+    hits: np.ndarray, limits: np.ndarray, level: float, lags: int, simulations: int, key: Any
+) -> Backtest:
+    """``hits`` is 1 at an exceedance, 0 elsewhere and NaN in rows to skip."""
+    if hits.size != len(hits):
+        raise ValueError("a backtest takes one column at a time")
+    lags = checks.whole(lags, "lags", 0, 20)
+    simulations = checks.whole(simulations, "simulations", 99, 20_000)
+    kept = ~np.isnan(hits.ravel())
+    hits, limits, n = hits.ravel()[kept], limits.ravel()[kept], int(kept.sum())
+    if n < 2 * (lags + 3):
+        raise ValueError(f"a backtest needs {2 * (lags + 3)} rows with a forecast, but has {n}")
+    series = sparse.csr_array(hits[None])
+    if n * level < _MANY_EXCEEDANCES:
+        null = _independent_hits(checks.generator(key), simulations, n, level)
+        series = sparse.vstack([series, null], format="csr")
+
+    stats, counts = scipy_stats(), series.sum(axis=1)
+    coverage, independence = _coverage(counts, n, level), _independence(series)
+    dynamic, degrees = _dynamic_quantile(series, limits, level, lags)
+
+    def verdict(statistics: np.ndarray, degrees: int, weights: Any = None) -> Verdict:
+        """The first statistic is the observed one, and the rest are its null distribution."""
+        observed, limit = statistics[0], float(stats.chi2.sf(statistics[0], degrees))
+        tied = np.isclose(statistics, observed, rtol=1e-7, atol=1e-9)
+        chance = np.average(np.where(tied, 0.5, statistics > observed), weights=weights)
+        return Verdict(float(observed), degrees, limit if len(tied) == 1 else float(chance), limit)
+
+    possible = np.arange(n + 1)
+    binomial = np.append(0, stats.binom.pmf(possible, n, level))
+    return Backtest(
+        level,
+        n,
+        len(kept) - n,
+        int(counts[0]),
+        kupiec=verdict(np.append(coverage[0], _coverage(possible, n, level)), 1, binomial),
+        independence=verdict(independence, 1),
+        christoffersen=verdict(coverage + independence, 2),
+        dynamic_quantile=verdict(dynamic, degrees),
+    )
+
+
+def _independent_hits(generator: np.random.Generator, count: int, n: int, level: float) -> Any:
+    """``count`` Bernoulli series, drawn from the waits between hits as one long one."""
+    total = count * n
+    waits = generator.geometric(level, int(total * level + 8 * np.sqrt(total * level) + 20))
+    places = np.cumsum(waits) - 1
+    places = places[places < total]
+    return sparse.csr_array((np.ones(len(places)), np.divmod(places, n)), shape=(count, n))
+
+
+def _best_log_likelihood(hits: np.ndarray, rows: Any) -> np.ndarray:
+    return xlogy(hits, hits) + xlogy(rows - hits, rows - hits) - xlogy(rows, rows)
+
+
+def _coverage(counts: np.ndarray, n: int, level: float) -> np.ndarray:
+    claimed = counts * np.log(level) + (n - counts) * np.log1p(-level)
+    return np.maximum(2 * (_best_log_likelihood(counts, n) - claimed), 0.0)
+
+
+def _independence(series: Any) -> np.ndarray:
+    before, after, pairs = series[:, :-1], series[:, 1:], series.shape[1] - 1
+    leading, following, both = (part.sum(axis=1) for part in (before, after, before * after))
+    markov = _best_log_likelihood(both, leading)
+    markov += _best_log_likelihood(following - both, pairs - leading)
+    return np.maximum(2 * (markov - _best_log_likelihood(following, pairs)), 0.0)
+
+
+def _dynamic_quantile(
+    series: Any, limits: np.ndarray, level: float, lags: int
+) -> tuple[np.ndarray, int]:
+    """The explained sum of squares of hit − level, over level · (1 − level), and its degrees.
+
+    Regressors that do not vary, as with no exceedance or a constant value at risk, drop out.
+    """
+    count, n = series.shape
+    rows, risk = n - lags, limits[lags:] - limits[lags:].mean()
+    moves = np.ptp(risk) > 1e-12 * np.abs(limits).max()
+    risk = risk / np.linalg.norm(risk) if moves else np.zeros(rows)
+    lagged = [series[:, lags - lag : n - lag] for lag in range(lags + 1)]
+    sums = [part.sum(axis=1) for part in lagged]
+    # Centred cross products of the hit, its lags and the value at risk.
+    products = np.ones((count, lags + 2, lags + 2))
+    for i, part in enumerate(lagged):
+        products[:, i, -1] = products[:, -1, i] = part @ risk
+        for j in range(i + 1):
+            together = (part * lagged[j]).sum(axis=1) - sums[i] * sums[j] / rows
+            products[:, i, j] = products[:, j, i] = together
+    cross = products[:, 1:, :1]
+    slopes = np.linalg.solve(products[:, 1:, 1:] + 1e-11 * np.eye(lags + 1), cross)
+    explained = (sums[0] - rows * level) ** 2 / rows + np.sum(cross * slopes, axis=(1, 2))
+    return explained / (level * (1 - level)), 1 + lags + int(moves)

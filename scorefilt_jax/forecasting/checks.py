@@ -1,0 +1,92 @@
+"""Checks on the arguments that forecasts, refits and backtests share."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from scorefilt_jax._core.arrays import as_inputs
+
+# Simulated numbers held at once: 800 MB in float64.
+MOST_VALUES = 10**8
+
+
+def whole(value: Any, name: str, lowest: int, highest: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        shown = repr(value) if np.ndim(value) == 0 else f"a {type(value).__name__}"
+        raise ValueError(f"{name} must be a whole number, but it is {shown}")
+    if not lowest <= value <= highest:
+        raise ValueError(f"{name} must be from {lowest:,} to {highest:,}, but it is {value:,}")
+    return int(value)
+
+
+def probability(value: Any, name: str) -> float:
+    if not isinstance(value, float | np.floating) or not 0 < value < 1:
+        raise ValueError(f"{name} must lie between 0 and 1, such as 0.9, but it is {value!r}")
+    return float(value)
+
+
+def tail_side(level: Any, tail: str) -> int:
+    """−1 for the lower tail and 1 for the upper."""
+    if tail not in ("lower", "upper"):
+        raise ValueError(f"tail must be lower or upper, but it is {tail!r}")
+    if not isinstance(level, float | np.floating) or not 1e-9 <= level <= 0.5:
+        raise ValueError(
+            "level is the chance of an exceedance, from 1e-9 to 0.5 (0.01 for a 99% value at "
+            f"risk), but it is {level!r}"
+        )
+    return 1 if tail == "upper" else -1
+
+
+def random_key(key: Array | int) -> Array:
+    return jax.random.key(key) if isinstance(key, int | np.integer) else key
+
+
+def generator(key: Array | int) -> np.random.Generator:
+    """NumPy's generator, from a seed or a JAX key."""
+    seed = key if isinstance(key, int | np.integer) else np.asarray(jax.random.key_data(key))
+    return np.random.default_rng(seed)
+
+
+def future_inputs(past: Any, future: Any, horizon: int) -> Any:
+    """The inputs of the rows to forecast as arrays, laid out like those of the past."""
+    if past is None:
+        if future is not None:
+            raise ValueError("future_x was given, but the series has no inputs x to continue")
+        return None
+    if future is None:
+        names = list(past) if isinstance(past, dict) else list(getattr(past, "columns", ()))
+        listing = f" ({', '.join(map(str, names))})" if names else ""
+        raise ValueError(
+            f"the model uses inputs x{listing}, so the forecast needs their future values: pass "
+            f"future_x with {horizon} rows, one for each step"
+        )
+    if not isinstance(past, dict):
+        return _like(past, future, horizon, "future_x")
+    if not isinstance(future, dict) or set(future) != set(past):
+        raise ValueError(f"future_x must be a dict with the keys of x: {', '.join(past)}")
+    return {key: _like(past[key], future[key], horizon, f"future_x[{key!r}]") for key in past}
+
+
+def _like(past: Any, future: Any, horizon: int, name: str) -> np.ndarray:
+    if hasattr(past, "columns") and hasattr(future, "columns"):
+        for column in past.columns:
+            if column not in future.columns:
+                listing = ", ".join(map(str, future.columns))
+                raise ValueError(f"{name} has no column {column!r}; it has {listing}")
+        if not future.columns.equals(past.columns):
+            future = future[past.columns]
+    if isinstance(future, dict):
+        raise ValueError(f"{name} must be an array or a table, as x was, not a dict")
+    try:
+        rows = as_inputs(future, horizon)
+    except ValueError as error:
+        raise ValueError(name + str(error).removeprefix("x")) from None
+    shape, given = np.shape(past)[1:], rows.shape[1:]
+    if given != shape and {given, shape} != {(), (1,)}:
+        raise ValueError(
+            f"{name} must have shape {(horizon, *shape)}, with the columns of x, but it has "
+            f"shape {rows.shape}"
+        )
+    return rows.reshape(horizon, *shape)

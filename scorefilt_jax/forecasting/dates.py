@@ -1,0 +1,164 @@
+"""The labels of the rows that follow a pandas index."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from dateutil.easter import easter
+from pandas import offsets
+
+_DAY = pd.Timedelta(days=1)
+_ADVICE = "pass index to give your own"
+# Dates that files hold as text or as whole numbers.
+_SPELLINGS = {r"\d{4}-\d\d-\d\d": "%Y-%m-%d", r"\d{4}-\d\d": "%Y-%m"}
+_SPELLINGS |= {r"(18|19|20)\d{6}": "%Y%m%d", r"(18|19|20)\d{4}": "%Y%m"}
+
+Continuation = tuple[pd.Index, str | None]
+
+
+def future_index(index: pd.Index, horizon: int) -> Continuation:
+    """The next ``horizon`` labels, and a note if they rest on a guess."""
+    try:
+        future, note = _continue(index, horizon)
+    except (OverflowError, pd.errors.OutOfBoundsDatetime, pd.errors.OutOfBoundsTimedelta):
+        return _steps(horizon, "would run past the last date that pandas can hold")
+    return future.rename(future.name or index.name), note
+
+
+def _steps(horizon: int, reason: str) -> Continuation:
+    note = f"The index {reason}, so the forecast is labelled by steps ahead; {_ADVICE}."
+    return pd.RangeIndex(1, horizon + 1, name="step"), note
+
+
+def _continue(index: pd.Index, horizon: int) -> Continuation:
+    if index.inferred_type in ("date", "datetime"):
+        index = pd.to_datetime(index, utc=getattr(index[0], "tzinfo", None) is not None)
+    if (spelt := _spelt_dates(index)) is not None:
+        future, note = _continue(spelt[0], horizon)
+        if isinstance(future, pd.DatetimeIndex):
+            future = future.strftime(spelt[1]).astype(index.dtype)
+        return future, note
+    dated = isinstance(index, pd.DatetimeIndex | pd.PeriodIndex)
+    if not dated and index.dtype.kind not in "iufm":
+        return _steps(horizon, "holds neither dates nor numbers")
+    if dated and index.is_monotonic_decreasing and index[0] > index[-1]:
+        raise ValueError("the dates of y run from newest to oldest; sort it and fit again")
+    if not index.is_monotonic_increasing:
+        return _steps(horizon, "is not in order")
+    ahead, index = np.arange(1, horizon + 1), index.unique()
+    if isinstance(index, pd.PeriodIndex):
+        if len(index) < 2 or np.all(np.diff(index.asi8) == index.freq.n):
+            return pd.period_range(index[-1], periods=horizon + 1)[1:], None
+        future, note = _dates(index.to_timestamp(), horizon)
+        return future.to_period(index.freq), note
+    if isinstance(index, pd.DatetimeIndex) and (len(index) > 1 or index.freq):
+        return _dates(index, horizon)
+    if len(index) < 2:
+        return _steps(horizon, "has a single value")
+    step, note = _usual_step(index)
+    return pd.Index(index[-1] + step * ahead), note
+
+
+def _spelt_dates(index: pd.Index) -> tuple[pd.DatetimeIndex, str] | None:
+    if index.inferred_type not in ("string", "integer") or isinstance(index, pd.RangeIndex):
+        return None
+    for pattern, spelling in _SPELLINGS.items():
+        if index[[0, -1]].astype(str).str.fullmatch(pattern).all():
+            dates = pd.to_datetime(index.astype(str), format=spelling, errors="coerce")
+            return None if dates.hasnans else (dates, spelling)
+    return None
+
+
+def _usual_step(index: pd.Index) -> tuple[Any, str | None]:
+    gaps = (index[1:] - index[:-1]).sort_values()
+    step = gaps[(len(gaps) - 1) // 2]
+    if gaps[-1] - gaps[0] <= 1e-6 * step:
+        return step, None
+    return step, f"The index is uneven, so the forecast goes on in steps of {step}; {_ADVICE}."
+
+
+def _dates(index: pd.DatetimeIndex, horizon: int) -> Continuation:
+    def every(offset: Any) -> pd.DatetimeIndex:
+        return pd.date_range(index[-1] + offset, periods=horizon, freq=offset, unit=index.unit)
+
+    clock = index.tz_localize(None)
+    step, note = _usual_step(index)
+    # A single week of trading days is no evidence of weekends either way, so it stays daily.
+    frequency = index.freq or (pd.infer_freq(index) if len(index) > 2 else None)
+    if frequency is not None:
+        return every(pd.tseries.frequencies.to_offset(frequency)), None
+    months = np.diff(clock.year * 12 + clock.month)
+    if step >= 27 * _DAY and months.min() > 0:
+        count = int(np.sort(months)[(len(months) - 1) // 2])
+        if (anchored := _month_offset(clock, count)) is not None:
+            # The last row may have been moved off its usual day by a holiday.
+            kind = type(anchored)(1)
+            late = clock[-1].day > 15
+            start = kind.rollforward(index[-1]) if late else kind.rollback(index[-1])
+            return pd.date_range(start, periods=horizon + 1, freq=anchored, unit=index.unit)[
+                1:
+            ], None
+        day = int(np.median(clock.day))
+        ahead = (pd.DateOffset(months=count * (k + 1), day=day) for k in range(horizon))
+        return pd.DatetimeIndex([index[-1] + offset for offset in ahead]), None
+    if step < 1.5 * _DAY and note is not None and (sessions := _sessions(clock, step, horizon)):
+        return sessions[0].tz_localize(index.tz, True, "shift_forward"), sessions[1]
+    return every(offsets.Day(step.days) if step == step.days * _DAY else step), note
+
+
+def _month_offset(clock: pd.DatetimeIndex, months: int) -> Any:
+    if clock.is_month_end.all():
+        return offsets.MonthEnd(months)
+    if clock.is_month_start.all():
+        return offsets.MonthBegin(months)
+    if clock.day.nunique() > 1 and np.all(clock.dayofweek < 5):
+        if np.all(clock.days_in_month - clock.day < 5):
+            return offsets.BMonthEnd(months)
+        if np.all(clock.day <= 5):
+            return offsets.BMonthBegin(months)
+    return None
+
+
+def _sessions(clock: pd.DatetimeIndex, step: pd.Timedelta, horizon: int) -> Continuation | None:
+    """Go on at the usual times of the usual weekdays, if the series has such."""
+    clock = clock[clock > clock[-1] - 3660 * _DAY]
+    days = clock.normalize().unique()
+    counts = (clock - clock.normalize()).value_counts()
+    times = counts.index[counts > len(days) / 2].sort_values()
+    if len(days) < 3 or len(times) * len(days) < len(clock) / 2:
+        return None
+    span = pd.date_range(days[0], days[-1])
+    present = pd.Series(span.isin(days)).groupby(span.dayofweek).mean()
+    weekdays = present.index[present > present.max() / 4]
+    if len(weekdays) == len(present) and len(times) * step >= _DAY:
+        return None
+    needed = 14 * (horizon // len(times) + 10) // len(weekdays)
+    coming = pd.date_range(days[-1], periods=needed, unit=clock.unit)
+    span, coming = (dates[dates.dayofweek.isin(weekdays)] for dates in (span, coming))
+    coming = coming[~_holidays(span, span.isin(days), coming)]
+    future = coming.repeat(len(times)) + np.tile(times, len(coming))
+    names = ", ".join(dict.fromkeys(coming.sort_values(key=lambda d: d.dayofweek).strftime("%a")))
+    note = (
+        f"The dates have gaps, so the forecast goes on over their weekdays ({names}), and skips "
+        f"only holidays on which the series always closed, three times or more; {_ADVICE}."
+    )
+    return future[future > clock[-1]][:horizon], note
+
+
+def _holidays(past: pd.DatetimeIndex, was_open: np.ndarray, coming: pd.DatetimeIndex) -> np.ndarray:
+    """Which coming days repeat a holiday: by date, by weekday of the month, or from Easter."""
+    days = past.append(coming)
+    sundays = {year: easter(year).timetuple().tm_yday for year in days.year.unique()}
+    weekday = 1000 * days.month + 10 * days.dayofweek
+    rules = (
+        100 * days.month + days.day,
+        weekday + (days.day - 1) // 7,
+        weekday + (days.days_in_month - days.day) // 7,
+        days.dayofyear - days.year.map(sundays),
+    )
+    closed = np.zeros(len(coming), bool)
+    for rule in map(np.asarray, rules):
+        history = pd.Series(was_open).groupby(rule[: len(past)]).agg(["any", "size"])
+        always = history.index[~history["any"] & (history["size"] >= 3)]
+        closed |= np.isin(rule[len(past) :], always)
+    return closed

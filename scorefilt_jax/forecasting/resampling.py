@@ -1,0 +1,226 @@
+"""The parametric and block bootstrap of a fit, each as one batch of refits."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from scorefilt_jax._core.constraints import Constraint
+from scorefilt_jax._core.model import Model, SearchSpace, Simulation
+from scorefilt_jax._core.status import ConvergenceWarning
+from scorefilt_jax._core.summary import Summary, entry_names
+from scorefilt_jax.fitting import Fit, fit_many
+from scorefilt_jax.forecasting import checks, one_step
+
+_DRAWN_AT_ONCE = 2**20  # rows
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Bootstrap:
+    """The result of ``bootstrap``.
+
+    Attributes:
+        fit: The original fit.
+        method: How the replications were made, in words.
+        estimates: Each estimated parameter by name, with a leading axis of replications. Those
+            that failed are NaN, and are left out of errors and intervals.
+        status: Why each refit stopped, as a ``Status``.
+        converged: Whether each reached a maximum.
+    """
+
+    fit: Fit
+    method: str
+    estimates: dict[str, np.ndarray]
+    status: np.ndarray
+    converged: np.ndarray
+
+    @property
+    def std_errors(self) -> dict[str, np.ndarray]:
+        """The standard deviation of the estimates, by name."""
+        return {name: np.nanstd(rows, axis=0, ddof=1) for name, rows in self.estimates.items()}
+
+    def interval(self, level: float = 0.95) -> dict[str, np.ndarray]:
+        """Percentile intervals by name, each with a leading axis of the lower and upper limit."""
+        tail = (1 - checks.probability(level, "level")) / 2
+        return {
+            name: np.nanquantile(rows, [tail, 1 - tail], axis=0, method="weibull")
+            for name, rows in self.estimates.items()
+        }
+
+    def summary(self, level: float = 0.95) -> Summary:
+        """A table of the errors and intervals, for a terminal or a notebook."""
+        rows, values, errors = [], self.fit.parameters, self.std_errors
+        for name, limits in self.interval(level).items():
+            numbers = np.reshape([values[name], errors[name], *limits], (4, -1)).T
+            for label, entry in zip(entry_names(name, limits.shape[1:]), numbers, strict=True):
+                rows.append([label, *(f"{number:.5g}" for number in entry)])
+        failed = np.sum(~self.converged)
+        outcome = f"{failed} FAILED and are left out" if failed else "all converged"
+        facts = [("Bootstrap", self.method), ("Replications", f"{len(self.status)}; {outcome}")]
+        header = ["parameter", "estimate", "std. error"]
+        header += [f"{50 * (1 + side * level):g}%" for side in (-1, 1)]
+        return Summary.build(self.fit.model.describe(), facts, header, rows)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Bootstrap, {self.method}; {np.sum(self.converged)} of {len(self.status)} converged>"
+        )
+
+
+def bootstrap(
+    fit: Fit,
+    replications: int = 499,
+    *,
+    method: Literal["parametric", "block"] = "parametric",
+    block_length: int | None = None,
+    key: Array | int = 0,
+    constraints: SearchSpace | None = None,
+    certified: bool = False,
+    progress: bool = False,
+) -> Bootstrap:
+    """The sampling distribution of a fit's parameters, from a batch of refits.
+
+    ``"parametric"`` refits to series drawn from the fitted model, with the same inputs and gaps.
+    ``"block"`` does not trust the model. It draws circular blocks of rows, and maximises
+    Σ w[t] · log p(y[t] | earlier rows), where w[t] counts the draws of row t. The filter runs over
+    the real series, since splicing blocks together would break its memory at every join.
+
+    Args:
+        fit: A converged result of ``fit``. What it held fixed stays fixed.
+        replications: The number of refits.
+        method: ``"parametric"`` or ``"block"``.
+        block_length: The rows in a block; the cube root of the series' length by default.
+        key: A seed or a JAX key.
+        constraints: Those that were given to ``fit``, if any.
+        certified: As given to ``fit``; for the parametric method.
+        progress: Show a progress bar.
+
+    Returns:
+        The estimates. If any refit fails, a ``ConvergenceWarning`` counts the failures.
+    """
+    if not isinstance(fit, Fit):
+        raise TypeError(f"bootstrap takes a result of fit, not a {type(fit).__name__}")
+    model, y, x = one_step.source_of(fit, None, None)[:3]
+    count = checks.whole(replications, "replications", 2, max(checks.MOST_VALUES // y.size, 2))
+    if method == "parametric" and block_length is None:
+        ys, xs = (
+            _simulated(model, y, x, count, checks.random_key(key)),
+            None if x is None else [x] * count,
+        )
+        described: str = method
+    elif method == "block" and not certified:
+        length = round(len(y) ** (1 / 3)) if block_length is None else block_length
+        length = checks.whole(length, "block_length", 1, len(y) // 2)
+        weights = _block_weights(checks.generator(key), count, len(y), length).astype(y.dtype)
+        # A fit's inputs are a flat dict, so the model's own go in beside the weights.
+        named = x if isinstance(x, dict) else {} if x is None else {_INPUTS: x}
+        model, ys, xs = _Weighted(model), [y] * count, [named | {_WEIGHTS: w} for w in weights]
+        constraints, described = _for_wrapper(constraints or {}), f"blocks of {length} rows"
+    else:
+        raise ValueError(
+            'method must be "parametric", which takes no block_length, or "block", which cannot '
+            f"be certified; it is {method!r}"
+        )
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        fits = fit_many(
+            model,
+            ys,
+            xs,
+            fixed=fit.fixed,
+            constraints=constraints,
+            certified=certified,
+            progress=progress,
+        )
+    if not fits.converged.all():
+        message = (
+            f"only {fits.message}, and the others are left out, which can narrow the intervals; "
+            f"the first failure: {fits[int(fits.converged.argmin())].message}"
+        )
+        if np.sum(fits.converged) < 2:
+            raise ValueError(message)
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    estimates = {
+        name: np.where(fits.converged, values.T, np.nan).T
+        for name, values in fits.parameters.items()
+        if name not in fit.fixed
+    }
+    return Bootstrap(fit, described, estimates, fits.status, fits.converged)
+
+
+@eqx.filter_jit
+def _draws(model: Model, n: int, x: Any, key: Array, count: int) -> Array:
+    def draw(number: Array) -> Array:
+        return model.simulate(n, jax.random.fold_in(key, number), x).y
+
+    return jax.lax.map(draw, jnp.arange(count), batch_size=min(count, _DRAWN_AT_ONCE // n + 1))
+
+
+def _simulated(model: Model, y: np.ndarray, x: Any, count: int, key: Array) -> np.ndarray:
+    drawn = np.asarray(_draws(model, len(y), x, key, count)).reshape(count, *y.shape)
+    # A path that has diverged must be refused, not read as missing.
+    return np.where(np.isnan(y), np.nan, np.where(np.isnan(drawn), np.inf, drawn))
+
+
+def _block_weights(generator: np.random.Generator, count: int, n: int, length: int) -> np.ndarray:
+    def one() -> np.ndarray:
+        rows = generator.integers(n, size=(-(-n // length), 1)) + np.arange(length)
+        return np.bincount(rows.ravel()[:n] % n, minlength=n)
+
+    return np.stack([one() for _ in range(count)])
+
+
+_WEIGHTS, _INPUTS = "bootstrap weights", "bootstrap inputs"
+
+
+def _own_inputs(x: dict[str, Array]) -> Any:
+    return x.get(_INPUTS, {name: rows for name, rows in x.items() if name != _WEIGHTS} or None)
+
+
+def _for_wrapper(rules: SearchSpace) -> SearchSpace:
+    """Constraints that depend on the model, made to look inside a ``_Weighted``."""
+    return {
+        name: rule if isinstance(rule, Constraint) else lambda outer, rule=rule: rule(outer.model)  # type: ignore[misc]
+        for name, rule in rules.items()
+    }
+
+
+class _Weighted(Model):
+    """A prepared model whose log-likelihood weighs each row."""
+
+    model: Model
+
+    def log_likelihood(self, y: Array, x: Any = None) -> Array:
+        return jnp.sum(x[_WEIGHTS] * self.filter(y, x).log_densities)
+
+    def filter(self, y: Array, x: Any = None) -> Any:
+        return self.model.filter(y, _own_inputs(x))
+
+    def simulate(self, n: int, key: Array, x: Any = None) -> Simulation:
+        return self.model.simulate(n, key, _own_inputs(x))
+
+    def constraints(self) -> dict[str, Constraint]:
+        return self.model.constraints()
+
+    def _locate(self, name: str) -> Array:
+        return self.model._locate(name)
+
+    @property
+    def kinked(self) -> bool:
+        return self.model.kinked
+
+    def starts(self, y: Array, x: Any, fixed: frozenset[str]) -> dict[str, Array]:
+        return self.model.starts(y, _own_inputs(x), fixed)
+
+    def search_space(self, y: Array, x: Any) -> SearchSpace:
+        return _for_wrapper(self.model.search_space(y, _own_inputs(x)))
+
+    def may_be_degenerate(self, ys: np.ndarray) -> bool:
+        return self.model.may_be_degenerate(ys)
+
+    def is_degenerate(self, y: Array, x: Any) -> Array:
+        return self.model.is_degenerate(y, _own_inputs(x))

@@ -1,0 +1,199 @@
+"""Refits on rolling or expanding windows, and the out-of-sample predictions that they make."""
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from scorefilt_jax._core.arrays import Labels
+from scorefilt_jax._core.batch import Batch
+from scorefilt_jax._core.model import Fixed, Model, SearchSpace
+from scorefilt_jax._core.status import ConvergenceWarning, Status
+from scorefilt_jax._core.summary import entry_names
+from scorefilt_jax.fitting.single import prepare_fit, settings_for
+from scorefilt_jax.forecasting import checks, one_step, refits
+from scorefilt_jax.forecasting.predictions import Predictive
+
+# A full search is made whenever this share of the first window has been added or replaced, and
+# at least once in so many refits.
+FRESH_SHARE, LONGEST_STRIDE = 0.05, 32
+MOST_REFITS = 100_000
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Rolling:
+    """The result of ``rolling``. Arrays have a leading axis of refits.
+
+    Attributes:
+        predictive: The out-of-sample distribution of every row after the first window.
+        origins: The first row that each refit predicts; its window ends just before.
+        parameters: The parameters by name; NaN where a refit failed.
+        log_likelihood: That of each window; NaN where a refit failed.
+        status: Why each search stopped, as a ``Status``.
+        errors: In words, why each refit that failed did so, by position.
+    """
+
+    predictive: Predictive
+    origins: np.ndarray
+    parameters: dict[str, np.ndarray]
+    log_likelihood: np.ndarray
+    status: np.ndarray
+    errors: dict[int, str]
+
+    @property
+    def converged(self) -> np.ndarray:
+        """Whether each refit reached a maximum. Rows that the others would predict are NaN."""
+        return self.status == Status.CONVERGED
+
+    def table(self) -> Any:
+        """A DataFrame with a row for each refit, labelled by the first row that it predicts."""
+        import pandas as pd
+
+        columns = {"converged": self.converged, "log_likelihood": self.log_likelihood}
+        for name, values in self.parameters.items():
+            entries = values.reshape(len(values), -1).T
+            columns |= dict(zip(entry_names(name, values.shape[1:]), entries, strict=True))
+        index = Labels.of(self.predictive.y).index
+        places = self.origins - self.origins[0]
+        return pd.DataFrame(columns, index=self.origins if index is None else index[places])
+
+    def __repr__(self) -> str:
+        converged = f"{np.sum(self.converged)} of {len(self.status)} refits converged"
+        return f"<Rolling {self.predictive.name}; {converged}>"
+
+
+def rolling(
+    model: Model,
+    y: Any,
+    x: Any = None,
+    *,
+    window: int,
+    expanding: bool = False,
+    refit_every: int = 1,
+    warm_start: bool = True,
+    fixed: Fixed = (),
+    constraints: SearchSpace | None = None,
+    certified: bool = False,
+    max_steps: int = 200,
+) -> Rolling:
+    """Refit a model on moving windows, as a batch, and predict each later row one step ahead.
+
+    Row t is predicted by the latest fit to rows before t, with its filter run from the start of
+    that window up to row t − 1. Nothing about a prediction, not even a starting value, depends
+    on row t of ``y`` or on later rows.
+
+    Args:
+        model: A score-driven, Kalman or Bellman model.
+        y: The whole series. To predict only its last m rows, pass its last ``window + m``.
+        x: Known inputs with one row per time step.
+        window: The rows in each window, or in the first one if they expand.
+        expanding: Keep every earlier row, rather than drop the oldest.
+        refit_every: The rows between refits. The filter is still updated at every row.
+        warm_start: Search from every start only each time 5% of ``window`` is new, or after 32
+            refits. In between, follow the last such optimum, and search in full if that fails.
+        fixed: As for ``fit``.
+        constraints: As for ``fit``.
+        certified: As for ``fit``.
+        max_steps: As for ``fit``.
+
+    Returns:
+        The refits and their predictions. If any refit fails, a ``ConvergenceWarning`` says so.
+    """
+    if not isinstance(model, Model):
+        raise TypeError("the first argument must be a model; that of a fit is fit.model")
+    # The model that this returns has seen all of x, so it is not the one that is refitted.
+    data = one_step.source_of(model, y, x)
+    n = len(data.y)
+    window = checks.whole(window, f"window, for a series of {n} rows,", 1, n - 1)
+    refit_every = min(checks.whole(refit_every, "refit_every", 1, 10**9), n - window)
+    origins = np.arange(window, n, refit_every)
+    if len(origins) > MOST_REFITS:
+        raise ValueError(
+            f"{len(origins):,} refits are more than {MOST_REFITS:,}; raise refit_every"
+        )
+    firsts = 0 * origins if expanding else origins - window
+    whole, held = prepare_fit(model, y, x, fixed)
+    settings = settings_for(whole, held, constraints, max_steps, certified)
+    unknowns = sum(value.size for name, value in whole[0].parameters().items() if name not in held)
+
+    def prepare(model: Model, y: np.ndarray, x: Any) -> Any:
+        if x is not None or np.count_nonzero(~np.isnan(y)) <= unknowns:
+            return prepare_fit(model, y, x, fixed)[0]
+        # Without inputs a prepared model owes nothing to the data, and most checks are done.
+        whole[0].check_fittable(y, None, held)
+        return whole[0], y, None
+
+    try:
+        batch = Batch.of(prepare, model, *_cut(data, firsts, origins))
+    except ValueError as error:
+        raise ValueError(str(error).replace("no series", "no window")) from None
+    stride = int(np.clip(FRESH_SHARE * window / refit_every, 1, LONGEST_STRIDE))
+    best = refits.in_sequence(batch, settings, stride if warm_start else 1)
+    best.status[list(batch.errors)] = Status.BAD_DATA
+    converged = best.status == Status.CONVERGED
+    errors = {int(i): Status(best.status[i]).message for i in np.flatnonzero(~converged)}
+    if errors := errors | batch.errors:
+        message = (
+            f"{len(errors)} of {len(origins)} refits failed, so the rows that they would predict "
+            f"are NaN; the window before row {origins[min(errors)]} (counting from 0): "
+            f"{errors[min(errors)]}"
+        )
+        if not converged.any():
+            raise ValueError(message)
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+
+    rows = _predict(best.model, converged, data, firsts, origins, refit_every)
+    past = Labels.of(y)
+    labels = past if past.index is None else replace(past, index=past.index[window:])
+    return Rolling(
+        Predictive(data.model, rows.take(slice(n - window)), data.y[window:], labels),
+        origins,
+        {
+            name: np.where(converged, best.model._locate(name).T, np.nan).T
+            for name in data.model.constraints()
+        },
+        np.where(converged, best.log_likelihood, np.nan),
+        best.status,
+        errors,
+    )
+
+
+def _cut(data: one_step.Source, firsts: np.ndarray, ends: np.ndarray) -> tuple[list, list | None]:
+    def part(rows: Any, span: slice) -> Any:
+        return jax.tree.map(lambda column: column[span], rows)
+
+    spans = list(map(slice, firsts, ends))
+    xs = None if data.x is None else [part(data.x, span) for span in spans]
+    return [data.y[span] for span in spans], xs
+
+
+def _predict(
+    models: Model,
+    converged: np.ndarray,
+    data: one_step.Source,
+    firsts: np.ndarray,
+    origins: np.ndarray,
+    block: int,
+) -> one_step.Rows:
+    """The rows that follow each window, end to end; NaN after a refit that failed."""
+    ys, xs = _cut(data, firsts, origins + block)
+    series: list[Any] = [None] * len(ys)
+    for i in np.flatnonzero(converged):
+        # Where a window ends travels with its inputs, as a view that holds one number.
+        end = np.broadcast_to(np.int32(origins[i] - firsts[i]), len(ys[i]))
+        series[i] = (refits.one_of(models, i), ys[i], (xs and xs[i], end))
+    rows = Batch(series, {}).map(_rows_after_windows, block)
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), rows)
+
+
+def _rows_after_windows(models: Model, ys: Array, xs: Any, block: int) -> one_step.Rows:
+    def one(model: Model, y: Array, inputs: tuple[Any, Array]) -> one_step.Rows:
+        places = jnp.minimum(inputs[1][0] + jnp.arange(block), len(y) - 1)
+        return one_step.predict_rows(model, y, inputs[0]).take(places)
+
+    return eqx.filter_vmap(one)(models, ys, xs)
