@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from scorefilt_jax._core import linalg
+from scorefilt_jax._core.module import Module
 
 __all__ = [
     "Constraint",
@@ -24,7 +25,7 @@ __all__ = [
 ]
 
 
-class Constraint(eqx.Module):
+class Constraint(Module):
     """The domain of a parameter. Optimisers move the free value; models hold the natural one."""
 
     @abc.abstractmethod

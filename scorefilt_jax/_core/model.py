@@ -12,6 +12,7 @@ from jax import Array
 
 from scorefilt_jax._core.arrays import as_parameter, is_traced
 from scorefilt_jax._core.constraints import Constraint
+from scorefilt_jax._core.module import Module
 
 # A function of the model stands for a constraint that depends on the other parameters.
 SearchSpace = dict[str, Constraint | Callable[[Any], Constraint]]
@@ -31,7 +32,7 @@ class Simulation(eqx.Module):
     states: Array
 
 
-class Model(eqx.Module):
+class Model(Module):
     """An immutable model whose parameters are arrays in natural units.
 
     Throughout, ``y`` has one row per time step and NaN means missing. ``x`` holds known inputs

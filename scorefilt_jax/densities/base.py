@@ -16,6 +16,7 @@ from jax import Array
 
 from scorefilt_jax._core.arrays import as_parameter, is_traced, require
 from scorefilt_jax._core.constraints import Constraint, Real
+from scorefilt_jax._core.module import Module
 from scorefilt_jax.densities import supports
 from scorefilt_jax.densities.links import LINKS
 from scorefilt_jax.densities.moments import search_moments
@@ -55,7 +56,7 @@ class Parameter:
     known: bool = False
 
 
-class Density(eqx.Module):
+class Density(Module):
     """A family of densities, some of whose parameters move with the state.
 
     A family declares ``PARAMETERS`` and ``SUPPORT`` and writes ``log_pdf``; the other methods

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from scorefilt_jax._core import linalg
+from scorefilt_jax._core.module import Module
 from scorefilt_jax.densities import Density
 
 
-class Update(eqx.Module):
+class Update(Module):
     """An update with learning rate H, scaled by the Fisher information to the power −scaling."""
 
     scaling: float = eqx.field(static=True, default=0.0, converter=float)

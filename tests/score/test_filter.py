@@ -117,7 +117,7 @@ def test_a_loop_of_public_steps_has_the_values_and_hessian_of_filter():
 
     def stepped(v):
         model = poisson(None, *v)
-        steps = jax.lax.scan(lambda *row: model.step(*row), model.initial_state(), y)[1]
+        steps = jax.lax.scan(model.step, model.initial_state(), y)[1]
         return steps.log_density.sum() + steps.filtered[-1]
 
     def whole(v):
