@@ -1,5 +1,6 @@
 """What one pass of the smoother says about every possible outlier and break."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -39,7 +40,8 @@ class Problem(NamedTuple):
 
     Breaks of kinds that are ``rivals`` (kinds, kinds) fall on one row or ``spacing`` rows apart.
     ``floor`` (p,) is the step variance that counts as collapsed, and ``resolution`` (p,) the
-    least one that the rounding of the data allows.
+    least one that the rounding of the data allows. ``prior`` gives a deviance for the free
+    parameters, which counts as part of the barrier.
     """
 
     coordinates: Coordinates
@@ -50,6 +52,7 @@ class Problem(NamedTuple):
     spacing: int
     floor: Array
     resolution: Array
+    prior: Callable[[Array], Array] | None = None
 
     @property
     def widths(self) -> Array:
@@ -185,6 +188,8 @@ def evaluate(
         below = variance < problem.resolution
         depth = jnp.log(jnp.where(below, problem.resolution / jnp.where(below, variance, 1), 1))
         barrier = BARRIER_STIFFNESS * problem.n_observed * jnp.sum(depth**2)
+        if problem.prior is not None:
+            barrier += problem.prior(vector)
         system = system.replace(state_covariance=flexibility * system.state_covariance)
         if len(problem.directions):
             system = with_breaks(system, break_covariance(problem.directions, events.sizes))
