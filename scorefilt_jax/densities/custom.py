@@ -5,6 +5,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from scorefilt_jax._core.constraints import Constraint
@@ -53,7 +54,7 @@ class Custom(Density):
     def declared(self) -> dict[str, Parameter]:
         with jax.ensure_compile_time_eval():
             return {
-                name: Parameter(name, domain, float(domain.constrain(0.0)))
+                name: Parameter(name, domain, float(domain.constrain(jnp.zeros(()))))
                 for name, domain in self.domains
             }
 

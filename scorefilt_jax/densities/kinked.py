@@ -69,7 +69,7 @@ class _Kinked(Density):
         """The best of the peaks on the corner and beside it.
 
         With the distance from the corner written as a power of the unknown, the objective is
-        smooth, and the corner is a stationary point that Newton's method finds like any other.
+        smooth on each side, so Newton's method settles there or on the corner, and never cycles.
         """
         chosen, corner = self._corner(y)
         place, size = self.varying.index("location"), len(prediction)
@@ -91,19 +91,21 @@ class _Kinked(Density):
 
         def objective(unknown: Array, side: Array) -> Array:
             state, move = decode(unknown, side)
-            penalty = jnp.sum(linalg.solve_lower(factor, move) ** 2) / 2
+            idle = jnp.where(side == 0, unknown[place], 0.0)
+            penalty = (jnp.sum(linalg.solve_lower(factor, move) ** 2) + idle**2) / 2
             return self.log_pdf(y, self.at(state.reshape(self.state_shape))) - penalty
 
         def climb(side: Array, start: Array) -> tuple[Array, Array]:
             peak = damped_maximum(lambda u: objective(u, side), jnp.where(chosen, start, 0.0))
-            # What is left of a search that ends on the corner is rounding error.
-            peak = jnp.where(chosen & (_power(peak, power) < 1e-9), 0.0, peak)
-            return decode(peak, side)[0], objective(peak, side)
+            # A search from the side that ends on the corner is less exact than the one along it.
+            repeated = (side != 0) & (_power(peak[place], power) < 1e-9)
+            return decode(peak, side)[0], jnp.where(repeated, -jnp.inf, objective(peak, side))
 
-        # Only a full matrix of rates can carry the location past the observation.
-        count = 3 if rate.ndim == 2 else 2
-        sides = jnp.where(gap < 0, -1, 1) * jnp.array([1, 1, -1], gap.dtype)
-        starts = jnp.array([jnp.abs(gap) ** (1 / power), 1e-3, 1], gap.dtype)
+        # Along the corner, from the prediction, from beside the corner, and from beyond it, where
+        # only a full matrix of rates can carry the location.
+        count = 4 if rate.ndim == 2 else 3
+        sides = jnp.where(gap < 0, -1, 1) * jnp.array([0, 1, 1, -1], gap.dtype)
+        starts = jnp.array([0, jnp.abs(gap), 1e-4, 1], gap.dtype) ** (1 / power)
         peaks, heights = jax.vmap(climb)(sides[:count], starts[:count])
         return peaks[jnp.argmax(jnp.nan_to_num(heights, nan=-jnp.inf))]
 

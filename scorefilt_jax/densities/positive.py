@@ -73,10 +73,7 @@ class Gamma(Density):
         }
 
     def estimate(self, y: Array) -> dict[str, Array]:
-        mean = jnp.nanmean(y)
-        gap = jnp.log(mean) - jnp.nanmean(jnp.log(y))
-        shape = (3 - gap + jnp.sqrt((gap - 3) ** 2 + 24 * gap)) / (12 * gap)
-        return {"scale": mean / shape, "shape": shape}
+        return _gamma_estimate(y)
 
     def distribution(self, p: Values) -> object:
         return scipy_stats().gamma(p.shape, scale=p.scale)
@@ -156,7 +153,7 @@ class GeneralizedGamma(Density):
         }
 
     def estimate(self, y: Array) -> dict[str, Array]:
-        return Gamma().estimate(y) | {"power": jnp.ones((), y.dtype)}
+        return _gamma_estimate(y) | {"power": jnp.ones((), y.dtype)}
 
     def distribution(self, p: Values) -> object:
         return scipy_stats().gengamma(p.shape, p.power, scale=p.scale)
@@ -197,3 +194,10 @@ class Rayleigh(Density):
 
     def closed_form(self, y: Array, prediction: Array, rate: Array, p: Values) -> Array:
         return exponential_score_root(prediction, rate, -2.0, 2 * jnp.log(y), -2.0)
+
+
+def _gamma_estimate(y: Array) -> dict[str, Array]:
+    mean = jnp.nanmean(y)
+    gap = jnp.log(mean) - jnp.nanmean(jnp.log(y))
+    shape = (3 - gap + jnp.sqrt((gap - 3) ** 2 + 24 * gap)) / (12 * gap)
+    return {"scale": mean / shape, "shape": shape}

@@ -1,6 +1,7 @@
 """Smooth families on the real line."""
 
 import math
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -65,7 +66,7 @@ class StudentT(Density):
     The variance is scale² · df / (df − 2).
     """
 
-    PARAMETERS = (LOCATION, SCALE, DF)
+    PARAMETERS: ClassVar[tuple[Parameter, ...]] = (LOCATION, SCALE, DF)
     VARYING = "scale"
     CENTRE = "location"
 
