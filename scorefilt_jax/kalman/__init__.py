@@ -4,6 +4,7 @@ from scorefilt_jax.kalman.autoregression import Autoregression
 from scorefilt_jax.kalman.ctcrw import CTCRW
 from scorefilt_jax.kalman.custom import LinearGaussian
 from scorefilt_jax.kalman.model import Filtered, Smoothed, StateSpaceModel
+from scorefilt_jax.kalman.parallel import parallel_in_time
 from scorefilt_jax.kalman.ready import DCRW, LocalLevel
 from scorefilt_jax.kalman.regression import Regression
 from scorefilt_jax.kalman.steps import Forecast, State, initial_state, observe, predict, update
@@ -28,6 +29,7 @@ __all__ = [
     "System",
     "initial_state",
     "observe",
+    "parallel_in_time",
     "predict",
     "update",
 ]

@@ -1,10 +1,4 @@
-"""One forward and one backward pass, which give the likelihood, its gradient and the smoother.
-
-The diffuse start follows de Jong: the filter carries a column of means for each unknown
-direction δ beside the ordinary one. After the forward pass δ is N(δ̂, W Wᵀ), and the columns are
-mixed into one for δ̂ and one for each column of W. A sum of outer products over the columns is
-then an expectation over δ, so nothing in either loop has to decide when the start is over.
-"""
+"""One forward and one backward pass, which give the likelihood, its gradient and the smoother."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,35 +9,11 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from scorefilt_jax._core import linalg, loop
+from scorefilt_jax.kalman import columns, parallel
 from scorefilt_jax.kalman.algebra import diagonal, inverse_root, product, sandwich
+from scorefilt_jax.kalman.columns import Smoothed, Updated
 from scorefilt_jax.kalman.steps import LOG_TWO_PI
-from scorefilt_jax.kalman.system import Matrices, System, observed_part
-
-
-class Updated(NamedTuple):
-    """What the forward pass keeps of a row. ``whiten`` is C⁻¹, where C Cᵀ = Z P Zᵀ + H."""
-
-    means: Array
-    covariance: Array
-    whiten: Array
-    white_cross: Array
-    white_errors: Array
-
-
-class Smoothed(NamedTuple):
-    """What all the data say of each row.
-
-    ``error_score`` and ``error_precision`` are the gradient and curvature of the log-likelihood
-    in a shift of the row's observation (the disturbance smoother's u and D). ``state_score``
-    and ``state_precision`` are the same for a shift of its predicted state (r and N).
-    """
-
-    mean: Array
-    covariance: Array
-    error_score: Array
-    error_precision: Array
-    state_score: Array
-    state_precision: Array
+from scorefilt_jax.kalman.system import Matrices, System
 
 
 class Sweep(NamedTuple):
@@ -62,10 +32,6 @@ def compiled(function: Callable[..., Any], system: System) -> Callable[..., Any]
     return loop.one_call(function) if small else function
 
 
-def _first_column(vector: Array, like: Array) -> Array:
-    return jnp.where(jnp.arange(like.shape[1]) == 0, vector[:, None], 0.0)
-
-
 def _start(system: System) -> tuple[Array, Array]:
     diffuse = system.diffuse
     # Any variance along a diffuse direction leaves the results as they are. Without one, a
@@ -78,35 +44,11 @@ def _start(system: System) -> tuple[Array, Array]:
     return jnp.concatenate([system.initial_mean[:, None], diffuse], axis=1), covariance
 
 
-def update_columns(means: Array, covariance: Array, y: Array, matrices: Matrices) -> Updated:
-    target, observation, noise = observed_part(y, matrices)
-    cross = product(observation, covariance)
-    factor = linalg.cholesky(product(cross, observation.T) + noise)
-    whiten = linalg.solve_lower(factor, jnp.eye(len(y), dtype=factor.dtype))
-    white_cross = product(whiten, cross)
-    white_errors = product(whiten, _first_column(target, means) - product(observation, means))
-    return Updated(
-        means + product(white_cross.T, white_errors),
-        covariance - product(white_cross.T, white_cross),
-        whiten,
-        white_cross,
-        white_errors,
-    )
-
-
-def predict_columns(updated: Updated, matrices: Matrices) -> tuple[Array, Array]:
-    transition, offset, noise = matrices[:3]
-    return (
-        product(transition, updated.means) + _first_column(offset, updated.means),
-        linalg.symmetrise(sandwich(transition, updated.covariance) + noise),
-    )
-
-
 def _forward(system: System, y: Array, start: tuple[Array, Array]) -> Updated:
     def step(state: tuple[Array, Array], row: tuple[Array, dict]) -> tuple[Any, Updated]:
         matrices = system.matrices(row[1])
-        updated = update_columns(*state, row[0], matrices)
-        return predict_columns(updated, matrices), updated
+        updated = columns.update(*state, row[0], matrices)
+        return columns.predict(updated.means, updated.covariance, matrices), updated
 
     return loop.scan(step, start, (y, system.per_row()))[1]
 
@@ -129,58 +71,12 @@ def _settle_start(updated: Updated, y: Array) -> tuple[Array, Array, Array]:
     return deviances + jnp.where(jnp.arange(len(y)) == 0, log_determinant, 0.0), mix, identified
 
 
-def step_back(
-    ahead: tuple[Array, Array], updated: Updated, y: Array, matrices: Matrices, mix: Array
-) -> tuple[tuple[Array, Array], Matrices, Smoothed]:
-    """From (r, N) of the next row to those of this one, its gradients and its smoothed values."""
-    scores, precision = ahead
-    transition, covariance = matrices.transition, updated.covariance
-    observation = observed_part(y, matrices)[1]
-    pulled = product(transition.T, scores)
-    half = product(precision, transition)
-    curvature = product(transition.T, half)
-    means = product(updated.means, mix) + product(covariance, pulled)
-
-    white = product(updated.white_errors, mix) - product(updated.white_cross, pulled)
-    errors = product(updated.whiten.T, white)
-    gain = product(updated.whiten.T, updated.white_cross)
-    gain_curvature = product(gain, curvature)
-    error_precision = product(updated.whiten.T, updated.whiten) + product(gain_curvature, gain.T)
-
-    white_observation = product(updated.whiten, observation)
-    kept = jnp.eye(len(transition), dtype=gain.dtype) - product(observation.T, gain)
-    own_scores = pulled + product(observation.T, errors)
-    own_precision = product(white_observation.T, white_observation) + sandwich(kept, curvature)
-
-    seen = ~jnp.isnan(y)
-    error_precision = jnp.where(seen[:, None] & seen, error_precision, 0.0)
-    gradient = Matrices(
-        transition=product(scores, means.T) - product(half, covariance),
-        state_offset=scores[:, 0],
-        state_covariance=(product(scores, scores.T) - precision) / 2,
-        observation=product(errors, means.T) - gain + product(gain_curvature, covariance),
-        observation_offset=errors[:, 0],
-        observation_covariance=(product(errors, errors.T) - error_precision) / 2,
-    )
-    smoothed = Smoothed(
-        means[:, 0],
-        covariance - sandwich(covariance, curvature) + _start_spread(means),
-        errors[:, 0],
-        error_precision - _start_spread(errors),
-        own_scores[:, 0],
-        own_precision - _start_spread(own_scores),
-    )
-    return (own_scores, own_precision), gradient, smoothed
-
-
-def _start_spread(columns: Array) -> Array:
-    return product(columns[:, 1:], columns[:, 1:].T)
-
-
 def _backward(system: System, y: Array, updated: Updated, mix: Array) -> tuple[Any, dict, Smoothed]:
     def step(carry: Any, row: tuple[Updated, Array, dict]) -> tuple[Any, Any]:
         ahead, totals = carry
-        own, gradient, smoothed = step_back(ahead, row[0], row[1], system.matrices(row[2]), mix)
+        own, gradient, smoothed = columns.step_back(
+            ahead, row[0], row[1], system.matrices(row[2]), mix
+        )
         totals = {name: total + getattr(gradient, name) for name, total in totals.items()}
         return (own, totals), ({name: getattr(gradient, name) for name in row[2]}, smoothed)
 
@@ -193,11 +89,17 @@ def _backward(system: System, y: Array, updated: Updated, mix: Array) -> tuple[A
     return first, totals | varying, smoothed
 
 
+def _filtered(system: System, y: Array) -> Updated:
+    forward = parallel.forward if parallel.is_chosen(len(y)) else compiled(_forward, system)
+    return forward(system, y, _start(system))
+
+
 def sweep(system: System, y: Array) -> Sweep:
     """Run both passes over ``y`` (n, p), for a system in the form of ``looking_ahead``."""
-    updated = compiled(_forward, system)(system, y, _start(system))
+    updated = _filtered(system, y)
     deviances, mix, identified = _settle_start(updated, y)
-    (scores, precision), gradients, smoothed = compiled(_backward, system)(system, y, updated, mix)
+    backward = parallel.backward if parallel.is_chosen(len(y)) else compiled(_backward, system)
+    (scores, precision), gradients, smoothed = backward(system, y, updated, mix)
     gradient = system.replace(
         initial_mean=scores[:, 0],
         initial_covariance=(product(scores, scores.T) - precision) / 2,
@@ -216,7 +118,7 @@ def _value_and_gradient(system: System, y: Array) -> tuple[Array, tuple[System, 
 @jax.custom_jvp
 def log_likelihood(system: System, y: Array) -> Array:
     """The diffuse log-likelihood. Its gradient is the backward pass, not automatic."""
-    updated = compiled(_forward, system)(system, y, _start(system))
+    updated = _filtered(system, y)
     return -jnp.sum(_settle_start(updated, y)[0]) / 2
 
 

@@ -7,7 +7,7 @@ from statsmodels.tsa.statespace.initialization import Initialization
 from statsmodels.tsa.statespace.mlemodel import MLEModel
 
 import scorefilt_jax as sf
-from scorefilt_jax.kalman import LinearGaussian, Matrices
+from scorefilt_jax.kalman import LinearGaussian, Matrices, passes
 
 N, M, P = 30, 3, 2
 
@@ -132,3 +132,17 @@ def test_gradient_and_hessian_of_a_track_match_finite_differences():
     for order, exact in enumerate([both(theta)[1], jax.jit(jax.hessian(value))(theta)]):
         slopes = np.array([np.subtract(a[order], b[order]) for a, b in zip(up, down, strict=True)])
         np.testing.assert_allclose(exact, slopes / 2e-5, rtol=1e-6, atol=1e-6)
+
+
+def test_the_parallel_path_equals_the_loop():
+    matrices, y = random_case(2)
+    short = {name: value[:7] if len(value) == N else value for name, value in matrices.items()}
+    short["transition"] = short["transition"][0]
+    system = sf.kalman.System(**short, varying=Matrices._fields[1:])
+    run = jax.jit(lambda system: passes.sweep(system.looking_ahead(), y[:7]))
+    looped = run(system)
+    with sf.kalman.parallel_in_time():
+        assert "scan[" not in str(run.trace(system).jaxpr)
+        scanned = run(system)
+    for ours, theirs in zip(jax.tree.leaves(scanned), jax.tree.leaves(looped), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-8, atol=1e-9)

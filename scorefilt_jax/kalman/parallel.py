@@ -1,0 +1,115 @@
+"""Both passes as associative scans, whose depth is the logarithm of the number of rows.
+
+The forward scan is that of Särkkä and García-Fernández (2021). It does several times the work of
+the plain loop, so it pays only on an accelerator that a few long series would leave idle.
+"""
+
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from scorefilt_jax._core import linalg, loop
+from scorefilt_jax.kalman import columns
+from scorefilt_jax.kalman.algebra import product, sandwich
+from scorefilt_jax.kalman.columns import Smoothed, Updated
+from scorefilt_jax.kalman.system import Matrices, System, observed_part
+
+LONG_SERIES = 4096
+
+_requested = jax.make_user_context(None)
+
+
+def parallel_in_time(enabled: bool = True) -> AbstractContextManager[Any]:
+    """Within a ``with`` block, run likelihoods and smoothers as associative scans, or not.
+
+    By default they are used on an accelerator, for series of 4096 rows or more. They need some
+    noise, in the state or the observation, between each row and the next.
+    """
+    return _requested(enabled)
+
+
+def is_chosen(n_rows: int) -> bool:
+    if _requested.value is None:
+        return not loop.on_cpu() and n_rows >= LONG_SERIES
+    return _requested.value
+
+
+class _Span(NamedTuple):
+    """What a run of rows does to the state s before it: the state after it is
+    N(transition s + means, covariance), and its rows give s this score and information."""
+
+    transition: Array
+    means: Array
+    covariance: Array
+    score: Array
+    information: Array
+
+
+def _join(first: _Span, second: _Span) -> _Span:
+    identity = jnp.eye(len(first.transition), dtype=first.means.dtype)
+    shrink = jnp.linalg.inv(identity + product(first.covariance, second.information))
+    onward, back = product(second.transition, shrink), product(shrink, first.transition).T
+    covariance = product(product(onward, first.covariance), second.transition.T)
+    information = product(product(back, second.information), first.transition)
+    return _Span(
+        product(onward, first.transition),
+        product(onward, first.means + product(first.covariance, second.score)) + second.means,
+        linalg.symmetrise(covariance + second.covariance),
+        product(back, second.score - product(second.information, first.means)) + first.score,
+        linalg.symmetrise(information + first.information),
+    )
+
+
+def _after(first: Any, rows: Any) -> Any:
+    """``rows`` moved one down, with ``first`` on top."""
+    return jax.tree.map(lambda top, rest: jnp.concatenate([top[None], rest[:-1]]), first, rows)
+
+
+def forward(system: System, y: Array, start: tuple[Array, Array]) -> Updated:
+    """The results of the forward loop."""
+    matrices = jax.vmap(system.at)(jnp.arange(len(y)))
+
+    def span(transition: Array, means: Array, noise: Array, y: Array, own: Matrices) -> _Span:
+        row = columns.update(means, noise, y, own)
+        seen = product(product(row.whiten, observed_part(y, own)[1]), transition)
+        kept = transition - product(row.white_cross.T, seen)
+        score = product(seen.T, row.white_errors)
+        return _Span(kept, row.means, row.covariance, score, product(seen.T, seen))
+
+    offsets = jax.vmap(columns.in_first_column, (0, None))(matrices.state_offset, start[0])
+    moves = matrices.transition, offsets, matrices.state_covariance
+    spans = jax.vmap(span)(*_after((jnp.zeros_like(start[1]), *start), moves), y, matrices)
+    filtered = jax.lax.associative_scan(jax.vmap(_join), spans)
+    predicted = jax.vmap(columns.predict)(filtered.means, filtered.covariance, matrices)
+    return jax.vmap(columns.update)(*_after(start, predicted), y, matrices)
+
+
+def backward(system: System, y: Array, updated: Updated, mix: Array) -> tuple[Any, dict, Smoothed]:
+    """The results of the backward loop, in which r and N are affine in those of the next row."""
+    matrices = jax.vmap(system.at)(jnp.arange(len(y)))
+    step = jax.vmap(columns.step_back, (0, 0, 0, 0, None))
+
+    def slope(row: Updated, y: Array, own: Matrices) -> Array:
+        gain = product(row.white_cross.T, product(row.whiten, observed_part(y, own)[1]))
+        return (own.transition - product(own.transition, gain)).T
+
+    def join(later: tuple[Array, ...], earlier: tuple[Array, ...]) -> tuple[Array, ...]:
+        return (
+            product(earlier[0], later[0]),
+            product(earlier[0], later[1]) + earlier[1],
+            sandwich(earlier[0], later[2]) + earlier[2],
+        )
+
+    zeros = jnp.zeros_like(updated.means), jnp.zeros_like(updated.covariance)
+    maps = jax.vmap(slope)(updated, y, matrices), *step(zeros, updated, y, matrices, mix)[0]
+    own = jax.lax.associative_scan(jax.vmap(join), maps, reverse=True)[1:]
+    ahead = tuple(jnp.concatenate([rows[1:], jnp.zeros_like(rows[:1])]) for rows in own)
+    _, gradients, smoothed = step(ahead, updated, y, matrices, mix)
+    totals = {
+        name: rows if name in system.varying else rows.sum(axis=0)
+        for name, rows in gradients._asdict().items()
+    }
+    return tuple(rows[0] for rows in own), totals, smoothed
