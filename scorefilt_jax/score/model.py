@@ -17,6 +17,7 @@ from scorefilt_jax.score.rates import NetworkRate, RateRule
 from scorefilt_jax.score.recursion import Filtered, State, Step
 from scorefilt_jax.score.updates import Implicit, Update
 
+_REAL, _RATE = Real(), Positive(closed=True)
 _DENSITY = "density."
 _RULE = "learning_rate."
 
@@ -152,17 +153,17 @@ class ScoreFilter(Model):
         return recursion.simulate(model, n, key, x, state or model.initial_state())
 
     def constraints(self) -> dict[str, Constraint]:
-        domains: dict[str, Constraint] = {"mean": Real(), "persistence": Real()}
+        domains: dict[str, Constraint] = {"mean": _REAL, "persistence": _REAL}
         if isinstance(self.learning_rate, RateRule):
             domains |= {_RULE + name: d for name, d in self.learning_rate.constraints().items()}
         else:
             full = self.learning_rate.ndim == 2
-            domains["learning_rate"] = PositiveDefinite() if full else Positive(closed=True)
+            domains["learning_rate"] = PositiveDefinite() if full else _RATE
         for name in ("score_loadings", "leverage", "coefficients"):
             if getattr(self, name) is not None:
-                domains[name] = Real()
+                domains[name] = _REAL
         if self.fit_initial:
-            domains["initial"] = Real()
+            domains["initial"] = _REAL
         return domains | {
             _DENSITY + name: parameter.domain
             for name, parameter in self.density.declared().items()

@@ -5,7 +5,7 @@ small program serves starts, steps and Hessians alike, and a finished problem co
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -58,11 +58,11 @@ class Points:
         return cls(vector, cost, gradient, np.full((count, size), 100.0), axes, status)
 
     def __getitem__(self, which: np.ndarray) -> Self:
-        return type(self)(*(getattr(self, field.name)[which] for field in fields(self)))
+        return type(self)(*(values[which] for values in vars(self).values()))
 
     def __setitem__(self, which: np.ndarray, points: Self) -> None:
-        for field in fields(self):
-            getattr(self, field.name)[which] = getattr(points, field.name)
+        for name, values in vars(self).items():
+            values[which] = getattr(points, name)
 
 
 def minimise(
@@ -122,50 +122,54 @@ def _descend(
     search that is heading for its rival, an earlier minimum, stops with the status RUNNING.
     """
     kinked = objective.kinked_hessians is not None
-    steps, radius = np.zeros(len(ids), int), np.full(len(ids), FIRST_RADIUS)
+    steps, taken = np.zeros(len(ids), int), 0
+    live, radius = np.arange(len(ids)), np.full(len(ids), FIRST_RADIUS)
     stale, age = np.ones(len(ids), bool), np.zeros(len(ids), int)
-    live = np.arange(len(ids))
-    while len(live):
-        here = points[live]
+    here, has_rivals = points[live], (rivals.status == Status.CONVERGED).any()
+    while True:
         rounding = np.minimum(4 * objective.epsilon * np.abs(here.cost), 1e-3)
-        goal = np.maximum(TOLERANCE, rounding)
+        goal, gain = np.maximum(TOLERANCE, rounding), _remaining_gain(here)
         # No verdict rests on an updated Hessian: it is measured where a search may end.
-        ending = (age[live] > 0) & (_remaining_gain(here) < goal)
-        _measure(objective, ids[live], here, ending, objective.central)
-        _measure(objective, ids[live], here, stale[live] & ~ending, central=False)
-        age[live[stale[live] | ending]] = 0
+        ending = (age > 0) & ((gain < goal) | (taken >= max_steps))
+        if (stale | ending).any():
+            _measure(objective, ids, here, ending, objective.central)
+            _measure(objective, ids, here, stale & ~ending, central=False)
+            age[stale | ending], gain = 0, _remaining_gain(here)
+        step, promise = _step_within(here, radius)
 
-        gain = _remaining_gain(here)
-        step, promise = _step_within(here, radius[live])
-        measured, exhausted = age[live] == 0, steps[live] >= max_steps
-        stalled = ~(promise > (1e-6 if kinked else 1e-11))
-        stalled = measured & (stalled | (radius[live] < objective.epsilon**0.5 / 100))
-        # Where rounding or a corner stops all progress, a negligible gain still marks the minimum.
-        negligible = gain < np.maximum(0.05 if kinked else 1e-4, 100 * rounding)
-        reached = measured & ((gain < 10 * goal) | ((stalled | exhausted) & negligible))
-        here.status[exhausted & measured] = Status.STEP_LIMIT
-        here.status[stalled] = Status.STALLED
-        here.status[reached] = Status.CONVERGED
-        points[live] = here
-        going = (here.status == RUNNING) & ~_heading_for(rivals[live], here, step, promise)
-        live, here, step, promise = live[going], here[going], step[going], promise[going]
-        if not len(live):
-            break
+        if not age.all():
+            stalled = ~(promise > (1e-6 if kinked else 1e-11))
+            stalled |= radius < objective.epsilon**0.5 / 100
+            verdict = np.where(stalled, Status.STALLED, Status.STEP_LIMIT)
+            stopped = stalled | (taken >= max_steps)
+            # Where rounding or a corner stops progress, a negligible gain still marks a minimum.
+            negligible = gain < np.maximum(0.05 if kinked else 1e-4, 100 * rounding)
+            reached = (gain < 10 * goal) | (stopped & negligible)
+            verdict[reached] = Status.CONVERGED
+            here.status = np.where((age == 0) & (reached | stopped), verdict, RUNNING)
+        going = here.status == RUNNING
+        if has_rivals:
+            going &= ~_heading_for(rivals, here, step, promise)
+        if not going.all():
+            points[live], steps[live] = here, taken
+            if not going.any():
+                return steps
+            here, rivals = here[going], rivals[going]
+            ids, live, radius, age, rounding, step, promise = (
+                values[going] for values in (ids, live, radius, age, rounding, step, promise)
+            )
 
-        cost, gradient = _finite(objective, ids[live], here.vector + step)
-        quality = (here.cost - cost + rounding[going]) / promise
-        accepted, length = quality > 1e-4, np.sqrt(np.sum(step**2, axis=1))
-        grown = np.where(quality > 0.6, np.maximum(radius[live], 2 * length), radius[live])
-        radius[live] = np.where(quality > 0.1, grown, np.where(age[live], length, length / 3))
-        trusted = accepted & (np.abs(quality - 1.2) < 0.8) & (not kinked)
-        trusted &= _update_hessians(here, trusted, step, gradient - here.gradient)
-        here.vector[accepted] += step[accepted]
+        cost, gradient = _finite(objective, ids, here.vector + step)
+        quality = (here.cost - cost + rounding) / promise
+        accepted, length = quality > 1e-4, np.sqrt((step**2).sum(axis=1))
+        grown = np.where(quality > 0.6, np.maximum(radius, 2 * length), radius)
+        radius = np.where(quality > 0.1, grown, np.where(age, length, length / 3))
+        trusted = (np.abs(quality - 1.2) < 0.8) & (not kinked)
+        trusted = _update_hessians(here, trusted, step, gradient - here.gradient)
+        here.vector += np.where(accepted[:, None], step, 0.0)
         here.cost[accepted], here.gradient[accepted] = cost[accepted], gradient[accepted]
-        points[live] = here
-        steps[live] += 1
-        age[live] += accepted
-        stale[live] = (age[live] > 0) & (~trusted | (age[live] > 10) | (steps[live] >= max_steps))
-    return steps
+        taken, age = taken + 1, age + accepted
+        stale = (age > 0) & (~trusted | (age > 10))
 
 
 def _measure(
@@ -215,7 +219,7 @@ def _update_hessians(
     """Apply the BFGS update in place to some points, and say where it was possible."""
     hessians = (points.axes * points.curvatures[:, None, :]) @ points.axes.mT
     image = (hessians @ step[:, :, None])[:, :, 0]
-    observed, expected = np.sum(step * change, axis=1), np.sum(step * image, axis=1)
+    observed, expected = (step * change).sum(axis=1), (step * image).sum(axis=1)
     which = which & (observed > 0) & (expected > 0) & (points.curvatures[:, 0] > -1e-6)
     hessians += change[:, :, None] * change[:, None, :] / observed[:, None, None]
     hessians -= image[:, :, None] * image[:, None, :] / expected[:, None, None]
@@ -241,20 +245,20 @@ def _remaining_gain(points: Points) -> np.ndarray:
     gains = np.where(points.curvatures > slopes, inside, slopes + _downward(points) / 2)
     # Towards a bound the gain only shrinks by a constant factor a step, so less is asked there.
     fading = np.maximum(np.abs(points.curvatures), slopes) < 1e-4
-    return np.sum(np.where(fading, gains / 100, gains), axis=1)
+    return (np.where(fading, gains / 100, gains)).sum(axis=1)
 
 
 def _step_within(points: Points, radius: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The longest damped Newton steps inside the radii, and the falls in cost they promise."""
     slopes, upward = _along_axes(points, points.gradient), np.maximum(points.curvatures, 0.0)
-    damping = (np.sqrt(np.sum(slopes**2, axis=1)) / radius + 1e-200)[:, None] * _DAMPING
+    damping = (np.sqrt((slopes**2).sum(axis=1)) / radius + 1e-200)[:, None] * _DAMPING
     steps = -slopes[:, None] / (upward[:, None] + damping[:, :, None])
-    fitting = np.sum(np.sum(steps**2, axis=2) <= radius[:, None] ** 2, axis=1)
+    fitting = (np.sum(steps**2, axis=2) <= radius[:, None] ** 2).sum(axis=1)
     step = steps[np.arange(len(steps)), np.maximum(fitting - 1, 0)]
     # A saddle has no slope to follow, so leave it along the axis that curves down.
-    room = np.sqrt(np.maximum(radius**2 - np.sum(step[:, 1:] ** 2, axis=1), 0.0))
+    room = np.sqrt(np.maximum(radius**2 - (step[:, 1:] ** 2).sum(axis=1), 0.0))
     step[:, 0] = np.where(_downward(points)[:, 0] > 0, np.copysign(room, -slopes[:, 0]), step[:, 0])
-    promise = -np.sum(step * (slopes + points.curvatures * step / 2), axis=1)
+    promise = -(step * (slopes + points.curvatures * step / 2)).sum(axis=1)
     return (points.axes @ step[:, :, None])[:, :, 0], promise
 
 
@@ -263,6 +267,6 @@ def _heading_for(
 ) -> np.ndarray:
     """Whether a search is about to find an earlier minimum over again."""
     offset = _along_axes(rivals, points.vector + step - rivals.vector)
-    near = np.sum(offset**2 * (np.abs(rivals.curvatures) + 1), axis=1) < 1
+    near = (offset**2 * (np.abs(rivals.curvatures) + 1)).sum(axis=1) < 1
     no_better = (points.cost >= rivals.cost) & (points.cost - promise > rivals.cost - 1)
     return (rivals.status == Status.CONVERGED) & near & no_better
