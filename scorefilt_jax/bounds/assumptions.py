@@ -33,7 +33,7 @@ class Correct(eqx.Module):
         estimated: Whether the numbers come from data, which the bound's ``reason`` will say.
     """
 
-    state_covariance: Array = eqx.field(converter=as_parameter)
+    state_covariance: Any = eqx.field(converter=as_parameter)
     score_covariance: Array | None = eqx.field(default=None, converter=_optional)
     estimated: bool = eqx.field(default=False, static=True, kw_only=True)
 
@@ -58,8 +58,8 @@ class Misspecified(eqx.Module):
         estimated: Whether the numbers come from data, which the bound's ``reason`` will say.
     """
 
-    step_variance: Array = eqx.field(converter=as_parameter)
-    state_variance: Array = eqx.field(default=np.inf, converter=as_parameter)
+    step_variance: Any = eqx.field(converter=as_parameter)
+    state_variance: Any = eqx.field(default=np.inf, converter=as_parameter)
     score_covariance: Array | None = eqx.field(default=None, converter=_optional)
     state_mean: Array | None = eqx.field(default=None, converter=_optional)
     estimated: bool = eqx.field(default=False, static=True, kw_only=True)

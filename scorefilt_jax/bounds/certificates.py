@@ -1,12 +1,13 @@
 """Whether a score filter is sure to forget its starting state."""
 
+import dataclasses
 import enum
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from scorefilt_jax._core import verbs
 from scorefilt_jax._core.arrays import as_rows, is_traced
@@ -130,13 +131,12 @@ def stability(model: ScoreFilter, y: Any = None, x: Any = None) -> Stability:
     measured = None
     if y is not None and (is_traced(verdict) or not verdict.certified):
         measured = _measure(model, rows, x)
-    fields = (verdict.certified, verdict.rate, verdict.rate_over_gaps, verdict.finding, measured)
-    return Stability(*map(plain, fields), verdict.obstacle)
+    return jax.tree.map(plain, dataclasses.replace(verdict, empirical_rate=measured))
 
 
 def plain(value: Any) -> Any:
     """A concrete scalar as a Python number, which prints and compares as people expect."""
-    return value if value is None or is_traced(value) else value.item()
+    return value if is_traced(value) else value.item()
 
 
 _measure = eqx.filter_jit(empirical_contraction)
@@ -152,7 +152,7 @@ def empirical_rate(model: ScoreFilter, y: Any, x: Any = None) -> Any:
 
 
 @eqx.filter_jit
-def certify(model: ScoreFilter, x: Any, has_gaps: Array) -> Stability:
+def certify(model: ScoreFilter, x: Any, has_gaps: Any) -> Stability:
     """``stability`` as compiled code, on checked inputs and without the empirical rate."""
     if obstacle := contraction.obstacle(model, x):
         return Stability.uncovered(obstacle)

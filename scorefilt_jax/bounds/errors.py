@@ -223,6 +223,7 @@ def compute(model: ScoreFilter, known: Known, initial_error: Array | None = None
     widening = 1 / jnp.min(
         found.shape if found.shape.ndim == 1 else jnp.linalg.eigvalsh(found.shape)
     )
+    gaps: dict[Gap, Array]
     if isinstance(known, Correct):
         drift, gaps = zero, {}
         state_noise = contraction.mean_square(known.state_covariance, found.shape)

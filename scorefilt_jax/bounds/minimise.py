@@ -141,7 +141,7 @@ def _descend(cost: Callable[[Array], Array], starts: Array) -> Array:
     """
     rounding = 100 * jnp.finfo(starts.dtype).eps
 
-    def step(state: Any, row: tuple[Array, Array]) -> tuple[Any, None]:
+    def step(state: Any, row: Any) -> tuple[Any, None]:
         (point, momentum, best, lowest), (index, length) = state, row
         point = jnp.where(index == len(starts), best, point)
         point = jnp.where(index < len(starts), starts[jnp.minimum(index, len(starts) - 1)], point)

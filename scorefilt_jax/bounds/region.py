@@ -44,8 +44,9 @@ def _limits_rate(model: Any, fixed: frozenset[str]) -> bool:
     return "learning_rate" not in fixed and model.learning_rate.ndim < 2 and not full_persistence
 
 
-def check(model: Any, y: Any, x: Any, fixed: frozenset[str], constraints: SearchSpace) -> None:
+def check(series: tuple[Any, Any, Any], fixed: frozenset[str], constraints: SearchSpace) -> None:
     """Raise ``ValueError`` unless a fit can be confined to certified filters."""
+    model, y, x = series
     if not isinstance(model, ScoreFilter):
         raise ValueError(f"certified=True needs a ScoreFilter, not a {type(model).__name__}")
     if words := contraction.obstacle(model, x):
@@ -66,7 +67,7 @@ def check(model: Any, y: Any, x: Any, fixed: frozenset[str], constraints: Search
 
 
 @eqx.filter_jit
-def _at_many_rates(model: Any, x: Any, has_gaps: Array) -> Stability:
+def _at_many_rates(model: Any, x: Any, has_gaps: Any) -> Stability:
     def at(rate: Array) -> Stability:
         values = {"learning_rate": shaped_like(rate, model.learning_rate)}
         return certify(model.with_parameters(values), x, has_gaps)

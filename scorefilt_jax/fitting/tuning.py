@@ -155,7 +155,7 @@ def tune(
 @functools.cache
 def _usual_optimizer(steps: int) -> optax.GradientTransformation:
     # Adam's usual eps would make the steps depend on the units of the loss.
-    eps = 1e-150 if jax.config.jax_enable_x64 else 1e-18
+    eps = 1e-150 if jnp.result_type(float) == np.float64 else 1e-18
     return optax.adam(optax.cosine_decay_schedule(0.05, steps, 1e-3), b2=0.99, eps=eps)
 
 
@@ -181,7 +181,7 @@ def _split(everything: Series, share: float) -> tuple[Series, Series | None]:
     """The series with their last rows blanked, and the whole series with only those scored."""
     training, kept_back = everything, None
     if share:
-        late = np.asarray(jax.vmap(last_share, (0, None))(everything.y, share))
+        late: Any = np.asarray(jax.vmap(last_share, (0, None))(everything.y, share))
         if not late.any():
             raise ValueError(f"validation={share} keeps back no row of a series this short")
 
