@@ -20,8 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     options.check_outputs(arguments, arguments.save)
     series, fit = score_model.fit(arguments)
-    if fit.converged and arguments.save:
-        sf.save(fit, arguments.save)
+    options.save(arguments, fit, series)
     facts = ("log_likelihood", "converged", "message", "n_observations", "aic", "bic")
     record = {name: getattr(fit, name) for name in (*facts, "parameters", "std_errors")}
     options.report(

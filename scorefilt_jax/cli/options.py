@@ -45,6 +45,11 @@ def add_fixed(parser: Any) -> None:
 def add_input(parser: argparse.ArgumentParser) -> None:
     """The table file, and the options that say how it is written."""
     parser.add_argument("file", type=Path, metavar="FILE", help="a CSV, TSV, Parquet or xlsx file")
+    add_reading(parser)
+
+
+def add_reading(parser: argparse.ArgumentParser) -> None:
+    """The options that say how a table file is written."""
     group = parser.add_argument_group("reading the file")
     group.add_argument("--encoding", default="utf-8-sig", help="of a text file (default: UTF-8)")
     group.add_argument("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark")
@@ -81,6 +86,21 @@ def add_outputs(parser: argparse.ArgumentParser, rows: str, figure: str) -> None
 def add_save(parser: argparse.ArgumentParser) -> None:
     """``--save``, for commands that make a fit."""
     parser.add_argument("--save", type=Path, metavar="JSON", help="save the fit for sf.load")
+
+
+def save(arguments: argparse.Namespace, fit: Any, series: io.Series) -> None:
+    """Write ``--save`` for a converged fit, with the file's times and column names on its data."""
+    if not arguments.save or not fit.converged:
+        return
+    import pandas as pd
+
+    index = pd.Index(series.times, name=next(iter(series.labels), None))
+    y, x = pd.DataFrame(series.values, index, series.names), fit.x
+    if arguments.regressors and isinstance(x, dict):
+        x = x | {"regressors": pd.DataFrame(x["regressors"], index, arguments.regressors)}
+    elif arguments.regressors:
+        x = pd.DataFrame(x, index, arguments.regressors)
+    sf.save(replace(fit, y=y.iloc[:, 0] if np.ndim(fit.y) == 1 else y, x=x), arguments.save)
 
 
 def beside_data(series: io.Series, results: Mapping[str, Any]) -> dict[str, Any]:

@@ -87,8 +87,7 @@ def run(arguments: argparse.Namespace) -> None:
     fit = sf.robust.fit(
         model, y, x, method=arguments.method, fixed=dict(arguments.fixed), **settings
     )
-    if fit.converged and arguments.save:
-        sf.save(fit, arguments.save)
+    options.save(arguments, fit, series)
     facts = ("method", "log_likelihood", "converged", "message", "penalty")
     record = {
         "model": fit.model.describe(),

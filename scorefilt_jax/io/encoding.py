@@ -8,12 +8,14 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
+import pandas as pd
 
 import scorefilt_jax
 from scorefilt_jax._core.model import Model
 from scorefilt_jax._core.status import Status
 from scorefilt_jax.densities import Density
 from scorefilt_jax.fitting import Fit
+from scorefilt_jax.io import labels
 from scorefilt_jax.kalman.custom import GivenMatrices, LinearGaussian
 
 # Loading builds nothing but the Equinox modules that these namespaces export, and a Fit.
@@ -78,6 +80,11 @@ def encode(value: Any) -> Any:
         return {"type": "set", "items": sorted(value)}
     if isinstance(value, Mapping):
         return {"type": "dict", "items": [[key, encode(item)] for key, item in value.items()]}
+    if isinstance(value, pd.Series | pd.DataFrame):
+        rows = value.to_numpy()
+        names = value.columns if value.ndim == 2 else pd.Index([value.name]).dropna()
+        axes = {"index": labels.describe(value.index), "columns": labels.describe(names)}
+        return {"type": "labelled", "values": _encode_array(rows), **axes}
     if hasattr(value, "__array__"):
         return _encode_array(np.asarray(value))
     return _encode_object(value)
@@ -133,6 +140,11 @@ def decode(value: Any, like: Model | None = None) -> Any:
             return {key: decode(item, like) for key, item in value["items"]}
         case "array" if value["dtype"] in _DTYPES:
             return np.array(value["values"], dtype=value["dtype"]).reshape(value["shape"])
+        case "labelled":
+            rows, names = decode(value["values"]), labels.rebuild(value["columns"])
+            if rows.ndim == 2:
+                return pd.DataFrame(rows, labels.rebuild(value["index"]), names)
+            return pd.Series(rows, labels.rebuild(value["index"]), name=next(iter(names), None))
         case "numbers":
             return _refill(like, value)
     if kind not in _classes():

@@ -7,11 +7,12 @@ from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 
 import scorefilt_jax
 from scorefilt_jax import robust
 from scorefilt_jax._core import verbs
-from scorefilt_jax._core.arrays import as_inputs, as_rows
+from scorefilt_jax._core.arrays import Labels, as_rows
 from scorefilt_jax._core.model import Model
 from scorefilt_jax.fitting import Fit
 from scorefilt_jax.io.encoding import decode, encode
@@ -25,7 +26,7 @@ VERSION = 1
 def save(value: Model | Fit | robust.RobustFit, path: PathLike) -> None:
     """Write a model, a fit or a robust fit to a JSON file, atomically and with every digit.
 
-    A fit includes its data, as plain arrays without pandas labels. Of a model that holds your own
+    A fit includes its data, with any pandas labels. Of a model that holds your own
     code, such as a custom density or a network, only the numbers are written.
     """
     if isinstance(value, robust.RobustFits) or (isinstance(value, Fit) and value.is_batch):
@@ -33,8 +34,7 @@ def save(value: Model | Fit | robust.RobustFit, path: PathLike) -> None:
     if not isinstance(value, Model | Fit | robust.RobustFit):
         raise TypeError(f"save takes a model or a fit, then a path, not {type(value).__name__}")
     if not isinstance(value, Model):
-        y = as_rows(value.y)
-        value = replace(value, y=y, x=as_inputs(value.x, len(y)))
+        value = replace(value, y=_as_floats(value.y), x=_as_floats(value.x))
     document = {
         "format": FORMAT,
         "version": VERSION,
@@ -43,6 +43,16 @@ def save(value: Model | Fit | robust.RobustFit, path: PathLike) -> None:
     }
     with atomic(path) as file:
         file.write(json.dumps(document, allow_nan=False) + "\n")
+
+
+def _as_floats(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {name: _as_floats(rows) for name, rows in data.items()}
+    if isinstance(data, pd.Series):
+        return pd.Series(as_rows(data), data.index, name=data.name)
+    if isinstance(data, pd.DataFrame):
+        return pd.DataFrame(as_rows(data), data.index, data.columns)
+    return None if data is None else as_rows(data)
 
 
 def load(path: PathLike, like: Model | None = None) -> Any:
@@ -87,11 +97,27 @@ def resume(fit: Fit | robust.RobustFit, y: Any, x: Any = None) -> Any:
         A result for the old rows followed by the new: what ``filter`` gives for a fit, and for a
         robust fit a new one by the default method, in which later rows may clear or flag earlier.
     """
+    if isinstance(fit.x, pd.DataFrame) and isinstance(x, pd.DataFrame):
+        x = _in_order(x, fit.x.columns, "x")
+    if isinstance(fit.y, pd.DataFrame) and isinstance(y, pd.DataFrame):
+        y = _in_order(y, fit.y.columns, "y")
+    indexes = Labels.of(fit.y).index, Labels.of(y).index
     model, *old = verbs.prepare(fit.model, fit.y, fit.x)
     new = list(verbs.prepare(model, y, x)[1:])
     if jax.tree.structure(old) != jax.tree.structure(new):
         raise ValueError("x must have the same parts as the inputs of the fit")
     y, x = jax.tree.map(lambda a, b: np.concatenate([a, b.reshape(-1, *a.shape[1:])]), old, new)
+    if indexes[0] is not None and indexes[1] is not None:
+        index = indexes[0].append(indexes[1])
+        if isinstance(index, pd.DatetimeIndex | pd.PeriodIndex) and indexes[1][0] <= indexes[0][-1]:
+            raise ValueError(f"y must hold only new rows, but the fit runs to {indexes[0][-1]}")
+        y = Labels(index, Labels.of(fit.y).columns).attach(y, like_data=True)
     if isinstance(fit, Fit):
         return verbs.filter(model, y, x)
     return robust.fit(model, y, x, fixed=list(model.parameters()))
+
+
+def _in_order(table: pd.DataFrame, names: pd.Index, what: str) -> pd.DataFrame:
+    if set(table.columns) != set(names):
+        raise ValueError(f"{what} must have the columns {list(names)}, not {list(table.columns)}")
+    return table[names]

@@ -1,9 +1,11 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import equinox as eqx
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 
 import scorefilt_jax as sf
@@ -155,3 +157,22 @@ def test_the_file_names_only_public_classes_and_arguments(tmp_path):
     content = json.loads((tmp_path / "level.json").read_text())["content"]
     assert content["type"] == "kalman.LocalLevel"
     assert content["arguments"]["state_variance"]["values"] == [2.0]
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        pd.date_range("2024-03-01", periods=100, freq="B", tz="America/New_York", name="day"),
+        pd.period_range("1871", periods=100, freq="Q"),
+        pd.Index(np.arange(1871, 1971)),
+        pd.Index([f"row {i}" for i in range(100)]),
+    ],
+)
+def test_pandas_labels_are_saved_and_carried_on(index, tmp_path):
+    y = pd.Series(NILE, index, name="flow")
+    fit = copied(replace(sf.load(SAMPLES / "version1_fit.json"), y=y[:80]), tmp_path)
+    pd.testing.assert_series_equal(fit.y, y[:80])
+    assert sf.resume(fit, y[80:]).filtered.index.equals(index)
+    if isinstance(index, pd.DatetimeIndex):
+        with pytest.raises(ValueError, match="only new rows"):
+            sf.resume(fit, y)
