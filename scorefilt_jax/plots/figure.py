@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib.figure
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
 
+from scorefilt_jax._core.arrays import Labels
 from scorefilt_jax.io.writing import PathLike, atomic
 
 # From the palette of Okabe and Ito, which readers with any kind of colour vision tell apart.
@@ -41,6 +43,16 @@ def new_figure(
 def literal(text: Any) -> str:
     """A user's text, safe from matplotlib's reading of dollar signs as mathematics."""
     return "".join(c if c.isprintable() else " " for c in str(text)).replace("$", r"\$")
+
+
+def time_axis(y: Any, times: Any = None) -> np.ndarray:
+    """The horizontal axis: ``times``, or else the pandas index of ``y``, or the row numbers."""
+    times = Labels.of(y).index if times is None else times
+    if times is None:
+        return np.arange(len(y))
+    if len(times) != len(y):
+        raise ValueError(f"times has {len(times)} entries, but the data have {len(y)} rows")
+    return np.asarray(times.to_timestamp() if hasattr(times, "to_timestamp") else times)
 
 
 def image_format(path: PathLike) -> str:

@@ -3,14 +3,29 @@
 from scorefilt_jax.robust import simulators
 from scorefilt_jax.robust.fitting import fit, fit_many
 from scorefilt_jax.robust.huber import huber_objective, trimmed_objective
+from scorefilt_jax.robust.online import OnlineFilter, OnlineFiltered
 from scorefilt_jax.robust.penalised import Settings, estimate, objective
 from scorefilt_jax.robust.result import Path, RobustFit, RobustFits
+from scorefilt_jax.robust.rules import (
+    FastUpdating,
+    InverseMultiquadric,
+    Mahalanobis,
+    NoiseThreshold,
+    Threshold,
+)
 
 __all__ = [
+    "FastUpdating",
+    "InverseMultiquadric",
+    "Mahalanobis",
+    "NoiseThreshold",
+    "OnlineFilter",
+    "OnlineFiltered",
     "Path",
     "RobustFit",
     "RobustFits",
     "Settings",
+    "Threshold",
     "estimate",
     "fit",
     "fit_many",

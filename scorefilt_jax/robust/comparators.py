@@ -20,10 +20,11 @@ from scorefilt_jax._core.status import Status
 from scorefilt_jax.fitting import likelihood
 from scorefilt_jax.fitting.results import take
 from scorefilt_jax.fitting.single import by_full_name
-from scorefilt_jax.kalman.algebra import diagonal
+from scorefilt_jax.kalman.algebra import is_small
 from scorefilt_jax.kalman.model import StateSpaceModel, as_columns, smooth_system
 from scorefilt_jax.robust import huber
 from scorefilt_jax.robust.minimum import minimise
+from scorefilt_jax.robust.online import has_noise
 from scorefilt_jax.robust.result import RobustFit, assemble, shifts_of
 
 MOST_NEWTON_STEPS = 200
@@ -152,15 +153,15 @@ class Huber(Estimator):
 
     name = "huber"
 
-    def loss(self) -> huber.Huber | huber.Trimmed:
-        return huber.Huber()
+    def loss(self, p: int) -> huber.Loss:
+        return huber.Loss.huber(p)
 
     def prepare(self, model: Any, y: np.ndarray, x: Any) -> Series:
         try:
             model.check_fittable(_without(y, np.isnan(as_columns(y)).any(axis=1)), x, self.fixed)
         except ValueError as error:
             raise ValueError(f"{self.name} uses only complete rows, in which {error}") from None
-        if not _has_noise(model, x, self.fixed):
+        if not _may_have_noise(model, x, self.fixed):
             raise ValueError(
                 f"{self.name} measures errors against the observation noise, so its variance "
                 "cannot be zero; give the model an observation_variance"
@@ -168,7 +169,7 @@ class Huber(Estimator):
         return model, y, x
 
     def fit_stack(self, models: Any, ys: np.ndarray, xs: Any) -> RobustFit:
-        options = self.loss(), self.fixed, self.constraints
+        options = self.loss(ys[0, 0].size), self.fixed, self.constraints
         return replace(Resident((models, ys, xs)).run(_weighted_stack, *options), method=self.name)
 
 
@@ -179,15 +180,14 @@ class Trimmed(Huber):
     name = "trimmed"
     share: float = 0.1
 
-    def loss(self) -> huber.Trimmed:
-        return huber.Trimmed(float(self.share))
+    def loss(self, p: int) -> huber.Loss:
+        return huber.Loss.trimmed(p, self.share)
 
 
 @eqx.filter_jit
-def _has_noise(model: StateSpaceModel, x: Any, fixed: frozenset[str]) -> Array:
+def _may_have_noise(model: StateSpaceModel, x: Any, fixed: frozenset[str]) -> Array:
     coordinates = Coordinates(model, dict(model.constraints()), fixed)
-    system = coordinates.to_model(jnp.full(coordinates.size, 0.5)).system(x)
-    return jnp.all(diagonal(system.observation_covariance) > 0)
+    return has_noise(coordinates.to_model(jnp.full(coordinates.size, 0.5)), x)
 
 
 def _weighted_stack(models: Any, ys: Array, xs: Any, *options: Any) -> RobustFit:
@@ -203,7 +203,7 @@ def _weighted_fit(
     model: StateSpaceModel,
     y: Array,
     x: Any,
-    loss: huber.Huber | huber.Trimmed,
+    loss: huber.Loss,
     fixed: frozenset[str],
     constraints: SearchSpace,
 ) -> RobustFit:
@@ -213,10 +213,17 @@ def _weighted_fit(
     starts = jnp.nan_to_num(starts, nan=0.0, posinf=8.0, neginf=-8.0)
     n_rows = jnp.sum(~jnp.isnan(used[:, 0]), dtype=y.dtype)
 
-    def deviance(vector: Array) -> Array:
-        return loss.deviance(huber.weigh(coordinates.to_model(vector), y, x))
+    def deviance(vector: Array) -> tuple[Array, Array]:
+        value = loss.deviance(huber.weigh(coordinates.to_model(vector), y, x))
+        return value, value
 
-    minima = jax.lax.map(lambda start: minimise(deviance, start, n_rows, kinked=True), starts)
+    # Only forward derivatives keep a small system's loop in one compiled call.
+    small = coordinates.size and is_small(model.system(x).initial_covariance)
+    slope = (jax.jacfwd if small else jax.grad)(deviance, has_aux=True)
+    minima = jax.lax.map(
+        lambda start: minimise(lambda vector: slope(vector)[::-1], start, n_rows, kinked=True),
+        starts,
+    )
     # These objectives have many shallow minima. The model's own values carry no units, so they
     # win only by a clear margin.
     best = jnp.argmin(minima.deviance.at[-1].add(4.0))

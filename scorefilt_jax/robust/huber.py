@@ -10,9 +10,10 @@ from jax import Array
 from scipy import special
 
 from scorefilt_jax._core import linalg, loop, verbs
+from scorefilt_jax._core.arrays import as_parameter
 from scorefilt_jax.kalman import passes, steps
-from scorefilt_jax.kalman.algebra import diagonal, inverse_root, product, total
-from scorefilt_jax.kalman.model import StateSpaceModel
+from scorefilt_jax.kalman.algebra import inverse_root, product, total
+from scorefilt_jax.kalman.model import StateSpaceModel, as_columns
 from scorefilt_jax.kalman.system import System
 
 # A coordinate of the standardised error loses weight beyond this size.
@@ -23,12 +24,14 @@ class Weighted(NamedTuple):
     """What the filter makes of each row.
 
     Attributes:
+        forecasts: (n, p), the mean of each row given the earlier ones.
         squares: (n,), d², with the inflated noise.
         log_determinants: (n,), log det S.
         noise: (n, p, p), the inflated observation covariance.
         judged: (n,), whether the row is complete and its forecast is not diffuse.
     """
 
+    forecasts: Array
     squares: Array
     log_determinants: Array
     noise: Array
@@ -40,109 +43,96 @@ def complete_rows(y: Array) -> Array:
     return jnp.where(jnp.isnan(y).any(axis=1, keepdims=True), jnp.nan, y)
 
 
-def _rows(system: System, roots: Array, y: Array) -> Weighted:
-    """``roots`` is R^-½, with a leading axis of rows only if R varies."""
+def _rows(system: System, roots: tuple[Array, Array], y: Array) -> Weighted:
+    """``roots`` are R^½ and its inverse, with a leading axis of rows only if R varies."""
 
     def step(state: steps.State, row: tuple[Array, dict, Any]) -> tuple[steps.State, Weighted]:
-        y, matrices, whiten = row[0], system.matrices(row[1]), roots if row[2] is None else row[2]
-        forecast, noise = steps.observe(state, matrices), matrices.observation_covariance
+        y, matrices, (root, whiten) = row[0], system.matrices(row[1]), row[2] or roots
+        forecast = steps.observe(state, matrices)
         judged = total(jnp.where(jnp.isnan(y) | forecast.diffuse, 1.0, 0.0)) == 0
         error = jnp.where(judged, y - forecast.mean, 0.0)
         excess = jnp.maximum(jnp.abs(product(whiten, error)) / CORNER - 1, 0.0)
-        root = product(whiten, noise)
         extra = product(root * excess, root)
+        noise = matrices.observation_covariance + extra
         inverse, log_determinant = inverse_root(forecast.covariance + extra)
-        inflated = matrices._replace(observation_covariance=noise + extra)
-        weighted = Weighted(
-            total(product(inverse, error) ** 2),
-            jnp.where(judged, log_determinant, 0.0),
-            noise + extra,
-            judged,
-        )
-        return steps.predict(steps.update(state, y, inflated)[0], matrices), weighted
+        square = total(product(inverse, error) ** 2)
+        filtered = steps.update(state, y, matrices._replace(observation_covariance=noise))[0]
+        log_determinant = jnp.where(judged, log_determinant, 0.0)
+        weighted = Weighted(forecast.mean, square, log_determinant, noise, judged)
+        return steps.predict(filtered, matrices), weighted
 
-    rows = y, system.per_row(), roots if roots.ndim == 3 else None
+    rows = y, system.per_row(), roots if roots[0].ndim == 3 else None
     return loop.scan(step, steps.initial_state(system), rows)[1]
 
 
-# Asking for one compiled call does not carry over to an automatic backward pass, which then
-# runs ten times slower. This rule asks again for it.
-@jax.custom_vjp
-def _fast_rows(system: System, roots: Array, y: Array) -> Weighted:
-    return passes.compiled(_rows, system)(system, roots, y)
+def _square_roots(noise: Array) -> tuple[Array, Array]:
+    """The symmetric root and its inverse.
 
-
-def _pull_back(system: System, roots: Array, y: Array, slopes: tuple[Array, ...]) -> Any:
-    return jax.vjp(lambda *given: tuple(_rows(*given)[:3]), system, roots, y)[1](slopes)
-
-
-_fast_rows.defvjp(
-    lambda *given: (_fast_rows(*given), given),
-    lambda given, slopes: passes.compiled(_pull_back, given[0])(*given, tuple(slopes[:3])),
-)
-
-
-def _inverse_square_root(noise: Array) -> Array:
-    if len(noise) == 1:
-        return jax.lax.rsqrt(noise)
-    scale = jax.lax.stop_gradient(jnp.mean(diagonal(noise)))
-    return linalg.inverse_square_root(noise / scale) / jnp.sqrt(scale)
+    Eigenvectors have no derivative where variances coincide, so two Newton steps supply it.
+    """
+    variances, axes = jnp.linalg.eigh(jax.lax.stop_gradient(noise))
+    spreads = jnp.sqrt(variances)
+    root, turned = jnp.diag(spreads), axes.T @ noise @ axes
+    for _ in range(2):
+        root += (turned - root @ root) / (spreads[:, None] + spreads)
+    return axes @ root @ axes.T, axes @ linalg.inverse_definite(root) @ axes.T
 
 
 def weigh(model: StateSpaceModel, y: Array, x: Any) -> Weighted:
     """Run the filter that inflates R to R^½ W⁻¹ R^½, where W = diag(min(1, 2 / |R^-½ e|))."""
     system = model.system(x).looking_ahead()
-    roots = jnp.vectorize(_inverse_square_root, signature="(p,p)->(p,p)")
-    return _fast_rows(system, roots(system.observation_covariance), complete_rows(model.centred(y)))
+    noise = system.observation_covariance
+    roots = (jax.vmap(_square_roots) if noise.ndim == 3 else _square_roots)(noise)
+    centred = model.centred(y)
+    rows = passes.compiled(_rows, system)(system, roots, complete_rows(centred))
+    origin = jnp.nan_to_num(jnp.nanmax(as_columns(y) - centred, axis=0))
+    return rows._replace(forecasts=rows.forecasts + origin)
 
 
-class Huber(eqx.Module):
-    """The loss that grows linearly in d beyond k, where k² is the 95% point of χ²(p)."""
+class Loss(NamedTuple):
+    """Both estimators' losses in one form, so that they share their compiled code.
 
-    def flags(self, rows: Weighted) -> Array:
-        return rows.squares > special.chdtri(rows.noise.shape[1], 0.05).item()
+    The loss grows linearly in d beyond ``corner``, and leaves out the ``share`` of rows with the
+    largest d. ``consistency`` restores its mean in Gaussian data.
+    """
 
-    def deviance(self, rows: Weighted) -> Array:
-        p = rows.noise.shape[1]
+    corner: Array
+    share: Array
+    consistency: Array
+
+    @classmethod
+    def huber(cls, p: int) -> "Loss":
         k = math.sqrt(special.chdtri(p, 0.05))
         mean_length = math.sqrt(2) * math.exp(math.lgamma((p + 1) / 2) - math.lgamma(p / 2))
         tail = 2 * k * mean_length * special.chdtrc(p + 1, k**2) - 0.05 * k**2
-        consistency = float(p / (p * special.chdtr(p + 2, k**2) + tail))
-        far = 2 * k * jnp.sqrt(jnp.maximum(rows.squares, k**2)) - k**2
-        losses = jnp.where(self.flags(rows), far, rows.squares)
-        return jnp.sum(rows.log_determinants + consistency * losses)
+        return cls(*map(as_parameter, (k, 0.0, p / (p * special.chdtr(p + 2, k**2) + tail))))
+
+    @classmethod
+    def trimmed(cls, p: int, share: float) -> "Loss":
+        if not 0 < share < 0.5:
+            raise ValueError(f"share must lie strictly between 0 and 0.5, but it is {share}")
+        consistency = 1 / special.chdtr(p + 2, special.chdtri(p, share))
+        return cls(*map(as_parameter, (math.inf, share, consistency)))
 
     def left_out(self, rows: Weighted) -> Array:
-        return jnp.zeros_like(rows.judged)
-
-
-class Trimmed(eqx.Module):
-    """The loss that leaves out the ``share`` of rows with the largest d."""
-
-    share: float = eqx.field(static=True)
-
-    def __check_init__(self) -> None:
-        if not 0 < self.share < 0.5:
-            raise ValueError(f"share must lie strictly between 0 and 0.5, but it is {self.share}")
-
-    def flags(self, rows: Weighted) -> Array:
         squares = jnp.where(rows.judged, jax.lax.stop_gradient(rows.squares), jnp.inf)
         # Ranks count from 1, and a row stays only if its rank is strictly below the cut.
         kept = jnp.ceil((1 - self.share) * jnp.sum(rows.judged)).astype(int) - 1
-        return rows.judged & (squares >= jnp.sort(squares)[kept])
+        return (self.share > 0) & rows.judged & (squares >= jnp.sort(squares)[kept])
+
+    def flags(self, rows: Weighted) -> Array:
+        return self.left_out(rows) | (rows.squares > self.corner**2)
 
     def deviance(self, rows: Weighted) -> Array:
-        p = rows.noise.shape[1]
-        consistency = float(1 / special.chdtr(p + 2, special.chdtri(p, self.share)))
-        terms = rows.log_determinants + consistency * rows.squares
-        return jnp.sum(jnp.where(self.flags(rows), 0.0, terms)) / (1 - self.share)
-
-    def left_out(self, rows: Weighted) -> Array:
-        return self.flags(rows)
+        beyond = rows.squares > self.corner**2
+        corner = jnp.where(beyond, self.corner, 0.0)
+        linear = corner * (2 * jnp.sqrt(jnp.where(beyond, rows.squares, 1.0)) - corner)
+        terms = rows.log_determinants + self.consistency * jnp.where(beyond, linear, rows.squares)
+        return jnp.sum(jnp.where(self.left_out(rows), 0.0, terms)) / (1 - self.share)
 
 
 @eqx.filter_jit
-def _objective(loss: Huber | Trimmed, model: StateSpaceModel, y: Array, x: Any) -> Array:
+def _objective(loss: Loss, model: StateSpaceModel, y: Array, x: Any) -> Array:
     return loss.deviance(weigh(model, y, x)) / (2 * len(y))
 
 
@@ -162,7 +152,8 @@ def huber_objective(model: StateSpaceModel, y: Any, x: Any = None) -> Array:
         y: One row per time step. NaN means missing.
         x: Known inputs with one row per time step, if the model takes any.
     """
-    return _objective(Huber(), *verbs.prepare(model, y, x))
+    model, y, x = verbs.prepare(model, y, x)
+    return _objective(Loss.huber(y[0].size), model, y, x)
 
 
 def trimmed_objective(
@@ -175,4 +166,5 @@ def trimmed_objective(
     The sum leaves out the ``share`` of complete rows with the largest d, and c makes up for
     that in Gaussian data. All else is as in ``huber_objective``.
     """
-    return _objective(Trimmed(float(share)), *verbs.prepare(model, y, x))
+    model, y, x = verbs.prepare(model, y, x)
+    return _objective(Loss.trimmed(y[0].size, share), model, y, x)

@@ -19,6 +19,7 @@ RUNNING = -1
 class Minimum(NamedTuple):
     vector: Array
     deviance: Array
+    gradient: Array
     status: Array
 
 
@@ -26,14 +27,13 @@ class _Search(NamedTuple):
     """``anchor`` is the deviance when the curvature was last forgotten."""
 
     best: Minimum
-    gradient: Array
     curvature: quasi_newton.Curvature
     anchor: Array
     count: Array
 
 
 def minimise(
-    deviance: Callable[[Array], Array],
+    evaluate: Callable[[Array], tuple[Array, Array]],
     start: Array,
     n_rows: Array,
     limit: Any = MOST_STEPS,
@@ -41,16 +41,18 @@ def minimise(
 ) -> Minimum:
     """Descend from ``start``, a vector of unit-free parameters, in at most ``limit`` evaluations.
 
-    The search ends when starting afresh gains nothing. A ``kinked`` deviance has corners or
-    jumps, so a point that no step improves on is a minimum whatever its gradient.
+    ``evaluate`` gives a deviance and its gradient. The search ends when starting afresh gains
+    nothing. A ``kinked`` deviance has corners or jumps, so a point that no step improves on is
+    a minimum whatever its gradient.
     """
     fresh = quasi_newton.begin(start, n_rows / 2)
     tolerance = 1e-5 if kinked else 1e-11
 
     def advance(search: _Search) -> _Search:
-        best, gradient, curvature, anchor, count = search
+        best, curvature, anchor, count = search
+        gradient = best.gradient
         step = quasi_newton.propose(curvature, gradient)
-        value, slope = jax.value_and_grad(deviance)(best.vector + step)
+        value, slope = evaluate(best.vector + step)
         fell = (value < best.deviance) & jnp.isfinite(value + jnp.sum(slope))
         # A step that overshoots a corner still shows which way the valley runs.
         instructive = fell | (kinked & (step @ (slope - gradient) > 0))
@@ -70,15 +72,15 @@ def minimise(
             jnp.where(reached, Status.CONVERGED, Status.STALLED),
             status,
         )
+        status = jnp.where(jnp.isfinite(value), status, Status.NO_FINITE_START)
         return _Search(
-            Minimum(vector, value, jnp.where(jnp.isfinite(value), status, Status.NO_FINITE_START)),
-            gradient,
+            Minimum(vector, value, gradient, status),
             loop.select(settled, fresh, curvature),
             jnp.where(settled, value, anchor),
             count + 1,
         )
 
     unknown = jnp.full((), jnp.inf, start.dtype)
-    first = Minimum(start, unknown, jnp.asarray(RUNNING))
-    search = _Search(first, jnp.zeros_like(start), fresh, unknown, jnp.asarray(0))
+    first = Minimum(start, unknown, jnp.zeros_like(start), jnp.asarray(RUNNING))
+    search = _Search(first, fresh, unknown, jnp.asarray(0))
     return jax.lax.while_loop(lambda search: search.best.status == RUNNING, advance, search).best

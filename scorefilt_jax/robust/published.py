@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy import special
 
 from scorefilt_jax._core import loop
 from scorefilt_jax._core.batch import Series
@@ -47,6 +48,7 @@ class _Fit(NamedTuple):
     parameters: Any
     status: Any
     deviance: Any
+    gradient: Any
     errors: Any
     squares: Any
     log_determinants: Any
@@ -65,7 +67,8 @@ class _Run(NamedTuple):
 def _fit_without(decode: Any, y: Array, x: Any, flags: Array, start: Array, limit: Array) -> _Fit:
     kept = jnp.where(flags[:, None], jnp.nan, as_columns(y))
     n_rows = jnp.sum(~jnp.isnan(kept).all(axis=1), dtype=y.dtype)
-    best = minimise(lambda free: -2 * decode(free).log_likelihood(kept, x), start, n_rows, limit)
+    evaluate = jax.value_and_grad(lambda free: -2 * decode(free).log_likelihood(kept, x))
+    best = minimise(evaluate, start, n_rows, limit)
     model = decode(best.vector)
     filtered = model.filter(kept, x)
     judged = ~jnp.isnan(as_columns(y)).any(axis=1) & ~filtered.diffuse
@@ -77,6 +80,7 @@ def _fit_without(decode: Any, y: Array, x: Any, flags: Array, start: Array, limi
         model.parameters(),
         best.status,
         best.deviance - LOG_TWO_PI * jnp.sum(~jnp.isnan(kept)),
+        best.gradient,
         errors,
         jnp.where(jnp.any(errors != 0, axis=1), squares, -jnp.inf),
         log_determinants,
@@ -142,6 +146,39 @@ class _Alternation:
         found = self._solve(list(new.values()), [self.start] * len(new), MOST_STEPS)
         self.known.update(zip(new, found, strict=True))
         return [self.known[rows.tobytes()] for rows in flags]
+
+    def follow_authors(self, is_persistence: np.ndarray) -> None:
+        """Fit a DCRW to all rows with the authors' optimiser: L-BFGS-B on θ / θ_start in a box.
+
+        With the outliers still in, the likelihood can have several maxima, and the one that is
+        found sets the whole grid. The other fits use a compiled search, which is faster.
+        """
+        from scipy import optimize  # slow to import, and no other method needs it
+
+        scale = np.where(is_persistence, special.expit(self.start), np.exp(self.start))
+        lower = np.where(is_persistence, LEAST_VARIANCE, 2 * LEAST_VARIANCE)
+        upper = np.where(is_persistence, 1 - LEAST_VARIANCE, np.inf)
+
+        def free(ratios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            values = ratios * scale
+            above, below = values - LEAST_VARIANCE * ~is_persistence, 1 - values * is_persistence
+            return np.log(above / below).astype(self.start.dtype), scale / (above * below)
+
+        def cost(ratios: np.ndarray) -> tuple[float, np.ndarray]:
+            vector, slopes = free(ratios)
+            fit = self._solve([self.none], [vector], 1)[0]
+            return fit.deviance / 2, fit.gradient * slopes / 2
+
+        found = optimize.minimize(
+            cost,
+            np.ones(len(scale)),
+            jac=True,
+            method="L-BFGS-B",
+            bounds=optimize.Bounds(lower / scale, upper / scale),
+            options={"maxcor": 5, "maxiter": 100, "gtol": 0.0},
+        )
+        polished = self._solve([self.none], [free(found.x)[0]], MOST_STEPS)[0]
+        self.known[self.none.tobytes()] = polished
 
     def held(self, fit: _Fit, flags: np.ndarray) -> _Fit:
         """The filter at the parameters of ``fit``, without other rows."""
@@ -230,14 +267,8 @@ class Published(Estimator):
         return model.holding(start)[0], y, x
 
     def fit_stack(self, models: Any, ys: np.ndarray, xs: Any) -> RobustFit:
-        constraints = self.constraints
-        if isinstance(models, DCRW):
-            variances = "state_variance", "observation_variance"
-            constraints = dict.fromkeys(variances, Positive(LEAST_VARIANCE)) | constraints
         searches = [
-            self._search(
-                _Alternation(member((models, ys, xs), slice(i, i + 1)), self.fixed, constraints)
-            )
+            self._search(self._pose(member((models, ys, xs), slice(i, i + 1))))
             for i in range(len(ys))
         ]
         path, status = jax.tree.map(lambda *leaves: np.stack(leaves), *searches)
@@ -247,6 +278,16 @@ class Published(Estimator):
         chosen = Resident((models.with_parameters(values), ys, xs, flags, status))
         fits = chosen.run(assemble_stack)
         return replace(fits, method=self.name, penalty=penalty, path=path)
+
+    def _pose(self, series: Series) -> _Alternation:
+        if not isinstance(series[0], DCRW):
+            return _Alternation(series, self.fixed, self.constraints)
+        bounds = dict.fromkeys(("state_variance", "observation_variance"), Positive(LEAST_VARIANCE))
+        alternation = _Alternation(series, self.fixed, {**bounds, **self.constraints})
+        if len(alternation.start) and not self.constraints:
+            first = np.arange(len(alternation.start)) == 0
+            alternation.follow_authors(first & ("persistence" not in self.fixed))
+        return alternation
 
     def _search(self, alternation: _Alternation) -> tuple[Path, Status]:
         if self.penalty is None:

@@ -1,0 +1,193 @@
+"""Robust fits: the track, the series, and the criterion along the path of penalties."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from scipy import special
+
+from scorefilt_jax._core.arrays import Labels, as_rows
+from scorefilt_jax.kalman import CTCRW, DCRW
+from scorefilt_jax.kalman.model import as_columns
+from scorefilt_jax.plots.figure import (
+    COLOURS,
+    DATA,
+    ESTIMATE,
+    OUTLIER,
+    literal,
+    new_figure,
+    time_axis,
+)
+from scorefilt_jax.robust import RobustFit
+
+BREAK = COLOURS[2]
+MOST_PANELS = 12
+# An outlier this many times the range of the good rows away would flatten them to a line.
+FURTHEST = 1.5
+_RING: dict[str, Any] = {"facecolors": "none", "edgecolors": OUTLIER, "s": 55, "zorder": 3}
+
+
+def robust_fit(
+    fit: RobustFit,
+    times: Any = None,
+    names: Sequence[str] | None = None,
+    axes: Sequence[Axes] | None = None,
+) -> Any:
+    """``robust_track`` for a movement model in a plane, and otherwise ``robust_series``."""
+    if isinstance(_single(fit).model, DCRW | CTCRW) and np.shape(fit.y)[1:] == (2,):
+        return robust_track(fit, names, axes)
+    return robust_series(fit, times, names, axes)
+
+
+def robust_track(
+    fit: RobustFit, names: Sequence[str] | None = None, axes: Sequence[Axes] | None = None
+) -> Any:
+    """Draw the fixes and the smoothed path, with outliers circled and breaks marked.
+
+    An outlier far off the track is drawn as a cross at the edge of the view.
+
+    Args:
+        fit: A robust fit to two columns.
+        names: Those of the columns; by default, the data's own.
+        axes: One axes to draw in, in place of a new figure.
+    """
+    y, fitted, outliers, breaks = _rows(fit)
+    if y.shape[1] != 2:
+        raise ValueError(f"a track has 2 columns, but these data have {y.shape[1]}")
+    across, up = _names(fit, names, 2)
+    (panel,) = _panels(axes, 1, size=(7, 6))
+    # A flagged fix that lacks a coordinate is placed on the path in that coordinate.
+    shown, beyond = _in_view(np.where(outliers[:, None] & np.isnan(y), fitted, y), fitted, outliers)
+    panel.plot(*shown.T, ".", color=DATA, markersize=4, label="fixes")
+    panel.plot(*fitted.T, color=ESTIMATE, linewidth=1.4, label="smoothed path")
+    panel.plot(*fitted[0], "s", color=ESTIMATE, label="start")
+    _mark_outliers(panel, *shown.T, outliers, beyond)
+    if breaks.any():
+        panel.plot(*fitted[breaks].T, "D", color=BREAK, label="breaks", zorder=4)
+    panel.set(xlabel=across, ylabel=up)
+    panel.set_aspect("equal", adjustable="datalim")
+    _caption(panel, fit)
+    return panel.figure
+
+
+def robust_series(
+    fit: RobustFit,
+    times: Any = None,
+    names: Sequence[str] | None = None,
+    axes: Sequence[Axes] | None = None,
+    level: float = 0.95,
+) -> Any:
+    """Draw each series with its smoothed signal, a band for that signal, outliers and breaks.
+
+    An outlier far from the rest is drawn as a cross at the edge of the view.
+
+    Args:
+        fit: A robust fit to at most 12 series.
+        times: The horizontal axis; by default the data's pandas index, or the row numbers.
+        names: Those of the series; by default, the data's own.
+        axes: Axes to draw in, one for each series, in place of a new figure.
+        level: The probability of the band.
+    """
+    y, fitted, outliers, breaks = _rows(fit)
+    if not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1, but it is {level}")
+    if y.shape[1] > MOST_PANELS:
+        raise ValueError(f"a figure holds {MOST_PANELS} series, but this fit has {y.shape[1]}")
+    times = time_axis(fit.y, times)
+    variances = np.diagonal(np.asarray(fit.fitted_covariance), axis1=1, axis2=2)
+    margins = special.ndtri((1 + level) / 2) * np.sqrt(np.maximum(variances, 0))
+    panels = _panels(axes, y.shape[1], sharex=True)
+    for j, (panel, name) in enumerate(zip(panels, _names(fit, names, y.shape[1]), strict=True)):
+        shown, beyond = _in_view(y[:, [j]], fitted[:, [j]], outliers)
+        low, high = fitted[:, j] - margins[:, j], fitted[:, j] + margins[:, j]
+        panel.plot(times, shown, ".", color=DATA, markersize=4 if len(y) < 1000 else 1.5)
+        panel.plot(times, fitted[:, j], color=ESTIMATE, linewidth=1.2, label="smoothed")
+        band = f"{100 * level:g}% band"
+        panel.fill_between(times, low, high, color=ESTIMATE, alpha=0.25, linewidth=0, label=band)
+        _mark_outliers(panel, times, shown[:, 0], outliers, beyond)
+        if breaks.any():
+            where = panel.get_xaxis_transform()
+            panel.vlines(times[breaks], 0, 1, BREAK, "dashed", label="breaks", transform=where)
+        panel.set_ylabel(name)
+    _caption(panels[0], fit)
+    return panels[0].figure
+
+
+def robust_path(fit: RobustFit, axes: Sequence[Axes] | None = None) -> Any:
+    """Draw the selection criterion and the number of flagged rows at each λ.
+
+    Args:
+        fit: A fit by the default or the published method.
+        axes: Two axes to draw in, in place of a new figure.
+    """
+    path = _single(fit).path
+    if path is None:
+        raise ValueError(f"the {fit.method} estimator has no path of penalties to draw")
+    top, bottom = _panels(axes, 2, sharex=True)
+    penalty, failed = np.asarray(path.penalty), ~np.asarray(path.converged)
+    for panel, values in ((top, path.criterion), (bottom, path.n_outliers)):
+        panel.plot(penalty, values, "o-", color=ESTIMATE, markersize=4)
+        panel.axvline(fit.penalty, color=DATA, zorder=1, label=f"selected: {fit.penalty:.3g}")
+        if failed.any():
+            hollow: dict[str, Any] = {"color": ESTIMATE, "markerfacecolor": "white"}
+            panel.plot(penalty[failed], values[failed], "o", label="not converged", **hollow)
+    if np.any(path.n_breaks):
+        (line,) = bottom.plot(penalty, path.n_breaks, "D-", color=BREAK, markersize=4)
+        bottom.legend([line], ["breaks"], fontsize="small")
+    top.set_ylabel("BIC" if fit.method == "published" else "criterion")
+    bottom.set(xlabel="penalty λ", ylabel="flagged rows")
+    bottom.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    _caption(top, fit)
+    return top.figure
+
+
+def _single(fit: RobustFit) -> RobustFit:
+    if not isinstance(fit, RobustFit):
+        raise TypeError("this figure needs one robust fit: the result of robust.fit, or fits[i]")
+    return fit
+
+
+def _rows(fit: RobustFit) -> tuple[np.ndarray, ...]:
+    y, fitted = as_rows(_single(fit).y), np.asarray(fit.fitted)
+    return as_columns(y), as_columns(fitted), np.asarray(fit.outliers), np.asarray(fit.breaks)
+
+
+def _names(fit: RobustFit, names: Sequence[str] | None, count: int) -> list[str]:
+    if names is None:
+        names = Labels.of(fit.y).columns
+    if names is None:
+        own = getattr(fit.y, "name", None) or "y"
+        names = [own] if count == 1 else [f"column {j}" for j in range(count)]
+    if len(names) != count:
+        raise ValueError(f"there are {count} columns, but {len(names)} names")
+    return [literal(name) for name in names]
+
+
+def _panels(axes: Sequence[Axes] | None, count: int, **options: Any) -> Sequence[Axes]:
+    if axes is not None and len(axes) != count:
+        raise ValueError(f"this figure needs {count} axes, but got {len(axes)}")
+    return new_figure(count, **options)[1] if axes is None else axes
+
+
+def _in_view(y: np.ndarray, fitted: np.ndarray, outliers: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The rows with the wildest outliers brought in to the edge of the view, and which they are."""
+    good = np.concatenate([y[~outliers], fitted])
+    low, high = np.nanmin(good, axis=0), np.nanmax(good, axis=0)
+    reach = FURTHEST * np.max(high - low)
+    return np.clip(y, low - reach, high + reach), np.any((y < low - reach) | (y > high + reach), 1)
+
+
+def _mark_outliers(panel: Axes, x: Any, y: Any, outliers: np.ndarray, beyond: np.ndarray) -> None:
+    if (near := outliers & ~beyond).any():
+        panel.scatter(x[near], y[near], label="outliers", **_RING)
+    if beyond.any():
+        panel.plot(x[beyond], y[beyond], "X", color=OUTLIER, label="outliers beyond the view")
+
+
+def _caption(panel: Axes, fit: RobustFit) -> None:
+    title = f"{fit.model.describe()}, {fit.method} estimator"
+    failure = "" if fit.converged else ": NOT CONVERGED"
+    panel.set_title(literal(title + failure), fontsize="medium", pad=22)
+    place: dict[str, Any] = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "borderaxespad": 0}
+    panel.legend(ncols=6, fontsize="small", frameon=False, columnspacing=1, **place)

@@ -1,0 +1,162 @@
+"""A linear Gaussian model and a robust rule, as one filter for a stream or a whole series."""
+
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from scorefilt_jax._core import loop
+from scorefilt_jax._core.arrays import as_inputs, as_parameter, as_rows, is_traced
+from scorefilt_jax._core.constraints import Constraint, Positive
+from scorefilt_jax._core.model import Model, SearchSpace, Simulation
+from scorefilt_jax.kalman import passes, steps
+from scorefilt_jax.kalman.algebra import diagonal
+from scorefilt_jax.kalman.model import Filtered, StateSpaceModel, as_columns
+from scorefilt_jax.kalman.system import System
+from scorefilt_jax.robust.rules import FastUpdating, Rule, Verdict
+
+
+class OnlineFiltered(Filtered):
+    """``kalman.Filtered``, with the rule's ``Verdict`` on each row.
+
+    Attributes:
+        distances: (n,), from the forecasts, by the rule's measure.
+        weights: (n,), from 0 for a skipped row to 1 for an ordinary update.
+        outliers: (n,), whether the distance exceeds the threshold.
+    """
+
+    distances: Array
+    weights: Array
+    outliers: Array
+
+
+class OnlineFilter(Model):
+    """A Kalman filter that resists outliers as they arrive, for ``filter``, ``tune`` and ``step``.
+
+    Its parameters are the model's and, if the rule is smooth, ``threshold``. Its log densities
+    are Gaussian and count every row, so they are no robust criterion: estimate the model with
+    ``robust.fit``, and hold it fixed while tuning the threshold.
+
+    Args:
+        model: A linear Gaussian model, usually the ``model`` of a robust fit.
+        rule: ``FastUpdating()`` by default; or ``Threshold``, ``InverseMultiquadric``,
+            ``Mahalanobis`` or ``NoiseThreshold``.
+    """
+
+    model: StateSpaceModel
+    rule: Rule = eqx.field(default_factory=FastUpdating)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, StateSpaceModel):
+            raise TypeError("OnlineFilter needs a linear Gaussian model, such as a fit's .model")
+        if not isinstance(self.rule, Rule):
+            raise TypeError(f"rule must be one such as robust.Threshold(), not {self.rule!r}")
+
+    def constraints(self) -> dict[str, Constraint]:
+        return self.model.constraints() | ({"threshold": Positive()} if self.rule.SMOOTH else {})
+
+    def _locate(self, name: str) -> Array:
+        return self.rule.threshold if name == "threshold" else self.model._locate(name)
+
+    def prepare(self, y: Any, x: Any = None) -> tuple[Self, Any, Any]:
+        model, y, x = self.model.prepare(y, x)
+        return eqx.tree_at(lambda online: online.model, self, model), y, x
+
+    def check_values(self, y: np.ndarray, x: Any = None) -> None:
+        self.model.check_values(y, x)
+        if self.rule.NEEDS_NOISE and not is_traced(self.model) and not has_noise(self.model, x):
+            raise ValueError(
+                f"{type(self.rule).__name__} resists outliers by inflating the observation "
+                "noise, but the model has none; use Threshold or FastUpdating"
+            )
+
+    def check_fittable(self, y: np.ndarray, x: Any, fixed: frozenset[str]) -> None:
+        self.model.check_fittable(y, x, fixed)
+
+    def inert(self, fixed: frozenset[str], x: Any) -> frozenset[str]:
+        return self.model.inert(fixed, x)
+
+    def starts(self, y: Array, x: Any, fixed: frozenset[str]) -> dict[str, Array]:
+        starts = self.model.starts(y, x, fixed)
+        if not self.rule.SMOOTH:
+            return starts
+        count = len(next(iter(starts.values()))) if starts else 3
+        multiples = as_parameter(np.resize([1.0, 0.4, 2.5], count))
+        return starts | {"threshold": self.rule.typical_threshold(as_columns(y)) * multiples}
+
+    def search_space(self, y: Array, x: Any) -> SearchSpace:
+        return dict(self.constraints()) | {
+            name: rule if isinstance(rule, Constraint) else lambda self, of=rule: of(self.model)
+            for name, rule in self.model.search_space(y, x).items()
+        }
+
+    def describe(self) -> str:
+        return f"{self.model.describe()} with the {type(self.rule).__name__} rule"
+
+    def simulate(self, n: int, key: Array, x: Any = None) -> Simulation:
+        return self.model.simulate(n, key, x)
+
+    def filter(self, y: Array, x: Any = None) -> OnlineFiltered:
+        system = self.model.system(x).looking_ahead()
+        run = passes.compiled(_filter_rows, system)
+        predicted, filtered, verdicts = run(self.rule, system, as_columns(y))
+        return OnlineFiltered(
+            predicted=predicted.mean,
+            predicted_covariance=predicted.covariance,
+            filtered=filtered.mean,
+            filtered_covariance=filtered.covariance,
+            forecasts=verdicts.forecast.mean.reshape(y.shape),
+            forecast_covariance=verdicts.forecast.covariance,
+            diffuse=jnp.any(verdicts.forecast.diffuse, axis=1),
+            log_densities=verdicts.log_density,
+            log_likelihood=jnp.sum(verdicts.log_density),
+            last=jax.tree.map(lambda rows: rows[-1], filtered),
+            distances=verdicts.distance,
+            weights=verdicts.weight,
+            outliers=verdicts.outlier,
+        )
+
+    def step(self, state: steps.State | None, y: Any, x: Any = None) -> tuple[steps.State, Verdict]:
+        """Take in one row. This is a pure function, so it works in ``jit`` and ``lax.scan``.
+
+        Args:
+            state: The filtered state of the previous row: what ``step`` last returned, or the
+                ``last`` of a filtered series. ``None`` begins a series.
+            y: One number, or (p,). NaN means missing.
+            x: This row's inputs, if the model takes any.
+
+        Returns:
+            The filtered state, and the ``Verdict`` on the row.
+        """
+        one_row = {name: [value] for name, value in x.items()} if isinstance(x, dict) else [x]
+        y, x = as_rows([y]), None if x is None else as_inputs(one_row, 1)
+        if not is_traced((y, x)):
+            self.check_values(y, x)
+        return _step(self, state, y, x)
+
+
+@eqx.filter_jit
+def has_noise(model: StateSpaceModel, x: Any) -> Array:
+    """Whether every coordinate of every row has observation noise."""
+    return jnp.all(diagonal(model.system(x).observation_covariance) > 0)
+
+
+@eqx.filter_jit
+def _step(online: OnlineFilter, state: steps.State | None, y: Array, x: Any) -> Any:
+    model, y, x = online.model.prepare(y, x)
+    system = model.system(x)
+    matrices = system.at(0)
+    state = steps.initial_state(system) if state is None else steps.predict(state, matrices)
+    return online.rule.update(state, y[0], matrices)
+
+
+def _filter_rows(rule: Rule, system: System, y: Array) -> Any:
+    def step(state: steps.State, row: tuple[Array, dict]) -> tuple[steps.State, Any]:
+        matrices = system.matrices(row[1])
+        filtered, verdict = rule.update(state, row[0], matrices)
+        return steps.predict(filtered, matrices), (state, filtered, verdict)
+
+    return loop.scan(step, steps.initial_state(system), (y, system.per_row()))[1]
