@@ -23,8 +23,10 @@ __all__ = ["main"]
 COMMANDS = {
     "demo": "fit both methods to built-in data and draw the results",
     "fit": "fit a score-driven filter to a column of a table",
+    "bounds": "check a fitted filter's stability and bound its error",
     "robust": "fit a state-space model and find its outliers",
     "track": "clean and smooth animal tracks from a Movebank, Argos or plain file",
+    "experiment": "run a simulation study, and write its table and figure",
 }
 
 

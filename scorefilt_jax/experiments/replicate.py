@@ -1,0 +1,132 @@
+"""From a user's function to the numbers of a chunk of replications."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from scorefilt_jax._core import loop
+from scorefilt_jax._core.batch import in_threads
+from scorefilt_jax._core.devices import Resident
+from scorefilt_jax._core.summary import entry_names
+from scorefilt_jax.experiments.grid import Setting
+from scorefilt_jax.experiments.results import Chunk, Columns
+
+# A CPU takes this many replications at a time whatever the chunk, so each one meets the same
+# machine code, and the same rounding, under any chunk size and device count.
+CPU_LANES = 8
+BATCHED_CHUNK, SMALLEST_CHUNK, LARGEST_CHUNK = 32, 32, 4096
+
+
+class Job(NamedTuple):
+    """A chunk to compute."""
+
+    position: int
+    start: int
+    stop: int
+
+
+def default_chunk_size(replications: int, batched: bool) -> int:
+    """On a CPU, small enough that a kill loses little; elsewhere, enough to fill the device."""
+    if not loop.on_cpu():
+        size = LARGEST_CHUNK
+    elif batched:
+        size = BATCHED_CHUNK
+    else:
+        size = min(max(replications // 32, SMALLEST_CHUNK), LARGEST_CHUNK)
+    return size * jax.local_device_count()
+
+
+def keys_of(seed: Any, replications: Any) -> Array:
+    """The random key of each replication, from its number alone."""
+    return jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), replications)
+
+
+def on_host(
+    function: Callable[..., Any], settings: list[Setting], seed: int, jobs: Sequence[Job]
+) -> Iterator[Chunk]:
+    """Call a function of a chunk of keys, for each job in turn."""
+    for position, start, stop in jobs:
+        keys = _compiled_keys(seed, np.arange(start, stop))
+        outputs = _by_label(function(keys, **settings[position]))
+        yield Chunk(position, start, _columns(outputs.items(), stop - start))
+
+
+_compiled_keys = jax.jit(keys_of)
+
+
+def on_devices(
+    function: Callable[..., Any],
+    settings: list[Setting],
+    seed: int,
+    jobs: Sequence[Job],
+    traced: Sequence[str],
+) -> Iterator[Chunk]:
+    """Compile a function of one key, and run the jobs on every core and local device."""
+    unit = jax.local_device_count() * (CPU_LANES if loop.on_cpu() else 1)
+    capacity = -(-max((job.stop - job.start for job in jobs), default=0) // unit) * unit
+    # Each run traces afresh, since the globals that the function reads may have changed.
+    compiled = functools.partial(_replicate, function)
+
+    def compute(job: Job) -> Chunk:
+        setting, count = settings[job.position], job.stop - job.start
+        values = [np.asarray(v) if name in traced else v for name, v in setting.items()]
+        numbers = Resident((np.arange(job.start, job.start + capacity),))
+        labels, outputs = numbers.run(compiled, np.asarray(seed), tuple(setting), values)
+        used = (np.asarray(output)[:count] for output in outputs)
+        return Chunk(job.position, job.start, _columns(zip(labels, used, strict=True), count))
+
+    return in_threads(compute, jobs)
+
+
+def _replicate(
+    function: Callable[..., Any], numbers: Array, seed: Array, names: Any, values: Any
+) -> tuple[list[tuple[str, str]], list[Array]]:
+    labels = []  # apart from the values, because JAX sorts the keys of a dict
+
+    def one(key: Array) -> list[Array]:
+        outputs = _by_label(function(key, **dict(zip(names, values, strict=True))))
+        labels[:] = outputs
+        return [jnp.asarray(output) for output in outputs.values()]
+
+    blocks = numbers.reshape(-1, CPU_LANES if loop.on_cpu() else len(numbers))
+    outputs = jax.lax.map(lambda block: jax.vmap(one)(keys_of(seed, block)), blocks)
+    return labels, [output.reshape(len(numbers), *output.shape[2:]) for output in outputs]
+
+
+def _by_label(returned: Any) -> dict[tuple[str, str], Any]:
+    """What the function returned, by method and measure."""
+    if not isinstance(returned, Mapping):
+        raise ValueError(
+            "the function must return a dict of numbers by measure, or a dict of those by "
+            f"method, but it returned a {type(returned).__name__}"
+        )
+    outputs = {}
+    for name, value in returned.items():
+        if isinstance(value, Mapping):
+            outputs |= {(str(name), str(measure)): v for measure, v in value.items()}
+        else:
+            outputs["", str(name)] = value
+    return outputs
+
+
+def _columns(outputs: Any, count: int) -> Columns:
+    """A column for each number; an array of them becomes ``measure[0]``, ``measure[1]``, ..."""
+    columns = {}
+    for (method, measure), output in outputs:
+        values = np.asarray(output)
+        if values.shape[:1] != (count,) or not np.can_cast(values.dtype, float):
+            raise ValueError(
+                f"{method} {measure} must hold real numbers for each of the {count} keys, but it "
+                f"has shape {values.shape} and type {values.dtype}".strip()
+            )
+        names = entry_names(measure, values.shape[1:])
+        for name, column in zip(names, values.reshape(count, len(names)).T, strict=True):
+            columns[method, name] = column.astype(float)
+    if not columns:
+        raise ValueError("the function returned no numbers")
+    return columns
