@@ -269,7 +269,7 @@ def _changes(p: Values, spread: str, power: float) -> dict[str, Any]:
 
 
 def _trace_products(left: Array, right: Array) -> Array:
-    return jnp.sum(left[:, None] * jnp.swapaxes(right, 1, 2)[None], axis=(2, 3))
+    return jnp.einsum("aij,bji->ab", left, right)
 
 
 def _rough_correlation(standard: Array) -> Array:

@@ -53,7 +53,7 @@ class ZeroInflated(Density):
             link = {n: old for n, old in kept if n in varying and old} | dict(link or {})
         static = {name: value for name, value in family.values.items() if name not in varying}
         # The wrapper holds every value, so that no parameter stands twice in the tree.
-        self.family = _restated(family, values={})
+        self.family = _restated(family, values={}, links=(None,) * len(family.varying))
         super().__init__(varying, link=link, **static | values)
 
     @property
@@ -92,12 +92,16 @@ class ZeroInflated(Density):
         )
 
     def log_pdf(self, y: Array, p: Values) -> Array:
-        logit, support = p.free.inflation, self.family.SUPPORT
-        if not support.discrete:
-            inner = self.family.log_pdf(jnp.where(y == 0, support.example, y), p)
-            return jnp.where(y == 0, logit, inner) - softplus(logit)
-        inner = self.family.log_pdf(y, p)
-        return jnp.where(y == 0, logit + softplus(inner - logit), inner) - softplus(logit)
+        logit, inner = p.free.inflation, self.family.log_pdf(self._usable(y, p), p)
+        at_zero = logit + softplus(inner - logit) if self.family.SUPPORT.discrete else logit
+        return jnp.where(y == 0, at_zero, inner) - softplus(logit)
+
+    def _usable(self, y: Array, p: Values) -> Array:
+        """``y``, or for a zero that the family cannot give, a stand-in that cannot overflow."""
+        if self.family.SUPPORT.discrete:
+            return y
+        typical = getattr(p, "scale", self.family.SUPPORT.example)
+        return jnp.where(y == 0, jax.lax.stop_gradient(typical), y)
 
     def draw(self, key: Array, p: Values) -> Array:
         zero_key, inner_key = jax.random.split(key)
@@ -174,7 +178,7 @@ class ZeroInflated(Density):
         def search(other: Array) -> Array:
             return maximiser(lambda state: self.log_density(y, state), prediction, rate, other)
 
-        usable = y if support.discrete else jnp.where(y == 0, support.example, y)
+        usable = self._usable(y, self.at(prediction))
         if "inflation" in self.varying:
             kept = np.flatnonzero(np.array(self.coordinates()) != "inflation")
             block = rate[np.ix_(kept, kept)] if rate.ndim == 2 else (rate + 0 * prediction)[kept]

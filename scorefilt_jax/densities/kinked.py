@@ -22,7 +22,7 @@ from scorefilt_jax.densities.base import (
 from scorefilt_jax.densities.moments import centre_and_spread
 from scorefilt_jax.densities.real import LOCATION, SCALE
 from scorefilt_jax.solvers.closed_forms import exponential_score_root
-from scorefilt_jax.solvers.implicit import fixed_point, without_gradient
+from scorefilt_jax.solvers.implicit import fixed_point, proximal, without_gradient
 from scorefilt_jax.solvers.newton import damped_maximum
 
 
@@ -45,15 +45,25 @@ class _Kinked(Density):
         The true one is zero or negligible except at the corner, so Newton steps and standard
         errors need its expectation. Values and first derivatives are exact.
         """
+        value, change = self._linearised(y, state)
+        information = self.information(without_gradient(self).at(jax.lax.stop_gradient(state)))
+        return value - (information or {})["location", "location"] * change**2 / 2
+
+    def _linearised(self, y: Array, state: Array) -> tuple[Array, Array]:
+        """The log density with no second derivative in the error, and the error's differential."""
         p = self.at(state)
-        error = y - p.location
-        smooth = self.exponent(p) >= 2
-        held = jnp.where(smooth, error, jax.lax.stop_gradient(error))
+        error, exponent = y - p.location, self.exponent(p)
+        held = jnp.where(exponent >= 2, error, jax.lax.stop_gradient(error))
         centred = Values(**vars(p) | {"location": jnp.zeros_like(error)})
         value, slope = jax.value_and_grad(self.log_pdf)(held, centred)
-        information = self.information(without_gradient(self).at(jax.lax.stop_gradient(state)))
-        change = error - held
-        return value + change * (slope - (information or {})["location", "location"] * change / 2)
+        # The slope beside a cusp has no bound, so its tip counts as level, like any other peak.
+        tip = (exponent < 1) & (jnp.abs(held) < 1e-6 * p.scale)
+        return value + jnp.where(tip, 0.0, slope) * (error - held), error - held
+
+    def score(self, y: Array, state: Array) -> Array:
+        if "location" in self.varying:
+            return super().score(y, state)
+        return jax.grad(_linearised)(state, (self, y))
 
     def _corner(self, y: Array) -> tuple[Array, Array]:
         """Which coordinate of the state is the location, and its value at the corner."""
@@ -112,11 +122,15 @@ class _Kinked(Density):
     def implicit_update(
         self, y: Array, prediction: Array, rate: Array, solution: Array | None = None
     ) -> Array:
-        if "location" not in self.varying:
-            return super().implicit_update(y, prediction, rate, solution)
         if solution is None:
             solution = type(self).solve(*without_gradient((self, y, prediction, rate)))
+        if "location" not in self.varying:
+            return proximal(_linearised, (self, y), prediction, rate, solution)
         return fixed_point(_mapping, (self, y, prediction, rate), solution)
+
+
+def _linearised(state: Array, given: tuple[_Kinked, Array]) -> Array:
+    return given[0]._linearised(given[1], state)[0]
 
 
 def _mapping(state: Array, given: tuple[_Kinked, Array, Array, Array]) -> Array:

@@ -149,6 +149,9 @@ class BirnbaumSaunders(Density):
     def curvatures(self, p: Values) -> Curvatures:
         return {"scale": (p.shape**-2 - 0.25, math.inf), "shape": CONCAVE}
 
+    def largest_rate(self) -> None:
+        """No limit: one that appeared as ``shape`` passed 2 would be a wall across the search."""
+
 
 class ExponentialLogarithmic(Density):
     """A falling hazard: the chance of exceeding y is log(1 − (1 − shape) e^(−y/scale)) / log shape.

@@ -68,12 +68,12 @@ class Correlation(Constraint):
 
     def constrain(self, free: Array) -> Array:
         size = math.isqrt(2 * len(free)) + 1
-        below, places = np.tri(size, k=-1, dtype=bool), np.zeros((size, size), int)
-        places[below] = np.arange(len(free))
-        half = jnp.where(below, free[places] / 2, 0.0)
+        # Slices, unlike an index array, have a gradient that compiles into the time loop.
+        rows = [free[i * (i - 1) // 2 : i * (i + 1) // 2] for i in range(size)]
+        half = jnp.stack([jnp.pad(row, (0, size - len(row))) for row in rows]) / 2
         # The log of the share of each row's length that the columns before have left.
         left = linalg.matmul(
-            math.log(2) + half - softplus(2 * half), jnp.asarray(below.T, half.dtype)
+            math.log(2) + half - softplus(2 * half), jnp.tri(size, k=-1, dtype=half.dtype).T
         )
         identity = jnp.eye(size, dtype=half.dtype)
         factor = (jnp.tanh(half) + identity) * jnp.exp(left)

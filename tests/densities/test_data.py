@@ -1,12 +1,14 @@
 """What families accept as data and as arguments, and what they say about the rest."""
 
+import equinox as eqx
+import jax
 import numpy as np
 import pytest
 from scipy import stats
 
 import scorefilt_jax as sf
 from scorefilt_jax import densities
-from tests.densities.cases import CENTRES, CORRELATION, SHARES, SPREADS, build, scatter
+from tests.densities.cases import CENTRES, CORRELATION, SHARES, SPREADS, build, scatter, unknowns
 
 NAN = np.nan
 
@@ -116,3 +118,10 @@ def test_the_order_of_categories_does_not_matter_at_a_shared_rate():
     y, order = np.eye(4)[np.random.default_rng(0).integers(4, size=40)], [2, 0, 3, 1]
     model = sf.ScoreFilter(densities.Categorical(4), sf.Explicit(), learning_rate=0.5)
     assert sf.log_likelihood(model, y) == pytest.approx(sf.log_likelihood(model, y[:, order]))
+
+
+@pytest.mark.parametrize("name", densities.BY_NAME)
+def test_every_family_survives_saving(name, tmp_path):
+    model = sf.ScoreFilter(build(name, unknowns(name)[-1])[0])
+    sf.save(model, tmp_path / "model.json")
+    assert eqx.tree_equal(*jax.device_get((sf.load(tmp_path / "model.json"), model)))
