@@ -13,3 +13,9 @@ def reference():
     if not REFERENCE.is_dir():
         pytest.skip("the reference fits of gasmodel and roams are not beside this checkout")
     return REFERENCE
+
+
+@pytest.fixture(autouse=True)
+def _no_user_cache(monkeypatch):
+    """A command that a test runs in this process must not fill the user's compilation cache."""
+    monkeypatch.setattr("scorefilt_jax.cli._keep_compiled_code", lambda: None)

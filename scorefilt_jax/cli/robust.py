@@ -102,7 +102,7 @@ def run(arguments: argparse.Namespace) -> None:
         record,
         fit.summary,
         lambda: options.beside_data(series, _results(fit, series.names)),
-        lambda: sf.plots.robust_fit(fit),
+        lambda: sf.plots.robust_fit(fit, times=series.times, names=series.names),
         None if fit.converged else f"the fit did not converge: {fit.message}",
     )
 

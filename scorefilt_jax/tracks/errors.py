@@ -17,7 +17,7 @@ CLASS_RATIOS = {
     "A": (23.9, 22.0),
     "B": (44.22, 32.53),
 }
-CLASS_3_KM = 0.2
+CLASS_3_KM = 0.3
 GPS_KM = 0.02
 KM_PER_DOP = 0.005
 

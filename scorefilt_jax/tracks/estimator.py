@@ -26,6 +26,9 @@ from scorefilt_jax.tracks import mobility as movement
 
 HELD, ROUGH, EXACT = math.inf, 1.0, 1e-6
 ROUNDS = 6
+# The log of each error factor has a Student's t prior: about 0 if the error was stated, and
+# otherwise a wider one about a guess from the steps.
+PRIOR_DEGREES, VAGUE_SPREAD = 3.0, 3.0
 
 
 class Then(enum.IntEnum):
@@ -102,16 +105,28 @@ class Estimate(NamedTuple):
     status: Array
 
 
-def estimate(model: CTCRW, y: Array, x: dict[str, Array], robust: Array) -> Estimate:
-    """Fit one prepared track. Unless ``robust``, this is the classical Gaussian fit."""
+def estimate(model: CTCRW, y: Array, x: dict[str, Array], robust: Array, stated: Array) -> Estimate:
+    """Fit one prepared track. Unless ``robust``, this is the classical Gaussian fit.
+
+    ``stated`` says for each part of the error whether its size was given, or is a mere unit.
+    """
     guesses = model.starts(y, x, frozenset())
     # Far below the usual gap, all timescales give the same Brownian motion.
     timescales = Positive(jnp.min(guesses["timescale"]) / 100)
     coordinates = Coordinates(model, model.search_space(y, x) | {"timescale": timescales})
     starts = coordinates.start_vectors(guesses)
+    factors = coordinates.slices["observation_variance"]
+
+    def prior(vector: Array) -> Array:
+        # Fixes far more precise than the steps between them say next to nothing of their error,
+        # and maximum likelihood would then call them exact.
+        logs = vector[factors]
+        off = jnp.where(stated, logs, (logs - starts[0, factors]) / VAGUE_SPREAD)
+        return (PRIOR_DEGREES + 1) * jnp.sum(jnp.log1p(off**2 / PRIOR_DEGREES))
+
     no_limit = jnp.zeros(2, y.dtype)
     no_breaks = jnp.zeros((0, 4, 2), y.dtype), jnp.zeros((0, 0), bool), 1
-    problem = Problem(coordinates, y, x, *no_breaks, no_limit, no_limit)
+    problem = Problem(coordinates, y, x, *no_breaks, no_limit, no_limit, prior)
     observed = problem.widths > 0
     fresh = quasi_newton.begin(starts[0], problem.n_observed / 2)
 
@@ -153,7 +168,10 @@ def estimate(model: CTCRW, y: Array, x: dict[str, Array], robust: Array) -> Esti
                 jnp.roll(flags, 1) | jnp.roll(flags, -1),
                 movement.trips(flags, y - end.smoothed.mean[:, :2]),
             )
-            return now._replace(outliers=flags & ~doubtful), now
+            # Parameters fitted to the rests alone may leave no movement to scale up.
+            restarted = now._replace(vector=starts[0], inverse_hessian=fresh.inverse)
+            released = restarted._replace(outliers=flags & ~doubtful)
+            return loop.select(jnp.any(flags & doubtful), released, now), now
 
         def decided() -> tuple[Solution, Solution]:
             stands = movement.is_steady(now.mobility, now.active) | ~jnp.isfinite(now.deviance)
@@ -176,15 +194,15 @@ def estimate(model: CTCRW, y: Array, x: dict[str, Array], robust: Array) -> Esti
         last.mobility,
         smoothed.mean,
         smoothed.covariance,
-        -last.deviance / 2,
+        (prior(last.vector) - last.deviance) / 2,
         statuses[-2],
     )
 
 
-def estimate_stack(models: CTCRW, ys: Array, xs: dict[str, Array], robust: Array) -> Estimate:
+def estimate_stack(models: CTCRW, ys: Array, xs: dict[str, Array], *options: Array) -> Estimate:
     """``estimate`` along a leading axis: in turn on a CPU, side by side on an accelerator."""
 
     def one(track: tuple[CTCRW, Array, dict[str, Array]]) -> Estimate:
-        return estimate(*track, robust)
+        return estimate(*track, *options)
 
     return jax.lax.map(one, (models, ys, xs)) if loop.on_cpu() else jax.vmap(one)((models, ys, xs))

@@ -18,7 +18,8 @@ from scorefilt_jax.kalman import CTCRW, DCRW
 from scorefilt_jax.tracks.animal import Animal, gaps
 from scorefilt_jax.tracks.estimator import Estimate, estimate_stack
 
-SHORTEST_PADDED = 256
+# Tracks are padded to a few shapes, so that most files find their code already compiled.
+SHORTEST_PADDED, FEWEST_PARTS = 256, 8
 # So high that no row is flagged: the robust estimator then gives the classical fit.
 NO_FLAGS = 1e12
 
@@ -41,7 +42,7 @@ class Smoothed:
 
 
 def _padded(y: np.ndarray, x: Any = None) -> tuple[np.ndarray, Any]:
-    """Missing rows up to one of a few lengths, so that most files find their code compiled."""
+    """With missing rows up to the next power of √2."""
     length = math.ceil(2 ** (math.ceil(2 * math.log2(max(len(y), SHORTEST_PADDED))) / 2))
 
     def pad(rows: np.ndarray, value: float) -> np.ndarray:
@@ -57,13 +58,13 @@ def in_continuous_time(
 ) -> list[Smoothed | str]:
     """The CTCRW fit of each animal, or why it has none."""
     names = sorted({name for animal in animals for name in animal.parts})
+    names += [""] * (FEWEST_PARTS - len(names))
     ys, xs = zip(*(_padded(animal.y, animal.inputs(names)) for animal in animals), strict=True)
     batch = Batch.of(verbs.prepare, CTCRW(observation_variance=np.ones(len(names))), ys, xs)
     # On a CPU one track at a time keeps every core busy, and any number of animals shares code.
     chunk_size = 1 if loop.on_cpu() else None
-    found = batch.map(
-        estimate_stack, np.asarray(is_robust), chunk_size=chunk_size, progress=progress
-    )
+    options = np.asarray(is_robust), np.array(names) != "unknown"
+    found = batch.map(estimate_stack, *options, chunk_size=chunk_size, progress=progress)
     return [
         batch.errors.get(index) or _continuous_result(animal, names, found, index)
         for index, animal in enumerate(animals)

@@ -56,6 +56,7 @@ MODELS = {name: lambda name=name: sf.ScoreFilter(family(name)) for name in densi
     ),
     "Kalman rate": lambda: sf.ScoreFilter(densities.Poisson(), learning_rate=sf.KalmanRate(0.2)),
     "Bellman": lambda: sf.bellman.BellmanFilter(densities.Poisson(), estimate="mode"),
+    "online": lambda: sf.robust.OnlineFilter(kalman.DCRW(), sf.robust.FastUpdating(np.inf)),
     "level": lambda: kalman.LocalLevel(1.0, [2.0, 3.0], shared=True),
     "trend": kalman.LocalLinearTrend,
     "seasonal": lambda: kalman.Seasonal(4, slope_variance=0.1),

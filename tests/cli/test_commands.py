@@ -1,0 +1,143 @@
+"""The frame, and the fit, robust and demo commands. The fits share the demo's compiled code."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import scorefilt_jax as sf
+from scorefilt_jax import cli
+from scorefilt_jax.cli import score_model
+
+YEARS, FLOW = sf.io.nile()
+
+
+@pytest.fixture(autouse=True)
+def nile(command):
+    rows = {"year": YEARS, "flow": FLOW, "dam": 1 * (YEARS > 1898), "note": ["=dry"] * 100}
+    pd.DataFrame(rows).assign(gappy=np.where(YEARS == 1880, np.nan, 1)).to_csv(
+        "nile.csv", index=False
+    )
+
+
+def test_the_demo_finds_the_dam_and_keeps_an_older_figure(command):
+    Path("scorefilt-demo.png").write_text("mine")
+    status, out, _ = command("demo")
+    assert status == 0
+    assert out.count("converged") == 4
+    assert "breaks in 1899." in out
+    assert "20 shifted rows 20 are flagged" in out
+    assert Path("scorefilt-demo.png").read_text() == "mine"
+    assert Path("scorefilt-demo-2.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_fit_reports_what_the_library_finds(command):
+    files = "--out out.csv --plot out.svg --save fit.json"
+    status, out, err = command(f"fit nile.csv --column Flow --density normal --json {files}")
+    assert (status, err) == (0, "")
+    fit, record = sf.fit(sf.ScoreFilter(sf.densities.Normal()), FLOW), json.loads(out)
+    assert record["converged"] is True
+    assert record["log_likelihood"] == fit.log_likelihood
+    assert record["std_errors"]["persistence"] == fit.std_errors["persistence"]
+    rows = pd.read_csv("out.csv")
+    assert list(rows) == ["year", "flow", "predicted_mean", "filtered_mean", "log_density"]
+    np.testing.assert_allclose(rows["filtered_mean"], sf.filter(fit.model, FLOW).filtered)
+    assert "<svg" in Path("out.svg").read_text()
+    assert sf.load("fit.json").y.index.tolist() == YEARS.tolist()
+
+
+def test_robust_reports_outliers_and_breaks(command):
+    table = pd.read_csv("nile.csv")
+    table.loc[60, "flow"] += 2000
+    table.to_excel("nile.xlsx", index=False)
+    files = "--out out.csv --plot out.png --save fit.json"
+    status, out, _ = command(f"robust nile.xlsx --columns flow --model local-level --json {files}")
+    record, rows = json.loads(out), pd.read_csv("out.csv")
+    assert (status, record["converged"], record["outliers"]) == (0, True, [60])
+    assert rows["year"][rows["break"]].tolist() == [1899]
+    assert rows["shift_flow"][60] == pytest.approx(2000, abs=300)
+    assert sf.load("fit.json").log_likelihood == record["log_likelihood"]
+
+
+def test_options_reach_the_model_and_its_inputs():
+    line = (
+        "fit nile.csv --column flow --density Zero-Inflated-Binomial --varying inflation "
+        "--link probit --update explicit --scaling 0.5 --regressors dam --trials year "
+        "--fixed persistence=0.9,mean=1 --fixed learning_rate=0.2"
+    )
+    arguments = cli._parser("fit").parse_args(line.split())
+    model = score_model.build(arguments)
+    assert model.update == sf.Explicit(0.5)
+    assert (model.density.varying, model.density.links) == (("inflation",), ("probit",))
+    assert dict(arguments.fixed) == {"persistence": 0.9, "mean": 1, "learning_rate": 0.2}
+    _, y, x = score_model.load(arguments)
+    np.testing.assert_array_equal(
+        [y, x["trials"], x["regressors"][:, 0]], [FLOW, YEARS, YEARS > 1898]
+    )
+
+
+def test_a_fit_that_did_not_converge_fails_and_writes_nothing(command, monkeypatch):
+    whole = sf.fit
+    monkeypatch.setitem(
+        vars(sf), "fit", lambda *given, **named: whole(*given, **named, max_steps=1)
+    )
+    status, out, err = command(
+        "fit nile.csv --column flow --density normal --json --out o --save s"
+    )
+    assert (status, json.loads(out)["converged"]) == (1, False)
+    assert err.startswith("scorefilt: error: the fit did not converge")
+    assert os.listdir() == ["nile.csv"]
+
+
+FIT = "fit nile.csv --density normal --column"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "required: COMMAND"),
+        ("fit nile.csv --density norml", "invalid choice"),
+        ("fit gone.csv --density normal", "gone.csv: No such file"),
+        ("fit nile.csv --density normal", "name the columns"),
+        (f"{FIT} flo", "no column 'flo'"),
+        (f"{FIT} note", "line 2, column 'note'"),
+        (f"{FIT} flow --regressors gappy", "line 11, column 'gappy'"),
+        (f"{FIT} flow --varying rate", "no parameter 'rate'"),
+        (f"{FIT} flow --fixed mean", "name=number"),
+        (f"{FIT} flow --out ./nile.csv", "is the input file"),
+        (f"{FIT} flow --plot a.docx", "name it .png"),
+        ("robust nile.csv --columns flow --model dcrw", "2 columns"),
+        ("robust nile.csv --columns flow --model seasonal", "needs --period"),
+        ("robust nile.csv --columns flow --model dcrw --order 2", "--order is for"),
+        ("robust nile.csv --columns flow --model local-level --penalty -1", "positive"),
+        ("track nile.csv", "no column of times"),
+        ("track nile.csv --step 1h", "needs --regular"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_a_failing_status(command, line, message):
+    before = Path("nile.csv").read_bytes()
+    status, out, err = command(line)
+    assert status != 0
+    assert out == ""
+    assert err.startswith("scorefilt: error: ")
+    assert err.count("\n") == 1
+    assert message in err
+    assert Path("nile.csv").read_bytes() == before
+
+
+def test_fit_caches_its_code_and_imports_nothing_slow(tmp_path):
+    program = (
+        "import sys; from scorefilt_jax.cli import main\n"
+        f"assert main({FIT.split()} + ['flow', '--out', 'out.csv']) == 0\n"
+        "slow = {'pandas', 'optax', 'matplotlib', 'scipy.stats', 'pyarrow'} & set(sys.modules)\n"
+        "assert not slow, slow"
+    )
+    settings = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
+    settings |= {"XDG_CACHE_HOME": str(tmp_path), "HOME": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", program], env=settings, check=True, capture_output=True)
+    assert list(tmp_path.glob("**/scorefilt/*cache"))
