@@ -1,7 +1,7 @@
 """Choosing a filter's parameters by minimising the bound on its error."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -17,7 +17,7 @@ from scorefilt_jax.bounds.assumptions import Correct, Known
 from scorefilt_jax.score import ScoreFilter
 from scorefilt_jax.score.rates import shaped_like
 
-_DESCENT_STEPS = 3000
+_STEPS_PER_UNKNOWN = 300
 _GAINS = np.geomspace(1e-8, 1e8, 65)
 
 
@@ -76,8 +76,8 @@ def _best_rate(model: Any, known: Known) -> ScoreFilter:
     def with_rate(rate: Array) -> ScoreFilter:
         return model.with_parameters({"learning_rate": rate})
 
-    def bound(rate: Array) -> Array:
-        value = errors.compute(with_rate(rate), known).asymptotic
+    def bound(trial: Array) -> Array:
+        value = errors.compute(with_rate(trial), known).asymptotic
         return jnp.where(jnp.isnan(value), jnp.inf, value)
 
     like, alpha = model.learning_rate, model.density.curvature()[0]
@@ -97,9 +97,12 @@ def _best_rate(model: Any, known: Known) -> ScoreFilter:
         shapes.append(linalg.inverse_definite(weight))
     starts = jnp.concatenate([jax.vmap(jnp.multiply, (0, None))(sizes, s) for s in shapes])
     domain = PositiveDefinite() if like.ndim == 2 else Positive()
-    free = jax.vmap(domain.unconstrain)(starts)
-    best = _descend(lambda free: jnp.log(bound(domain.constrain(free))), free)
-    return with_rate(domain.constrain(best))
+
+    def rate(free: Array) -> Array:
+        return domain.constrain(free).reshape(like.shape)
+
+    free = jax.vmap(domain.unconstrain)(starts).reshape(len(starts), -1)
+    return with_rate(rate(_descend(lambda free: jnp.log(bound(rate(free))), free)))
 
 
 def _implicit_rate(model: ScoreFilter, known: Any, alpha: Array) -> Array:
@@ -132,27 +135,53 @@ def _implicit_rate(model: ScoreFilter, known: Any, alpha: Array) -> Array:
     return jnp.clip(jnp.nan_to_num(rate, nan=1 / alpha), _GAINS[0] / alpha, _GAINS[-1] / alpha)
 
 
+class _Descent(NamedTuple):
+    point: Array
+    metric: Array  # maps the dilated space back to the original one
+    slope: Array  # where the current line began
+    direction: Array
+    length: Array
+
+
+def _unit(vector: Array) -> Array:
+    size = jnp.linalg.norm(vector)
+    return vector / jnp.where(size > 0, size, 1.0)
+
+
+def _follow(state: _Descent, slope: Array) -> _Descent:
+    """Go on along the line while it falls; then shrink the space across the turn, and turn."""
+    across = _unit((slope - state.slope) @ state.metric)
+    metric = state.metric - 0.6 * jnp.outer(state.metric @ across, across)
+    turned = _Descent(
+        state.point, metric, slope, metric @ _unit(slope @ metric), 0.95 * state.length
+    )
+    state = loop.select(
+        state.direction @ slope > 0, state._replace(length=1.1 * state.length), turned
+    )
+    return state._replace(point=state.point - state.length * state.direction)
+
+
 def _descend(cost: Callable[[Array], Array], starts: Array) -> Array:
-    """The best point of a normalised gradient descent with momentum, from the best start.
+    """The best point of gradient descent with Shor's space dilation, from the best start.
 
     The bound has corners wherever two eigenvalues meet, and its minimum tends to lie on one, so
-    methods that need a smooth function stall. Here the steps shrink on a schedule. The starts
-    are visited by the same loop, so that the cost is compiled once.
+    methods that need a smooth function stall. The same loop visits the starts, so that the cost
+    is compiled once.
     """
-    rounding = 100 * jnp.finfo(starts.dtype).eps
+    count, zero = len(starts), jnp.zeros_like(starts[0])
+    rounding = 100 * jnp.finfo(zero.dtype).eps
 
-    def step(state: Any, row: Any) -> tuple[Any, None]:
-        (point, momentum, best, lowest), (index, length) = state, row
-        point = jnp.where(index == len(starts), best, point)
-        point = jnp.where(index < len(starts), starts[jnp.minimum(index, len(starts) - 1)], point)
+    def step(carry: Any, index: Any) -> tuple[Any, None]:
+        state, best, lowest = carry
+        point = jnp.where(index == count, best, state.point)
+        point = jnp.where(index < count, starts[jnp.minimum(index, count - 1)], point)
         value, slope = jax.value_and_grad(cost)(point)
         best, lowest = loop.select(value < lowest - rounding, (point, value), (best, lowest))
-        usable = (index >= len(starts)) & jnp.isfinite(value) & jnp.all(jnp.isfinite(slope))
-        direction = slope / jnp.maximum(jnp.linalg.norm(jnp.ravel(slope)), 1e-30)
-        momentum = jnp.where(usable, 0.9 * momentum + 0.1 * direction, 0.0)
-        point = jnp.where(usable, point - length * momentum, (point + best) / 2)
-        return (point, momentum, best, lowest), None
+        usable = jnp.isfinite(value) & jnp.all(jnp.isfinite(slope))
+        retreat = state._replace(point=(point + best) / 2, direction=zero, length=state.length / 2)
+        moved = loop.select(usable, _follow(state._replace(point=point), slope), retreat)
+        return (loop.select(index < count, state, moved), best, lowest), None
 
-    lengths = np.geomspace(0.5, 1e-7, len(starts) + _DESCENT_STEPS, dtype=starts.dtype)
-    first = (starts[0], jnp.zeros_like(starts[0]), starts[0], jnp.asarray(jnp.inf, starts.dtype))
-    return jax.lax.scan(step, first, (np.arange(len(lengths)), lengths))[0][2]
+    state = _Descent(zero, jnp.eye(len(zero), dtype=zero.dtype), zero, zero, zero.sum() + 0.5)
+    steps = np.arange(count + _STEPS_PER_UNKNOWN * len(zero))
+    return jax.lax.scan(step, (state, starts[0], zero.sum() + jnp.inf), steps)[0][1]

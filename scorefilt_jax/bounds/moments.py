@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core import verbs
+from scorefilt_jax._core import linalg, verbs
 from scorefilt_jax.bounds import contraction, errors
 from scorefilt_jax.bounds.assumptions import Correct, Misspecified
 from scorefilt_jax.score import ScoreFilter
 from scorefilt_jax.score.recursion import masked_rows
 
 FEWEST_ROWS = 10
-_LONGEST_LAG = 20
+_LAGS = 40  # spaced geometrically, up to a third of the series
 # Below about 0.5, a moving state cannot be told from noise.
 _PERSISTENCES = np.append(1 - np.geomspace(0.5, 1e-3, 60), 1.0)
 
@@ -36,7 +36,7 @@ class Estimate:
     misspecified: Misspecified
 
 
-def estimate(model: ScoreFilter, y: Any) -> Estimate:
+def estimate(model: ScoreFilter, y: Any, *, keep_persistence: bool = False) -> Estimate:
     """Estimate how the state moves, by the method of moments.
 
     Each row becomes a reading z of the state: y itself if a centre moves, and otherwise one
@@ -48,6 +48,7 @@ def estimate(model: ScoreFilter, y: Any) -> Estimate:
     Args:
         model: A ``ScoreFilter`` with one lag and no regressors.
         y: One row per time step, with at least 10 complete ones. NaN means missing.
+        keep_persistence: Take the model's mean and persistence as right, as after a fit.
     """
     contraction.require_score_filter(model)
     if model.coefficients is not None or model.regressors != "outside":
@@ -63,7 +64,11 @@ def estimate(model: ScoreFilter, y: Any) -> Estimate:
     if not np.all(np.ptp(readings[complete], axis=0) > 0):
         raise ValueError("y is constant, so it does not show how the state moves")
 
-    persistence, growth, noise = _fit_variogram(readings)
+    candidates = _PERSISTENCES
+    if keep_persistence:
+        roots = np.linalg.eigvals(linalg.as_matrix(model.persistence, model.mean.size))
+        candidates = np.clip([roots.real.mean()], -0.99, 1)
+    persistence, growth, noise = _fit_variogram(readings, candidates)
     # A random walk has no mean, and the model's is only where the filter starts.
     centre = readings[complete][: FEWEST_ROWS // 2 if persistence == 1 else None].mean(axis=0)
     centre, shape = centre.reshape(model.mean.shape), 2 * model.mean.shape
@@ -73,8 +78,9 @@ def estimate(model: ScoreFilter, y: Any) -> Estimate:
         score = (np.atleast_2d(information) @ noise @ np.atleast_2d(information)).reshape(shape)
     identity = np.eye(len(noise)) if model.persistence.ndim == 2 else np.ones(model.mean.shape)
     spread = np.trace(growth) / (1 - persistence) if persistence < 1 else np.inf
+    dynamics = {"mean": centre, "persistence": persistence * identity}
     return Estimate(
-        model.with_parameters({"mean": centre, "persistence": persistence * identity}),
+        model if keep_persistence else model.with_parameters(dynamics),
         Correct((growth * (1 + persistence)).reshape(shape), score, estimated=True),
         Misspecified(2 * np.trace(growth), spread, score, centre, estimated=True),
     )
@@ -97,11 +103,13 @@ def _readings(model: ScoreFilter, y: Array) -> tuple[Array, Array]:
     return centre + steps, information
 
 
-def _fit_variogram(readings: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+def _fit_variogram(
+    readings: np.ndarray, candidates: np.ndarray
+) -> tuple[float, np.ndarray, np.ndarray]:
     """φ, and the matrices c and R, for readings with a column for each coordinate."""
     count = np.isfinite(readings[:, 0]).sum()
     lags, halves, pairs = [], [], []
-    for lag in range(1, min(max(len(readings) // 3, 3), _LONGEST_LAG) + 1):
+    for lag in np.unique(np.geomspace(1, len(readings) / 3, _LAGS).round().astype(int)):
         steps = readings[lag:] - readings[:-lag]
         steps = steps[np.isfinite(steps[:, 0])]
         if np.all(np.any(steps, axis=0)):
@@ -117,7 +125,8 @@ def _fit_variogram(readings: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]
     targets = weights[:, None] * curves.reshape(len(lags), -1)
 
     def fit(persistence: float) -> tuple[float, float, np.ndarray]:
-        ramp = np.cumsum(persistence ** np.arange(lags[-1]))[np.array(lags) - 1]
+        ramp = np.array(lags, float)
+        ramp = ramp if persistence == 1 else (1 - persistence**ramp) / (1 - persistence)
         design = weights[:, None] * np.column_stack([ramp, np.ones(len(lags))])
         parts = np.linalg.lstsq(design, targets)[0].reshape(2, len(unit), len(unit))
         # A share below 1 / count cannot be told from zero, which would freeze or free the filter.
@@ -126,6 +135,6 @@ def _fit_variogram(readings: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]
         parts = axes * np.maximum(values, floors)[:, None] @ axes.swapaxes(1, 2)
         return np.sum((design @ parts.reshape(2, -1) - targets) ** 2), persistence, parts
 
-    _, persistence, parts = min(map(fit, _PERSISTENCES), key=lambda result: result[0])
+    _, persistence, parts = min(map(fit, candidates), key=lambda result: result[0])
     growth, noise = parts * np.outer(unit, unit)
     return persistence, growth, noise

@@ -24,6 +24,7 @@ COMMANDS = {
     "demo": "fit both methods to built-in data and draw the results",
     "fit": "fit a score-driven filter to a column of a table",
     "bounds": "check a fitted filter's stability and bound its error",
+    "forecast": "forecast from a saved fit",
     "robust": "fit a state-space model and find its outliers",
     "track": "clean and smooth animal tracks from a Movebank, Argos or plain file",
     "experiment": "run a simulation study, and write its table and figure",
@@ -50,7 +51,7 @@ def _parser(command: str | None) -> argparse.ArgumentParser:
 
 def _keep_compiled_code() -> None:
     """Turn on JAX's persistent cache, unless the user has chosen a folder for it."""
-    if jax.config.jax_compilation_cache_dir is not None:
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     try:
         folder = platformdirs.user_cache_path("scorefilt", appauthor=False)
