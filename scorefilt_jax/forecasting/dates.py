@@ -1,5 +1,6 @@
 """The labels of the rows that follow a pandas index."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -83,8 +84,9 @@ def _dates(index: pd.DatetimeIndex, horizon: int) -> Continuation:
 
     clock = index.tz_localize(None)
     step, note = _usual_step(index)
-    # A single week of trading days is no evidence of weekends either way, so it stays daily.
-    frequency = index.freq or (pd.infer_freq(index) if len(index) > 2 else None)
+    # pandas warns that a name will become an offset; either will do.
+    with warnings.catch_warnings(action="ignore"):
+        frequency = index.freq or (pd.infer_freq(index) if len(index) > 2 else None)
     if frequency is not None:
         return every(pd.tseries.frequencies.to_offset(frequency)), None
     months = np.diff(clock.year * 12 + clock.month)
@@ -111,7 +113,7 @@ def _month_offset(clock: pd.DatetimeIndex, months: int) -> Any:
         return offsets.MonthEnd(months)
     if clock.is_month_start.all():
         return offsets.MonthBegin(months)
-    if clock.day.nunique() > 1 and np.all(clock.dayofweek < 5):
+    if clock.day.nunique() > 1 and np.all(clock.day_of_week < 5):
         if np.all(clock.days_in_month - clock.day < 5):
             return offsets.BMonthEnd(months)
         if np.all(clock.day <= 5):
@@ -128,16 +130,16 @@ def _sessions(clock: pd.DatetimeIndex, step: pd.Timedelta, horizon: int) -> Cont
     if len(days) < 3 or len(times) * len(days) < len(clock) / 2:
         return None
     span = pd.date_range(days[0], days[-1])
-    present = pd.Series(span.isin(days)).groupby(span.dayofweek).mean()
+    present = pd.Series(span.isin(days)).groupby(span.day_of_week).mean()
     weekdays = present.index[present > present.max() / 4]
     if len(weekdays) == len(present) and len(times) * step >= _DAY:
         return None
     needed = 14 * (horizon // len(times) + 10) // len(weekdays)
     coming = pd.date_range(days[-1], periods=needed, unit=clock.unit)
-    span, coming = (dates[dates.dayofweek.isin(weekdays)] for dates in (span, coming))
+    span, coming = (dates[dates.day_of_week.isin(weekdays)] for dates in (span, coming))
     coming = coming[~_holidays(span, span.isin(days), coming)]
     future = coming.repeat(len(times)) + np.tile(times, len(coming))
-    names = ", ".join(dict.fromkeys(coming.sort_values(key=lambda d: d.dayofweek).strftime("%a")))
+    names = ", ".join(dict.fromkeys(coming.sort_values(key=lambda d: d.day_of_week).strftime("%a")))
     note = (
         f"The dates have gaps, so the forecast goes on over their weekdays ({names}), and skips "
         f"only holidays on which the series always closed, three times or more; {_ADVICE}."
@@ -149,12 +151,12 @@ def _holidays(past: pd.DatetimeIndex, was_open: np.ndarray, coming: pd.DatetimeI
     """Which coming days repeat a holiday: by date, by weekday of the month, or from Easter."""
     days = past.append(coming)
     sundays = {year: easter(year).timetuple().tm_yday for year in days.year.unique()}
-    weekday = 1000 * days.month + 10 * days.dayofweek
+    weekday = 1000 * days.month + 10 * days.day_of_week
     rules = (
         100 * days.month + days.day,
         weekday + (days.day - 1) // 7,
         weekday + (days.days_in_month - days.day) // 7,
-        days.dayofyear - days.year.map(sundays),
+        days.day_of_year - days.year.map(sundays),
     )
     closed = np.zeros(len(coming), bool)
     for rule in map(np.asarray, rules):

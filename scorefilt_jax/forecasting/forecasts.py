@@ -43,7 +43,7 @@ class Forecast:
         level: The probability between ``lower`` and ``upper``.
         horizon: The number of steps.
         exact_steps: How many of the first steps are computed rather than read off ``paths``.
-        y: The series that is continued, as given.
+        y: The series that is continued, as given; ``None`` in the forecast of a parameter.
         name: What is forecast.
     """
 
@@ -89,6 +89,7 @@ class Forecast:
     def _conditionals_known(self) -> bool:
         return self._density is not None and has_marginals(self._density)
 
+    @np.errstate(invalid="ignore")  # for paths that have diverged
     def quantile(self, probability: float) -> Any:
         """The smallest value that each row stays at or below with this probability."""
         probability = checks.probability(probability, "probability")
@@ -141,7 +142,7 @@ class Forecast:
         parts = []
         if self._exact is not None:
             mean = self._exact.quantile(0.5) if self._circular else self._exact.mean()
-            parts.append(np.stack([mean, 0 * mean]))
+            parts.append(np.stack([mean, np.zeros_like(mean)]))
         if self.exact_steps < self.horizon:
             parts.append(self._later_mean().reshape(2, -1))
         both = np.concatenate(parts, axis=1).reshape(2, self.horizon, -1)
@@ -151,6 +152,7 @@ class Forecast:
     def _circular(self) -> bool:
         return self._density is not None and self._density.SUPPORT.circular
 
+    @np.errstate(invalid="ignore")
     def _later_mean(self) -> np.ndarray:
         """The mean and its error. Averaging each row's mean given its path removes most noise."""
         draws, density = self._later(self._scenarios.y), self._density
@@ -180,6 +182,7 @@ class Forecast:
         return replace(
             self,
             exact_steps=0,
+            y=None,
             name=name,
             _row_shape=paths.shape[2:],
             _exact=None,
@@ -346,13 +349,18 @@ def _future_labels(y: Any, future_x: Any, index: Any, horizon: int) -> tuple[Lab
     for rows in future_x.values() if isinstance(future_x, dict) else [future_x]:
         dates = Labels.of(rows).index
         if isinstance(dates, pd.DatetimeIndex | pd.PeriodIndex) and type(dates) is type(past.index):
-            if not (dates[0] > past.index[-1] and dates.is_monotonic_increasing):
+            if not (_clock(dates[0]) > _clock(past.index[-1]) and dates.is_monotonic_increasing):
                 raise ValueError(
                     f"the dates of future_x must go on from the end of y, {past.index[-1]}, but "
                     f"they run from {dates[0]} to {dates[-1]}"
                 )
             return Labels(dates, past.columns), None
     return Labels(continued, past.columns), note
+
+
+def _clock(date: Any) -> Any:
+    """Without its time zone, which one side of a comparison may lack."""
+    return date.tz_convert(None) if getattr(date, "tz", None) else date
 
 
 def _scenarios(

@@ -1,6 +1,7 @@
 """Many one-dimensional distributions at once, with the integrals that scores and risk need."""
 
 import functools
+import itertools
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -78,7 +79,7 @@ class Marginals:
     discrete: bool = False
 
     def quantile(self, probability: float) -> np.ndarray:
-        return self.distribution.ppf(probability)
+        return self.distribution.ppf(probability) + 0.0  # never minus zero
 
     @functools.cached_property
     def _knots(self) -> np.ndarray:
@@ -104,16 +105,20 @@ class Marginals:
         edges = np.maximum(knots, start) if side > 0 else np.minimum(knots, start)
         # Between a far start and the distribution, the integrand is 1.
         area = edges[0] - start if side > 0 else start - edges[-1]
-        for lower, upper in zip(edges[:-1], edges[1:], strict=True):
-            if not np.any(width := upper - lower):
-                continue
-            if self.discrete:
-                area += _sum_between(lambda y: tail(y) ** power, lower, upper)
-            else:
-                area += (
-                    width / 2 * (_WEIGHTS @ tail(lower + np.outer(_NODES + 1, width / 2)) ** power)
-                )
-        return area if self.discrete else area + self._remainder(knots[::side], power)
+        pieces = [
+            (lower, upper) for lower, upper in itertools.pairwise(edges) if np.any(upper > lower)
+        ]
+        if self.discrete:
+            return area + sum(_sum_between(lambda y: tail(y) ** power, *piece) for piece in pieces)
+        # In u, where y = median + unit · sinh(u), even a power tail is smooth.
+        median, quartiles = knots[len(_TAILS)], knots[len(_TAILS) + 1] - knots[len(_TAILS) - 1]
+        unit = np.where(quartiles > 0, quartiles, np.fmax(knots[-1] - knots[0], np.spacing(1.0)))
+        for piece in pieces:
+            lower, upper = np.arcsinh((np.array(piece) - median) / unit)
+            u = lower + np.outer(_NODES + 1, (upper - lower) / 2)
+            heights = tail(median + unit * np.sinh(u)) ** power * unit * np.cosh(u)
+            area += (upper - lower) / 2 * (_WEIGHTS @ heights)
+        return area + self._remainder(knots[::side], power)
 
     def _remainder(self, knots: np.ndarray, power: int) -> np.ndarray:
         """The area past the last knot, for a tail that goes on as a power of y."""

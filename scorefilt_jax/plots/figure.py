@@ -40,19 +40,26 @@ def new_figure(
     return figure, axes
 
 
-def literal(text: Any) -> str:
-    """A user's text, safe from matplotlib's reading of dollar signs as mathematics."""
-    return "".join(c if c.isprintable() else " " for c in str(text)).replace("$", r"\$")
+def row_labels(data: Any) -> Any:
+    """The dates or numbers that label the rows, or ``None`` if they have neither."""
+    index = Labels.of(data).index
+    index = index.to_timestamp() if hasattr(index, "to_timestamp") else index
+    return index if index is not None and index.dtype.kind in "iufM" else None
 
 
 def time_axis(y: Any, times: Any = None) -> np.ndarray:
     """The horizontal axis: ``times``, or else the pandas index of ``y``, or the row numbers."""
-    times = Labels.of(y).index if times is None else times
+    times = row_labels(y) if times is None else times
     if times is None:
         return np.arange(len(y))
     if len(times) != len(y):
         raise ValueError(f"times has {len(times)} entries, but the data have {len(y)} rows")
     return np.asarray(times.to_timestamp() if hasattr(times, "to_timestamp") else times)
+
+
+def literal(text: Any) -> str:
+    """A user's text, safe from matplotlib's reading of dollar signs as mathematics."""
+    return "".join(c if c.isprintable() else " " for c in str(text)).replace("$", r"\$")
 
 
 def image_format(path: PathLike) -> str:

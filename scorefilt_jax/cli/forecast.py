@@ -1,0 +1,119 @@
+"""``scorefilt forecast``: the rows after the data of a saved fit."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import scorefilt_jax as sf
+from scorefilt_jax import io
+from scorefilt_jax.cli import options
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FIT", help="a fit written by --save or sf.save")
+    parser.add_argument("--horizon", type=int, help="steps ahead (default: 1, or all of --future)")
+    parser.add_argument("--level", type=float, default=0.9, help="of the interval (default: 0.9)")
+    parser.add_argument("--future", type=Path, metavar="FILE", help="a table of future regressors")
+    parser.add_argument(
+        "--regressors",
+        type=options.names,
+        metavar="NAMES",
+        help="its columns, in the order of the fit's (default: the names that were saved)",
+    )
+    parser.add_argument("--paths", type=int, default=10_000, help="futures to simulate")
+    parser.add_argument("--seed", type=int, default=0, help="of the simulation (default: 0)")
+    options.add_outputs(parser, "the mean, median and interval", "a fan chart")
+    options.add_reading(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    options.check_outputs(arguments)
+    if arguments.future:
+        io.check_outputs([arguments.out, arguments.plot], [arguments.future])
+    fit = sf.load(arguments.file)
+    if isinstance(fit, sf.Model):
+        raise ValueError(f"{arguments.file} holds a model without its data; save a fit instead")
+    if not fit.converged:
+        raise ValueError(f"the saved fit did not converge: {fit.message}")
+    horizon, future_x = _future(arguments, fit.x)
+    forecast = sf.forecast(
+        fit,
+        horizon,
+        future_x=future_x,
+        level=arguments.level,
+        paths=arguments.paths,
+        key=arguments.seed,
+    )
+    table = forecast.table()
+    labels = {table.index.name or "time": table.index.astype(str).to_numpy()}
+    record = {
+        "model": forecast.name,
+        "log_likelihood": fit.log_likelihood,
+        "converged": fit.converged,
+        "level": forecast.level,
+        "index": table.index if table.index.dtype.kind in "iuf" else table.index.astype(str),
+        **{n: np.asarray(getattr(forecast, n)) for n in ("mean", "median", "lower", "upper")},
+        "notes": forecast.notes,
+    }
+    options.report(
+        arguments,
+        record,
+        forecast.summary,
+        lambda: labels | dict(table),
+        lambda: sf.plots.fan(forecast),
+    )
+
+
+def _future(arguments: argparse.Namespace, past: Any) -> tuple[int, Any]:
+    """The horizon and the future inputs, with the dates of their file if it has any."""
+    if past is None:
+        if arguments.future or arguments.regressors:
+            raise ValueError("the fit has no regressors, so it takes no --future or --regressors")
+        return 1 if arguments.horizon is None else arguments.horizon, None
+    parts = past if isinstance(past, dict) else {"regressors": past}
+    columns = {key: _columns(key, rows, arguments.regressors) for key, rows in parts.items()}
+    wanted = [name for names in columns.values() for name in names or ()]
+    if not arguments.future:
+        listing = f" ({', '.join(wanted)})" if wanted else ""
+        raise ValueError(f"the fit has regressors{listing}; give their future values with --future")
+    if None in columns.values():
+        raise ValueError("the fit's regressors were saved without names; list them in --regressors")
+    series = io.read_series(arguments.future, wanted, **options.reading(arguments))
+    horizon = len(series.values) if arguments.horizon is None else arguments.horizon
+    if horizon > len(series.values):
+        raise ValueError(
+            f"{arguments.future} has {len(series.values)} rows, but --horizon is {horizon}"
+        )
+    used = np.arange(len(series.values)) < horizon
+    for name, rows in zip(series.names, series.values.T, strict=True):
+        series.table.refuse(np.isnan(rows) & used, name, "is missing; a forecast needs every input")
+    index = None
+    if series.times.dtype.kind == "M":
+        index = pd.Index(series.times[used], name=next(iter(series.labels)))
+    values = np.hsplit(
+        series.values[used], np.cumsum([len(n or ()) for n in columns.values()])[:-1]
+    )
+    # The names have been matched here, so each part takes those of the fit.
+    inputs = {
+        key: _labelled(rows, index, parts[key]) for key, rows in zip(columns, values, strict=True)
+    }
+    return horizon, inputs if isinstance(past, dict) else inputs["regressors"]
+
+
+def _labelled(rows: np.ndarray, index: Any, past: Any) -> pd.DataFrame:
+    names = getattr(past, "columns", ())
+    return pd.DataFrame(rows, index, names if len(names) == rows.shape[1] else None)
+
+
+def _columns(key: str, past: Any, given: list[str] | None) -> list[str] | None:
+    """The names of the columns that continue one part of the fit's inputs."""
+    if key == "regressors" and given:
+        return given
+    if isinstance(past, pd.DataFrame):
+        return list(map(str, past.columns))
+    if getattr(past, "name", None) is not None:
+        return [str(past.name)]
+    return None if key == "regressors" else [key]
