@@ -35,7 +35,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _paths(fit: Any) -> dict[str, np.ndarray]:
     """The moving parameters in natural units, before and after each row."""
-    result, columns = sf.filter(fit.model, fit.y, fit.x), {}
+    result = sf.filter(fit.model, fit.y, fit.x)
+    columns: dict[str, np.ndarray] = {}
     for stage in ("predicted", "filtered"):
         for name, rows in fit.model.density.moving(getattr(result, stage)).items():
             labels = entry_names(f"{stage}_{name}", rows.shape[1:])

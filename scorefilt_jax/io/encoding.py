@@ -58,7 +58,9 @@ def _arguments(value: Any) -> dict[str, Any]:
 def _given_matrices(model: LinearGaussian) -> dict[str, Any]:
     if not isinstance(model.build, GivenMatrices):
         raise _NotBuiltIn
-    arguments = model.values | vars(model.build) | {"free": list(model.constraints())}
+    arguments: dict[str, Any] = (
+        model.values | vars(model.build) | {"free": list(model.constraints())}
+    )
     usual = LinearGaussian(**arguments).constraints()
     special = {name: rule for name, rule in model.constraints().items() if rule != usual[name]}
     return arguments | {"constraints": special}
@@ -92,9 +94,9 @@ def encode(value: Any) -> Any:
 
 def _encode_array(array: np.ndarray) -> dict[str, Any]:
     flat = array.ravel()
-    values = np.where(np.isfinite(flat), flat.astype(object), None).tolist()
-    for place in np.flatnonzero(np.isinf(flat)):
-        values[place] = str(flat[place])
+    values = flat.tolist()
+    for place in np.flatnonzero(~np.isfinite(flat)):
+        values[place] = None if np.isnan(flat[place]) else str(flat[place])
     return {"type": "array", "dtype": array.dtype.name, "shape": array.shape, "values": values}
 
 

@@ -9,7 +9,7 @@ import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
@@ -71,7 +71,7 @@ def read_table(
     if not len(table):
         raise ValueError(f"{path} has no rows of data below its header")
     _refuse_totals(table)
-    return replace(table, decimal=decimal)
+    return replace(_without_footnotes(table), decimal=decimal)
 
 
 def _check_size(path: Path, n_bytes: int = 0, n_cells: int = 0) -> None:
@@ -153,7 +153,8 @@ def _loose_rows(lines: list[str], separator: str) -> list[tuple[int, list[str]]]
     return [(line, next(reader, [])) for line, reader in enumerate(split, 1)]
 
 
-def _strict_rows(lines: Iterable[str] | IO[str], separator: str, first: int) -> Rows:
+def _strict_rows(lines: Iterable[str], separator: str, first: int) -> Rows:
+    lines = (line if line.strip(" \n") else "\n" for line in lines)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     line = first
     try:
@@ -240,6 +241,17 @@ def _without_padding(table: Table, gap_keys: frozenset[str]) -> Table:
     if gap_keys.issuperset(map(name_key, names)):
         rows = np.logical_or.accumulate(rows[::-1])[::-1]
     return table if rows.all() else table.take(rows)
+
+
+def _without_footnotes(table: Table) -> Table:
+    """Without last rows that hold only a first cell, in a form unlike that of the cells above."""
+    if len(table.columns) == 1 or any(column.dtype != TEXT for column in table.columns):
+        return table
+    first, *others = (column[-_HEAD_ROWS:] for column in table.columns)
+    full = np.logical_or.accumulate(np.any([c != "" for c in others], axis=0)[::-1])[::-1]
+    forms = np.array([re.sub(r"\d+", "0", re.sub(r"[^\W\d]+", "a", cell)) for cell in first])
+    data = np.flatnonzero(full | np.isin(forms, forms[full]))
+    return table.take(slice(len(table) - len(first) + data[-1] + 1)) if len(data) else table
 
 
 def _refuse_totals(table: Table) -> None:

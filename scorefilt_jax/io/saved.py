@@ -104,7 +104,7 @@ def resume(fit: Fit | robust.RobustFit, y: Any, x: Any = None) -> Any:
     indexes = Labels.of(fit.y).index, Labels.of(y).index
     model, *old = verbs.prepare(fit.model, fit.y, fit.x)
     new = list(verbs.prepare(model, y, x)[1:])
-    if jax.tree.structure(old) != jax.tree.structure(new):
+    if len({jax.tree.structure(old), jax.tree.structure(new)}) > 1:
         raise ValueError("x must have the same parts as the inputs of the fit")
     y, x = jax.tree.map(lambda a, b: np.concatenate([a, b.reshape(-1, *a.shape[1:])]), old, new)
     if indexes[0] is not None and indexes[1] is not None:

@@ -82,22 +82,22 @@ def _chronology(table: Table, label: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _readings(table: Table, label: str) -> list[np.ndarray]:
-    """Each way to read the column that gives every row with a label a value."""
+    """Each way to read the column that gives most rows a value."""
 
-    def attempt(read: Any, *arguments: Any) -> list[np.ndarray]:
+    def attempt(read: Any, argument: Any) -> list[np.ndarray]:
         try:
-            times = read(label, *arguments)
+            times = read(label, argument)
         except ValueError:
             return []
         known = times == times
-        if not known.any() or not np.all(known | table.blank(label)):
+        if 2 * known.sum() <= len(known):
             return []
-        # A row without a label stays beside the one above it.
+        # A row without one stays beside the one above it.
         above = np.maximum.accumulate(np.where(known, np.arange(len(times)), known.argmax()))
         return [times[above]]
 
     return (
-        attempt(table.numbers)
-        or attempt(table.times)
+        attempt(table.numbers, False)
+        or attempt(table.times, None)
         or attempt(table.times, "dmy") + attempt(table.times, "mdy")
     )

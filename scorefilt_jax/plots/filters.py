@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from scorefilt_jax._core import verbs
-from scorefilt_jax._core.arrays import Labels, as_rows
-from scorefilt_jax.plots.figure import DATA, ESTIMATE, literal, new_figure
+from scorefilt_jax._core.arrays import as_rows
+from scorefilt_jax.plots.figure import DATA, ESTIMATE, literal, new_figure, time_axis
 
 
 def filtered(
@@ -26,10 +26,7 @@ def filtered(
         axes: Axes to draw in, in place of a new figure: the data's, then those of any panels.
     """
     y, density = as_rows(fit.y), fit.model.density
-    if times is None:
-        index = Labels.of(fit.y).index
-        index = index.to_timestamp() if hasattr(index, "to_timestamp") else index
-        times = np.arange(len(y)) if index is None else index
+    times = time_axis(fit.y, times)
     result = verbs.filter(fit.model, y, fit.x)
     # With moving coefficients the state is not the density's, but the signal is.
     stage = "filtered" if result.filtered.shape == result.signal.shape else "predicted"
@@ -47,7 +44,12 @@ def filtered(
     if spread is not None and density.CENTRE is not None and y.ndim == 1:
         centre = np.asarray((density.values | paths)[density.CENTRE])
         name = "scale" if "scale" in paths else "standard deviation"
-        band = {"color": ESTIMATE, "alpha": 0.3, "linewidth": 0, "label": f"± 2 {name}s"}
+        band: dict[str, Any] = {
+            "color": ESTIMATE,
+            "alpha": 0.3,
+            "linewidth": 0,
+            "label": f"± 2 {name}s",
+        }
         top.fill_between(times, centre - 2 * spread, centre + 2 * spread, **band)
     if top.get_legend_handles_labels()[0]:
         top.legend(loc="upper right", fontsize="small")

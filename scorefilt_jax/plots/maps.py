@@ -57,7 +57,7 @@ def _draw(panel: Axes, animals: dict[str, Any]) -> None:
     smoothed = plane.project(*joined("lon", "lat"))
     observed = plane.project(*joined("observed_lon", "observed_lat"))
     flagged = joined("outlier")[0]
-    dense = {"rasterized": len(flagged) > 20_000, "linestyle": ""}
+    dense: dict[str, Any] = {"rasterized": len(flagged) > 20_000, "linestyle": ""}
     panel.plot(*observed[~flagged].T, ".", color=DATA, markersize=3, label="fix", **dense)
     ties = np.stack([observed, smoothed, np.full_like(smoothed, np.nan)], axis=1)[flagged]
     panel.plot(*ties.reshape(-1, 2).T, color=OUTLIER, linewidth=0.4, alpha=0.4)

@@ -78,7 +78,7 @@ def _split_errors(source: np.ndarray, axes: np.ndarray) -> tuple[dict[str, np.nd
     source = np.where(np.isin(source, rare), "other classes", source)
     names, counts = np.unique(source, return_counts=True)
     estimated = names[counts >= min(FIXES_PER_FACTOR, counts.max())]
-    parts = {}
+    parts: dict[str, np.ndarray] = {}
     for name in estimated:
         rows = (source == name)[:, None, None]
         if name == "ellipse":

@@ -18,8 +18,8 @@ KNOWN_NAMES = {
         "gmt", "utc", "t",
     ),
     "clock": ("time", "utc-time", "time-utc", "gmt-time"),
-    "lon": ("location-long", "longitude", "lon", "long", "lng", "longitude-deg", "lon-deg", "x"),
-    "lat": ("location-lat", "latitude", "lat", "latitude-deg", "lat-deg", "y"),
+    "lon": ("location-long", "longitude", "lon", "long", "lng", "longitude-deg", "lon-deg"),
+    "lat": ("location-lat", "latitude", "lat", "latitude-deg", "lat-deg"),
     "quality": (
         "argos:lc", "lc", "location-class", "loc-class", "loc-quality", "location-quality",
         "qualclass", "argos-class", "quality", "class",

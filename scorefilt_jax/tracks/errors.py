@@ -47,8 +47,16 @@ def read_errors(table: Table, roles: dict[str, str]) -> Errors:
         source[rows] = name
         axes[rows] = np.broadcast_to(deviations, (n, 2))[rows, None, :] * np.eye(2)
 
+    def numbers(role: str) -> np.ndarray:
+        # One spoilt cell leaves its row to the next best source; a column of them is a mistake.
+        values = table.numbers(roles[role], strict=False)
+        if np.isnan(values).all():
+            fault = f'is no number; set the column aside with --{role.replace("_", "-")} ""'
+            table.refuse(~table.blank(roles[role]), roles[role], fault)
+        return values
+
     def positive(role: str) -> np.ndarray:
-        values = table.numbers(roles[role]) if role in roles else np.full(n, np.nan)
+        values = numbers(role) if role in roles else np.full(n, np.nan)
         return np.where(values > 0, values, np.nan)
 
     classes = _classes(table, roles)
@@ -60,7 +68,7 @@ def read_errors(table: Table, roles: dict[str, str]) -> Errors:
     if ELLIPSE[0] in roles:
         # Argos draws its ellipse at √2 standard deviations.
         semi_axes = np.column_stack([positive(role) for role in ELLIPSE[:2]]) / 1000 / np.sqrt(2)
-        bearing = np.radians(table.numbers(roles["orientation"]))
+        bearing = np.radians(numbers("orientation"))
         whole = ~np.isnan(semi_axes.sum(axis=1) + bearing)
         sin, cos = np.sin(bearing), np.cos(bearing)
         directions = np.moveaxis(np.array([[sin, cos], [cos, -sin]]), -1, 0)

@@ -69,6 +69,11 @@ def fit(
     if model == "dcrw" and step is None:
         raise ValueError("the DCRW needs a regular grid, so give a step such as 12h")
     fixes, errors, roles = _read(data, dict(columns or {}), date_order, time_unit, reading)
+    if len(set(fixes.animal)) == len(fixes.animal) > FEWEST_FIXES:
+        raise ValueError(
+            f"column {roles['id']!r} differs in every row, so it names no animals; name the right "
+            'one with --id, or none with --id "" (columns={"id": None} in Python)'
+        )
     animals, failures = _group(fixes, errors)
     if step is not None:
         _check_grid(list(animals.values()), step)
@@ -132,8 +137,7 @@ def _read(
 
 def _group(fixes: Fixes, errors: Errors) -> tuple[dict[str, Animal], dict[str, str]]:
     """The animals that can be fitted, and why each of the others cannot."""
-    animals, failures = {}, {}
-    groups = pd.Series(fixes.animal).groupby(fixes.animal, sort=False).indices
+    animals, failures, groups = {}, {}, fixes.rows_by_animal()
     for name, all_rows in groups.items():
         if name == "" and len(groups) > 1:
             continue

@@ -35,6 +35,12 @@ class Fixes:
     lat: np.ndarray
     unused: np.ndarray
 
+    def rows_by_animal(self) -> dict[str, np.ndarray]:
+        """The rows of each id, in the order in which the ids first appear."""
+        codes, names = pd.factorize(self.animal)
+        ends = np.cumsum(np.bincount(codes))[:-1]
+        return dict(zip(names, np.split(np.argsort(codes, kind="stable"), ends), strict=True))
+
 
 def read_fixes(
     table: Table, roles: dict[str, str], date_order: str | None, time_unit: str | None
@@ -76,15 +82,20 @@ def _with_clock(table: Table, roles: dict[str, str]) -> Table:
     """The table with the time of day joined to the date, where the two have separate columns."""
     if "clock" not in roles:
         return table
-    clocks = table.text(roles["clock"])
-    if not any(map(_CLOCK.match, clocks.tolist())):
-        return table
     # Spreadsheets and DataFrames hold a date as its midnight.
     dates = [re.sub(r"[ T]00:00(:00(\.0+)?)?$", "", d) for d in table.text(roles["time"]).tolist()]
     if any(map(_CLOCK.search, dates)):
         return table
-    blank = table.blank(roles["time"]) | table.blank(roles["clock"])
-    joined = np.where(blank, "", np.array(dates, dtype=TEXT) + " " + clocks)
+    clocks, blank = table.text(roles["clock"]), table.blank(roles["clock"])
+    if any(map(_CLOCK.match, clocks.tolist())):
+        blank |= table.blank(roles["time"])
+        joined = np.where(blank, "", np.array(dates, dtype=TEXT) + " " + clocks)
+    elif any(map(_CLOCK.search, clocks.tolist())):
+        joined = table.cells(roles["clock"])  # which holds the date as well
+    else:
+        fault = 'is no time of day such as 17:05; to go by the date alone, use --clock ""'
+        table.refuse(~blank, roles["clock"], fault)
+        return table
     columns = list(table.columns)
     columns[table.names.index(roles["time"])] = joined
     return replace(table, columns=tuple(columns))

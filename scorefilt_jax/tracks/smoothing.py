@@ -60,7 +60,7 @@ def in_continuous_time(
     names = sorted({name for animal in animals for name in animal.parts})
     names += [""] * (FEWEST_PARTS - len(names))
     ys, xs = zip(*(_padded(animal.y, animal.inputs(names)) for animal in animals), strict=True)
-    batch = Batch.of(verbs.prepare, CTCRW(observation_variance=np.ones(len(names))), ys, xs)
+    batch = Batch.of(verbs.prepare, CTCRW(), ys, xs)
     # On a CPU one track at a time keeps every core busy, and any number of animals shares code.
     chunk_size = 1 if loop.on_cpu() else None
     options = np.asarray(is_robust), np.array(names) != "unknown"

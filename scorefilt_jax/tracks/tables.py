@@ -31,7 +31,7 @@ def tabulate(
     west = 0.0 if usable.max() > 180 and usable.min() >= 0 else -180.0
     positions, outlier = np.full((n, len(POSITION)), np.nan), np.zeros(n, dtype=bool)
     unused = fixes.unused.copy()
-    groups = pd.Series(fixes.animal).groupby(fixes.animal, sort=False).indices
+    groups = fixes.rows_by_animal()
     for name, why in failures.items():
         unused[groups[name][unused[groups[name]] == ""]] = f"animal not fitted: {why}"
     for name, (animal, smoothed) in fitted.items():

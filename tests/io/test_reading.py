@@ -41,6 +41,7 @@ def values(path, **options):
         CLEAN.replace("b\n", "b\n\n,,\n  \ndate,y,note\n").replace(",d", ""),
         CLEAN.replace("a\n", '"two\nlines",\n'),
         CLEAN.replace(",,", ",NA,").replace(",", "  "),
+        "```\n" + CLEAN + "\nSource: the 2024 survey,,\n```\n",
         'y\n1234.5\n-0.25\n""\n7\n\n',
         "y\n1234,5\n-0,25\nNA\n7",
     ],
@@ -79,7 +80,7 @@ def test_options_and_other_columns_settle_what_is_ambiguous(file):
     assert values(file("z;y\n1,5;1.120\n2;963\n")).tolist() == [1120, 963]
     assert values(file("t,y\n1,1.120\n2,963\n")).tolist() == [1.12, 963]
     windows = file("°C,y\n1,2\n", encoding="cp1252")
-    with pytest.raises(ValueError, match="not UTF-8.*--encoding"):
+    with pytest.raises(ValueError, match=r"not UTF-8.*--encoding"):
         values(windows)
     assert values(windows, encoding="cp1252").tolist() == [2]
 
@@ -88,7 +89,7 @@ def test_a_row_of_empty_cells_is_a_gap_when_nothing_else_numbers_the_rows(file):
     read = io.read_series(file("a,b\n1,2\n,\n3,4\n,\n"), ["a", "b"])
     np.testing.assert_array_equal(read.values, [[1, 2], [np.nan, np.nan], [3, 4]])
     with pytest.warns(UserWarning, match="blank lines, from line 3"):
-        assert values(file("y\n1\n\n2\n")).tolist() == [1, 2]
+        assert values(file("y\n1\n  \n2\n")).tolist() == [1, 2]
 
 
 @pytest.mark.parametrize(
@@ -97,12 +98,17 @@ def test_a_row_of_empty_cells_is_a_gap_when_nothing_else_numbers_the_rows(file):
         "2024-03-01,3\n2024-02-01,2\n2024-01-01,1",
         "01/03/2024,3\n01/02/2024,2\n01/01/2024,1",
         "31 Jan 2024,2\n1 Feb 2024,3\n30 Jan 2024,1",
+        "2024-03-01,3\nunknown,2\n2024-01-01,1",
         "1873,3\n1872,2\n1871,1",
     ],
 )
 def test_rows_come_oldest_first(file, rows):
     with pytest.warns(UserWarning, match="put in the order of column 'Date'"):
         assert values(file(f"Date,y\n{rows}")).tolist() == [1, 2, 3]
+
+
+def test_a_last_row_without_a_value_is_not_a_footnote(file):
+    assert len(values(file("quarter,y\n2023 Q4,1\n2024 Q1,\n"))) == 2
 
 
 def test_a_time_column_of_durations_moves_no_rows(file):
@@ -166,7 +172,7 @@ def test_spellings_of_one_moment(cell):
 
 
 def test_numbers_are_times_only_with_a_unit():
-    with pytest.raises(ValueError, match="a number, not a date.*--time-unit"):
+    with pytest.raises(ValueError, match=r"a number, not a date.*--time-unit"):
         times(45322.5, 45323.5)
     assert times(45322.5, time_unit="excel")[0] == np.datetime64("2024-01-31T12:00")
     assert times("86400", time_unit="s")[0] == np.datetime64("1970-01-02")
@@ -175,7 +181,7 @@ def test_numbers_are_times_only_with_a_unit():
 def test_what_is_no_whole_date_is_never_completed():
     read = times("2024-01-31", "17:05", "now", "2024-02-30", "2024-13-01", "March", "", "12")
     assert np.isnat(read).tolist() == [False] + [True] * 7
-    with pytest.raises(ValueError, match="not a date|offsets"):
+    with pytest.raises(ValueError, match=r"not a date|offsets"):
         times("2024-01-31 17:05 XYZ")
 
 
@@ -185,7 +191,7 @@ def test_the_order_of_day_and_month_holds_for_the_whole_column():
     assert times("01/02/2024", date_order="mdy")[0] == np.datetime64("2024-01-02")
     assert times("24/01/30", date_order="ymd")[0] == np.datetime64("2024-01-30")
     for cells in (["01/02/2024", "02/02/2024"], ["24/01/29", "24/01/30"]):
-        with pytest.raises(ValueError, match="ambiguous.*--date-order"):
+        with pytest.raises(ValueError, match=r"ambiguous.*--date-order"):
             times(*cells)
-    with pytest.raises(ValueError, match="day first, but.*month first"):
+    with pytest.raises(ValueError, match=r"day first, but.*month first"):
         times("13/01/2024", "01/14/2024")

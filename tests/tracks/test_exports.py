@@ -38,6 +38,7 @@ def test_a_date_and_a_time_of_day_in_two_columns_are_joined():
     for dates in (times.strftime("%d/%m/%Y"), times.normalize()):
         frame = PLAIN.assign(Date=dates, time=times.strftime("%H:%M:%S"))
         np.testing.assert_array_equal(read(frame)[0].time, PLAIN["time"])
+    np.testing.assert_array_equal(read(PLAIN.assign(date=times.date))[0].time, PLAIN["time"])
 
 
 @pytest.mark.parametrize(
@@ -52,6 +53,10 @@ def test_a_date_and_a_time_of_day_in_two_columns_are_joined():
         (PLAIN.assign(visible="maybe"), "neither true nor false"),
         (PLAIN.assign(lon=1.0, lat=2.0), "no animal could be fitted.*same position"),
         (PLAIN.assign(time=PLAIN["time"][0]), "same time"),
+        (PLAIN.assign(id=range(30)), "names no animals"),
+        (PLAIN.assign(error="none seen"), "set the column aside"),
+        (PLAIN.assign(date="2024-01-31", time=1705), "no time of day"),
+        (PLAIN.rename(columns={"lon": "x", "lat": "y"}), "no column of longitudes"),
         (PLAIN[:2], "2 usable fixes are too few"),
         (PLAIN[:0], "no rows"),
     ],
@@ -82,7 +87,7 @@ def test_each_row_takes_the_best_error_that_it_offers():
     frame = PLAIN[:7].assign(
         lc=["3", "3", "Z", "?", "", "b", ""],
         smaj=[2000, 2000, nan, 0, nan, nan, nan],
-        smin=[500, nan, nan, 0, nan, nan, nan],
+        smin=[500, "#REF!", nan, 0, nan, nan, nan],
         eor=[30, 30, nan, 0, nan, nan, nan],
         sensor=["argos"] * 4 + ["gps", "argos", "GPS"],
         error=[nan] * 6 + [12],
