@@ -75,7 +75,7 @@ class Autoregression(StateSpaceModel):
     coefficients: Array = parameter(Stationary())
     mean: Array = parameter(Real())
     state_variance: Array = parameter(Positive())
-    observation_variance: Array | None = eqx.field(converter=optional_parameter)
+    observation_variance: Array | None = eqx.field(default=None, converter=optional_parameter)
 
     def __init__(
         self,

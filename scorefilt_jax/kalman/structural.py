@@ -34,7 +34,7 @@ def optional_parameter(value: Any) -> Array | None:
 class _Structural(StateSpaceModel):
     """A block of states for each series, or one for all: the level, any slope, then the seasons."""
 
-    shared: eqx.AbstractVar[bool]
+    shared: bool = eqx.field(default=False, static=True, kw_only=True)
 
     @abc.abstractmethod
     def _layout(self) -> tuple[bool, int]:
@@ -118,7 +118,6 @@ class LocalLinearTrend(_Structural):
     level_variance: Array = parameter(Positive(closed=True), default=1.0)
     slope_variance: Array = parameter(Positive(closed=True), default=0.01)
     observation_variance: Array = parameter(Positive(closed=True), default=1.0)
-    shared: bool = eqx.field(default=False, static=True)
 
     def _layout(self) -> tuple[bool, int]:
         return True, 1
@@ -148,7 +147,6 @@ class Seasonal(_Structural):
     seasonal_variance: Array = parameter(Positive(closed=True), default=0.1)
     observation_variance: Array = parameter(Positive(closed=True), default=1.0)
     slope_variance: Array | None = eqx.field(default=None, converter=optional_parameter)
-    shared: bool = eqx.field(default=False, static=True)
 
     def __check_init__(self) -> None:
         if not isinstance(self.period, int | np.integer) or not 2 <= self.period <= LONGEST_PERIOD:

@@ -62,7 +62,7 @@ def robust_track(
     panel.plot(*shown.T, ".", color=DATA, markersize=4, label="fixes")
     panel.plot(*fitted.T, color=ESTIMATE, linewidth=1.4, label="smoothed path")
     panel.plot(*fitted[0], "s", color=ESTIMATE, label="start")
-    _mark_outliers(panel, *shown.T, outliers, beyond)
+    _mark_outliers(panel, shown[:, 0], shown[:, 1], outliers, beyond)
     if breaks.any():
         panel.plot(*fitted[breaks].T, "D", color=BREAK, label="breaks", zorder=4)
     panel.set(xlabel=across, ylabel=up)

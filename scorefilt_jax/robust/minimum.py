@@ -29,7 +29,7 @@ class _Search(NamedTuple):
     best: Minimum
     curvature: quasi_newton.Curvature
     anchor: Array
-    count: Array
+    evaluations: Array
 
 
 def minimise(
@@ -49,7 +49,7 @@ def minimise(
     tolerance = 1e-5 if kinked else 1e-11
 
     def advance(search: _Search) -> _Search:
-        best, curvature, anchor, count = search
+        best, curvature, anchor, evaluations = search
         gradient = best.gradient
         step = quasi_newton.propose(curvature, gradient)
         value, slope = evaluate(best.vector + step)
@@ -66,7 +66,7 @@ def minimise(
         remaining = quasi_newton.expected_fall(curvature, gradient)
         settled = (remaining < tolerance + rounding) | (curvature.reach < SHORTEST_REACH)
         reached = kinked | (remaining < 1e-4 + 100 * rounding)
-        status = jnp.where(count + 1 >= limit, Status.STEP_LIMIT, RUNNING)
+        status = jnp.where(evaluations + 1 >= limit, Status.STEP_LIMIT, RUNNING)
         status = jnp.where(
             settled & (anchor - value < 1000 * (tolerance + rounding)),
             jnp.where(reached, Status.CONVERGED, Status.STALLED),
@@ -77,7 +77,7 @@ def minimise(
             Minimum(vector, value, gradient, status),
             loop.select(settled, fresh, curvature),
             jnp.where(settled, value, anchor),
-            count + 1,
+            evaluations + 1,
         )
 
     unknown = jnp.full((), jnp.inf, start.dtype)

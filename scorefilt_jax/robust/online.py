@@ -88,10 +88,11 @@ class OnlineFilter(Model):
         return starts | {"threshold": self.rule.typical_threshold(as_columns(y)) * multiples}
 
     def search_space(self, y: Array, x: Any) -> SearchSpace:
-        return dict(self.constraints()) | {
-            name: rule if isinstance(rule, Constraint) else lambda self, of=rule: of(self.model)
-            for name, rule in self.model.search_space(y, x).items()
-        }
+        def outer(rule: Any) -> Any:
+            return rule if isinstance(rule, Constraint) else lambda online: rule(online.model)
+
+        inner = self.model.search_space(y, x)
+        return {**self.constraints(), **{name: outer(rule) for name, rule in inner.items()}}
 
     def describe(self) -> str:
         return f"{self.model.describe()} with the {type(self.rule).__name__} rule"

@@ -17,6 +17,7 @@ from jax import Array
 from scipy import special
 
 from scorefilt_jax._core import loop
+from scorefilt_jax._core.arrays import as_parameter
 from scorefilt_jax._core.batch import Series
 from scorefilt_jax._core.constraints import Positive
 from scorefilt_jax._core.devices import Resident
@@ -257,7 +258,7 @@ class Published(Estimator):
         wanted = model.constraints().keys() - self.fixed
         if isinstance(model, DCRW):
             model = _with_published_prior(model, y)
-            start = {"persistence": 0.5}
+            start: dict[str, Any] = {"persistence": 0.5}
             if wanted - given.keys() - start.keys():
                 spread = _step_spread(y)
                 start |= {"state_variance": spread, "observation_variance": spread}
@@ -328,7 +329,7 @@ class Published(Estimator):
 
 
 @eqx.filter_jit
-def _first_start(model: StateSpaceModel, y: Array, x: Any, fixed: frozenset[str]) -> dict:
+def _first_start(model: StateSpaceModel, y: Any, x: Any, fixed: frozenset[str]) -> dict:
     return {name: values[0] for name, values in model.starts(y, x, fixed).items()}
 
 
@@ -341,7 +342,7 @@ def _with_published_prior(model: DCRW, y: np.ndarray) -> DCRW:
             "the published set-up starts the track at the first row, which is missing; drop the "
             "leading rows, give DCRW an initial_mean, or use the default method"
         )
-    return replace(model, initial_mean=np.tile(y[0], 2))
+    return replace(model, initial_mean=as_parameter(np.tile(y[0], 2)))
 
 
 def _step_spread(y: np.ndarray) -> np.ndarray:

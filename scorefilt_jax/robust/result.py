@@ -35,15 +35,15 @@ class Path(eqx.Module):
         iterations: The passes that the published method took.
     """
 
-    penalty: Array
-    criterion: Array
-    log_likelihood: Array
-    n_outliers: Array
-    n_breaks: Array
-    converged: Array
-    parameters: dict[str, Array]
-    outliers: Array
-    selected: Array
+    penalty: Any
+    criterion: Any
+    log_likelihood: Any
+    n_outliers: Any
+    n_breaks: Any
+    converged: Any
+    parameters: dict[str, Any]
+    outliers: Any
+    selected: Any
     iterations: Any = None
 
 

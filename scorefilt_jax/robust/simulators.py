@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core.arrays import is_traced
+from scorefilt_jax._core.arrays import as_parameter, is_traced
 from scorefilt_jax.kalman import DCRW, LocalLevel, Seasonal, StateSpaceModel
 from scorefilt_jax.kalman.model import as_columns, signal
 
@@ -63,8 +63,9 @@ class Sample(eqx.Module):
 
     def rows(self, span: slice) -> "Sample":
         """The part in ``span``."""
-        arrays = self.y, self.clean, self.signal, self.outliers
-        return Sample(*(rows[span] for rows in arrays), self.model)  # type: ignore[call-arg]
+        return Sample(
+            self.y[span], self.clean[span], self.signal[span], self.outliers[span], self.model
+        )
 
 
 class Study(NamedTuple):
@@ -178,10 +179,11 @@ def levels(
     variance 0.01. With ``shared``, all the series measure one signal.
     """
     signal_key, pattern_key, outlier_key = jax.random.split(key, 3)
-    noise = np.full(width, OBSERVATION_VARIANCE)
-    model: StateSpaceModel = LocalLevel(STATE_VARIANCE, noise, shared)
+    level, season = as_parameter(STATE_VARIANCE), as_parameter(SEASONAL_VARIANCE)
+    noise = as_parameter(np.full(width, OBSERVATION_VARIANCE))
+    model: StateSpaceModel = LocalLevel(level, noise, shared)
     if period is not None:
-        model = Seasonal(period, STATE_VARIANCE, SEASONAL_VARIANCE, noise, shared=shared)
+        model = Seasonal(period, level, season, noise, shared=shared)
     sample = draw(signal_key, model.prepare(np.zeros((n, width)))[0], n)
     if period is not None:
         pattern = 3 * jax.random.normal(pattern_key, (period, 1 if shared else width))

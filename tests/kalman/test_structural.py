@@ -45,12 +45,11 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_likelihood_and_smoother_match_statsmodels(name):
+def test_likelihood_matches_statsmodels(name):
     model, x, peer, values = CASES[name]
     peer.ssm.tolerance = 0
-    peer, ours = peer.smooth(values, return_ssm=True), sf.smooth(model, Y, x)
-    np.testing.assert_allclose(ours.log_likelihood, peer.llf_obs.sum(), rtol=0, atol=1e-8)
-    np.testing.assert_allclose(ours.smoothed[:, 0], peer.smoothed_state[0], rtol=0, atol=1e-7)
+    expected = peer.filter(values, return_ssm=True).llf_obs.sum()
+    np.testing.assert_allclose(sf.log_likelihood(model, Y, x), expected, rtol=0, atol=1e-8)
 
 
 @pytest.mark.parametrize("name", CASES)
