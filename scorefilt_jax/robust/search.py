@@ -41,7 +41,6 @@ class Record(NamedTuple):
     deviance: Array
     criterion: Array
     status: Array
-    passes: Array
 
 
 class Search(NamedTuple):
@@ -191,7 +190,6 @@ def search(
             point.deviance - point.barrier,
             value,
             new.status,
-            end.passes,
         )
 
     point, smoothed = blank(problem, starts[0])

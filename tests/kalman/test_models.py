@@ -98,3 +98,26 @@ def test_a_wide_batch_of_gradients_equals_single_ones():
 def test_bad_input_is_named(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+def test_given_matrices_and_a_function_reach_the_known_optimum_in_any_units():
+    given = LinearGaussian(
+        transition=np.eye(2),
+        state_covariance=np.diag([1.0, 0.0]),
+        observation=[[1.0, 0.0]],
+        observation_covariance=1.0,
+        diffuse=[[1.0], [0.0]],
+    )
+    for unit in (1.0, 1e-7):
+        values = sf.fit(given, NILE * unit).model.parameters()
+        np.testing.assert_allclose(
+            values["state_covariance"] / unit**2, [[1469.2, 0], [0, 0]], 1e-3
+        )
+        np.testing.assert_allclose(values["observation_covariance"] / unit**2, 15098.5, 1e-3)
+    x = np.random.default_rng(0).normal(size=100) + 3
+    fit = sf.fit(regression_model(), NILE * 1e6, x)
+    peer = sm.tsa.UnobservedComponents(
+        NILE, "llevel", exog=x, mle_regression=False, use_exact_diffuse=True
+    ).fit(disp=False, method="nm", maxiter=500)
+    ours = np.array([fit.parameters["noise"], fit.parameters["drift"]]) / 1e6
+    np.testing.assert_allclose(ours**2, peer.params, rtol=2e-3)

@@ -1,0 +1,176 @@
+"""The default estimator. Tracks all have 200 rows, so that they share one compilation."""
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.signal import lfilter
+from statsmodels.datasets import nile
+
+import scorefilt_jax as sf
+
+N = 200
+MODEL = sf.kalman.DCRW()
+TRUE_MODEL = sf.kalman.DCRW(0.8, 0.1, 0.4)
+
+
+def track(seed, share=0.1, length=5.0):
+    rng = np.random.default_rng(seed)
+    signal = lfilter([1], [1, -1.8, 0.8], rng.normal(scale=0.1**0.5, size=(N, 2)), axis=0)
+    bad = rng.permutation(N) < share * N
+    angles = rng.uniform(0, 2 * np.pi, N)
+    shifts = length * bad[:, None] * np.column_stack([np.cos(angles), np.sin(angles)])
+    return signal + rng.normal(scale=0.4**0.5, size=(N, 2)) + shifts, signal, bad
+
+
+def padded(y):
+    return np.vstack([y, np.full((N - len(y), 2), np.nan)])
+
+
+def error(fitted, signal):
+    return np.sqrt(np.mean(np.sum((fitted[: len(signal)] - signal) ** 2, axis=1)))
+
+
+def objective(model, fit, outliers=None):
+    return sf.robust.objective(
+        model,
+        fit.y,
+        outliers=fit.outliers if outliers is None else outliers,
+        penalty=np.asarray(fit.penalty),
+        reference=fit.reference,
+        break_covariance=fit.break_covariance,
+    )
+
+
+@pytest.mark.parametrize(("share", "every"), [(0.0, 1), (0.1, 1), (0.3, 1), (0.1, 2)])
+def test_it_smooths_as_well_as_one_who_knows_the_outliers_and_parameters(share, every):
+    ratios, false_flags = [], []
+    for y, signal, bad in (track(seed, share) for seed in range(7)):
+        y[np.arange(N) % every > 0] = np.nan
+        fit = sf.robust.fit(MODEL, y)
+        oracle = sf.smooth(TRUE_MODEL, np.where(bad[:, None], np.nan, y))
+        assert fit.converged
+        ratios.append(error(fit.fitted, signal) / error(np.asarray(oracle.fitted), signal))
+        false_flags.append(np.sum(fit.outliers & ~bad))
+    assert np.median(ratios) < 1.1 and np.mean(false_flags) <= 2
+
+
+def test_the_result_is_a_minimum_of_the_public_objective():
+    y = track(0)[0]
+    y[120:] += 15
+    y[::7, 0] = np.nan
+    fit = sf.robust.fit(MODEL, y)
+    lowest, slopes = jax.jit(jax.value_and_grad(lambda model: objective(model, fit)))(fit.model)
+    penalties = np.sum((fit.penalty**2 + fit.reference)[fit.outliers])
+    np.testing.assert_allclose(lowest, penalties - 2 * fit.log_likelihood, rtol=1e-10)
+    assert max(np.abs(slope).max() for slope in jax.tree.leaves(slopes)) < 0.01
+    for flipped in np.eye(N, dtype=bool):
+        assert objective(fit.model, fit, fit.outliers ^ flipped) > lowest - 1e-3
+
+
+def test_the_fields_agree_with_the_plain_smoother_and_the_path():
+    y = track(1)[0]
+    fit = sf.robust.fit(MODEL, y)
+    plain = sf.smooth(fit.model, np.where(fit.outliers[:, None], np.nan, y))
+    for name in ("fitted", "smoothed", "covariance", "fitted_covariance", "log_likelihood"):
+        np.testing.assert_allclose(getattr(fit, name), getattr(plain, name), atol=1e-8)
+    np.testing.assert_allclose(fit.shifts, fit.outliers[:, None] * (y - fit.fitted))
+    path = fit.path
+    assert np.array_equal(path.outliers[path.selected], fit.outliers)
+    assert path.criterion[path.selected] < path.criterion.min() + 0.05
+    assert path.n_outliers[0] > path.n_outliers[-1]
+    by_bic = sf.robust.fit(MODEL, y, select="bic").path
+    assert by_bic.n_outliers[by_bic.selected] >= fit.outliers.sum()
+    assert not np.allclose(by_bic.criterion, path.criterion)
+
+
+def test_a_jump_is_a_break_and_a_short_excursion_is_a_run_of_outliers():
+    y, signal, _ = track(2, share=0.0)
+    for rows in (y, signal):
+        rows[100:] += (9, 12)
+    y[40:45] += (8, 0)
+    y[0] += 20
+    fit = sf.robust.fit(MODEL, y)
+    assert np.flatnonzero(fit.breaks).tolist() == [100]
+    assert np.flatnonzero(fit.outliers).tolist() == [0, 40, 41, 42, 43, 44]
+    np.testing.assert_allclose(fit.state_shifts[100], [9, 12, 9, 12], atol=2.5)
+    assert error(fit.fitted, signal) < 0.6
+
+
+@pytest.mark.parametrize(("unit", "origin"), [(1000, 6.2e6), (1e-6, 0), ((1, 1e4), -50)])
+def test_flags_do_not_depend_on_units_or_origin(unit, origin):
+    y = track(3)[0]
+    plain, moved = sf.robust.fit(MODEL, y), sf.robust.fit(MODEL, y * unit + origin)
+    assert np.array_equal(plain.outliers, moved.outliers)
+    np.testing.assert_allclose((moved.fitted - origin) / unit, plain.fitted, atol=1e-3)
+
+
+def test_fill_values_and_rounded_data_are_handled():
+    filled, signal, _ = track(4)
+    filled[[40, 90], 0] = 9.97e36, -9999
+    fit = sf.robust.fit(MODEL, filled)
+    assert fit.outliers[[40, 90]].all() and error(fit.fitted, signal) < 0.65
+    fit = sf.robust.fit(MODEL, 4 * np.round(track(4, share=0.0)[0] / 4))
+    assert fit.converged and fit.outliers.sum() <= 2
+
+
+def test_hopeless_data_do_not_pass_for_a_fit():
+    with pytest.warns(sf.ConvergenceWarning, match="half the rows or more"):
+        assert not sf.robust.fit(MODEL, track(5, share=0.6, length=30)[0]).converged
+    resting = np.ones((N, 2))
+    resting[50] = 9
+    with pytest.warns(sf.ConvergenceWarning, match="identical values"):
+        assert "NOT CONVERGED" in sf.robust.fit(MODEL, resting).summary()
+
+
+@pytest.mark.parametrize(
+    ("y", "options", "message"),
+    [
+        (np.full((N, 2), np.nan), {}, "every value of y is missing"),
+        (padded(np.eye(3, 2)), {}, "too few"),
+        (np.ones((N, 2)), {}, "constant"),
+        (np.eye(N, 3), {}, "2 columns"),
+        (np.eye(N, 2), {"select": 0.7}, "share of outliers"),
+        (np.eye(N, 2), {"penalty": -1}, "positive"),
+        (np.eye(N, 2), {"break_spacing": 0}, "break_spacing"),
+        (np.eye(N, 2), {"fixed": "variance"}, "no parameter is named"),
+        (np.eye(N, 2), {"method": "ransac"}, "method must be one of"),
+    ],
+)
+def test_bad_input_is_named(y, options, message):
+    with pytest.raises(ValueError, match=message):
+        sf.robust.fit(MODEL, y, **options)
+
+
+@pytest.mark.parametrize("name", ["cluster_n100", "fixed_n200", "gaps_partial_n150"])
+def test_reference_cases_are_within_15_percent_of_the_oracle(reference, name):
+    rows = pd.read_csv(reference / "robust" / f"{name}.csv").query("split == 'train'")
+    y, signal = rows[["y1", "y2"]].to_numpy(), rows[["true1", "true2"]].to_numpy()
+    clean = padded(np.where(rows[["outlier"]] == 1, np.nan, y))
+    oracle = sf.smooth(sf.fit(MODEL, clean).model, clean).fitted
+    assert error(sf.robust.fit(MODEL, padded(y)).fitted, signal) < 1.15 * error(oracle, signal)
+
+
+def test_a_batch_finds_the_break_in_the_nile_and_survives_a_bad_series():
+    flow = pd.Series(nile.load_pandas().data["volume"].to_numpy(), index=range(1871, 1971))
+    spiked = flow.to_numpy()[30:].copy()
+    spiked[20] += 2000
+    model = sf.kalman.LinearGaussian(
+        transition=1, state_covariance=1, observation=1, observation_covariance=1
+    )
+    with pytest.warns(sf.ConvergenceWarning, match="series 1: y is constant"):
+        fits = sf.robust.fit_many(model, [flow, np.ones(50), spiked], chunk_size=1)
+    assert fits.converged.tolist() == [True, False, True]
+    assert fits[0].breaks[lambda marked: marked].index.tolist() == [1899]
+    assert not fits[0].outliers.any() and "1, at 1899" in fits[0].summary()
+    assert np.flatnonzero(fits[2].outliers).tolist() == [20]
+    assert fits[2].fitted.shape == (70,) and np.isnan(fits.fitted[2, 70:]).all()
+
+
+def test_a_target_share_with_fixed_parameters_and_no_breaks():
+    rng = np.random.default_rng(0)
+    y = np.cumsum(rng.normal(size=100)) + rng.standard_t(2, size=100)
+    fixed = {"state_variance": 1.0, "observation_variance": 1.5}
+    fit = sf.robust.fit(sf.kalman.LocalLevel(), y, select=0.1, fixed=fixed, breaks=False)
+    assert abs(fit.outliers.sum() - 10) <= 1 and not fit.breaks.any()
+    assert fit.model.parameters() == fixed
