@@ -1,5 +1,7 @@
 """A filter's actual mean squared error on simulated states, to set beside its bound."""
 
+import dataclasses
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,7 @@ from jax import Array
 from scorefilt_jax._core import linalg, loop
 from scorefilt_jax.bounds import assumptions, errors
 from scorefilt_jax.bounds.assumptions import Correct, Known
+from scorefilt_jax.densities import Density
 from scorefilt_jax.score import ScoreFilter, covariance
 
 
@@ -17,22 +20,50 @@ def simulated_mse(
 ) -> Array:
     """The mean squared error of the filtered state at each of ``n`` rows, by simulation.
 
-    Rows come from the model's density, so ``score_covariance`` plays no part. The state is a
-    Gaussian autoregression that starts as ``mse`` assumes. Under ``Misspecified`` it is the one
-    with the stated variances: one of many states that the bound covers, and not the worst.
+    Rows come from the model's density; for a Gaussian centre, with the noise that any stated
+    ``score_covariance`` implies. The state is a Gaussian autoregression that starts as ``mse``
+    assumes. Under ``Misspecified`` it is the one with the stated variances: one of many states
+    that the bound covers, and not the worst.
     """
     errors.check(model, known)
     for name, count in (("n", n), ("paths", paths)):
         if not isinstance(count, int | np.integer) or count < 1:
             raise ValueError(f"{name} must be a positive whole number, but it is {count!r}")
+    if known.score_covariance is not None and (words := errors.obstacle(model, known)):
+        raise ValueError(f"score_covariance has no meaning for this model: {words}")
     if model.coefficients is not None or model.regressors != "outside":
         raise ValueError("the error can be simulated only for a model without regressors")
+    source = _source(model, known)
     key = jax.random.key(key) if isinstance(key, int | np.integer) else key
-    return _simulate(model, known, int(n), int(paths), key)
+    return _simulate(model, known, source, int(n), int(paths), key)
+
+
+def _source(model: ScoreFilter, known: Known) -> Density:
+    """A density whose rows give the model's score no more than the stated covariance."""
+    density, size = model.density, model.mean.size
+    if known.score_covariance is None:
+        return density
+    stated = np.asarray(linalg.as_matrix(known.score_covariance, size))
+    own = assumptions.score_covariance(model, dataclasses.replace(known, score_covariance=None))
+    if density.varying in (("mean",), ("location",)) and "variance" in density.values:
+        noise = np.linalg.solve(own, np.linalg.solve(own, stated).T)
+        spread = np.sqrt(np.diagonal(noise))
+        variance = (spread**2).reshape(model.mean.shape)
+        return density.with_values(
+            {"variance": variance, "correlation": noise / np.outer(spread, spread)}
+        )
+    if not np.isfinite(own).all() or np.linalg.eigvalsh(1.001 * stated - own)[0] < 0:
+        raise ValueError(
+            f"cannot simulate: rows from {density.name} may give the score more than the stated "
+            "score_covariance, so the bound need not hold for them"
+        )
+    return density
 
 
 @eqx.filter_jit
-def _simulate(model: ScoreFilter, known: Known, n: int, paths: int, key: Array) -> Array:
+def _simulate(
+    model: ScoreFilter, known: Known, source: Density, n: int, paths: int, key: Array
+) -> Array:
     size, centre = model.mean.size, model.mean
     if isinstance(known, Correct):
         persistence, noise = model.persistence, known.state_covariance
@@ -52,7 +83,7 @@ def _simulate(model: ScoreFilter, known: Known, n: int, paths: int, key: Array) 
 
     def observe(state: object, truth: Array, shock: Array, key: Array) -> tuple[object, Array]:
         truth = centre + linalg.times(persistence, truth - centre) + shock
-        state, row = model.step(state, model.density.sample(key, truth))  # type: ignore[arg-type]
+        state, row = model.step(state, source.sample(key, truth))  # type: ignore[arg-type]
         return (state, truth), jnp.sum((row.filtered - truth) ** 2)
 
     def advance(both: tuple[object, Array], key: Array) -> tuple[object, Array]:

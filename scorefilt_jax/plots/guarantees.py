@@ -56,8 +56,8 @@ def error_bound(model: ScoreFilter, known: Known, *, key: Any = 0) -> Figure:
     lowest = np.nanmin([*settled, *limits])
     by_rate.set_ylim(lowest / 1.5, 1.5 * min(limits[np.isfinite(limits)].max(), 30 * limits.min()))
     by_rate.set_xlabel("learning rate" + " (largest eigenvalue)" * (own.ndim > 0))
-    for panel in (by_time, by_rate):
-        panel.legend(frameon=False)
+    by_time.legend(frameon=False)
+    by_rate.legend(edgecolor="none", framealpha=1)
     update = "Implicit" if contraction.is_implicit(model) else "Explicit"
     moments = ", estimated moments" * known.estimated
     figure.suptitle(f"{update} update, {type(known).__name__.lower()} dynamics{moments}")

@@ -254,7 +254,7 @@ def test_no_random_model_errs_by_more_than_its_bound(case):
             ys = observe(rng, states.reshape(paths, len(steps), *model.mean.shape))
             errors = np.asarray(filtered_paths(model, ys)).reshape(states.shape) - states
             shares = np.sum(errors**2, axis=-1) / np.asarray(bound.filtered(steps))
-            # Some bounds are nearly equalities, so allow for sampling error, at each step and overall.
+            # Some bounds are nearly equalities, so allow for sampling error.
             for share in (shares, shares.mean(axis=1)):
                 assert np.all(share.mean(axis=0) - 4 * share.std(axis=0) / np.sqrt(paths) < 1)
             ratios.append(shares.mean())
@@ -291,6 +291,10 @@ def test_estimated_moments_are_near_the_truth_in_any_units_and_are_labelled():
         (lambda: bounds.mse(level(), Correct(1.0)).filtered(0), "from 1 to"),
         (lambda: bounds.mse(level(), Correct(1.0), -1), "initial_error"),
         (lambda: bounds.estimate(level(), np.arange(5.0)), "10 are needed"),
+        (
+            lambda: bounds.simulated_mse(sf.ScoreFilter(Bernoulli()), Misspecified(1, 1, 0.01), 5),
+            "more than the stated",
+        ),
         (lambda: bounds.estimate(level(), np.ones(20)), "constant"),
         (
             lambda: bounds.tune(

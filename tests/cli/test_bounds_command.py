@@ -43,7 +43,7 @@ def test_moments_from_the_data_are_called_estimates(command, capsys):
 
 def test_the_figure_sets_the_simulated_error_beside_its_bound():
     model = sf.ScoreFilter(sf.densities.Normal(variance=2.0), None, 0.0, 0.8, 1.0)
-    by_time, by_rate = sf.plots.error_bound(model, sf.bounds.Correct(0.5)).axes
+    by_time, by_rate = sf.plots.error_bound(model, sf.bounds.Correct(0.5, 0.2)).axes
     for panel in (by_time, by_rate):  # for a Gaussian mean the bound is exact
         bound, simulated = (line.get_ydata() for line in panel.lines[:2])
         np.testing.assert_allclose(simulated, bound, rtol=0.15)
