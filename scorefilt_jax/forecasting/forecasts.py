@@ -85,24 +85,27 @@ class Forecast:
         values = self._scenarios.values
         return frozen(self._density, {n: self._later(v[:count]) for n, v in values.items()})
 
-    @property
-    def _conditionals_known(self) -> bool:
-        return self._density is not None and has_marginals(self._density)
-
-    @np.errstate(invalid="ignore")  # for paths that have diverged
     def quantile(self, probability: float) -> Any:
         """The smallest value that each row stays at or below with this probability."""
         probability = checks.probability(probability, "probability")
         parts = [] if self._exact is None else [self._exact.quantile(probability)]
         if self.exact_steps < self.horizon:
-            later = simulated.quantile(self._later(self._scenarios.y), probability).ravel()
-            if self._conditionals_known and not self._density.SUPPORT.discrete:  # type: ignore[union-attr]
-                # A quantile that every path shares, like the median of returns, needs no draws.
-                each = self._later_distribution(_SAMPLED_PATHS).ppf(probability)
-                each = each.reshape(len(each), -1)
-                later = np.where(np.all(each == each[0], axis=0), each[0], later)
-            parts.append(later)
+            parts.append(self._later_quantile(probability).ravel())
         return self._labelled(np.concatenate(parts))
+
+    @np.errstate(invalid="ignore")  # for paths that have diverged
+    def _later_quantile(self, probability: float) -> np.ndarray:
+        draws, density = self._later(self._scenarios.y), self._density
+        rough = simulated.quantile(draws, probability)
+        if density is None or not has_marginals(density):
+            return rough
+        if density.SUPPORT.discrete or density.SUPPORT.atom is not None or self._circular:
+            return rough
+        # A quantile that every path shares, like the median of returns, needs no draws.
+        each = self._later_distribution(_SAMPLED_PATHS).ppf(probability).reshape(-1, *rough.shape)
+        below = self._later_distribution().cdf(rough.ravel()).reshape(draws.shape)
+        refined = simulated.refined(draws, probability, rough, below.mean(axis=0))
+        return np.where(np.all(each == each[0], axis=0), each[0], refined)
 
     def interval(self, level: float) -> tuple[Any, Any]:
         """Limits with equal tails. For counts they are whole, and hold at least ``level``."""
@@ -159,7 +162,7 @@ class Forecast:
         means = draws
         if isinstance(density, Categorical):
             means = self._later(self._scenarios.values["probability"])
-        elif density is not None and self._conditionals_known and not self._circular:
+        elif density is not None and has_marginals(density) and not self._circular:
             if hasattr(distribution := self._later_distribution(), "mean"):
                 means = distribution.mean().reshape(draws.shape)
             elif density.CENTRE not in (None, *density.varying) and np.isfinite(draws).all():

@@ -11,6 +11,16 @@ def quantile(paths: np.ndarray, probability: float) -> np.ndarray:
     return np.quantile(worst, probability, axis=0, method="inverted_cdf")
 
 
+def refined(
+    paths: np.ndarray, probability: float, rough: np.ndarray, reached: np.ndarray
+) -> np.ndarray:
+    """``quantile`` with less noise, given a better estimate of the probability ``reached`` by it."""
+    ranks = np.ceil(len(paths) * (2 * probability - np.nan_to_num(reached))).astype(int) - 1
+    ranks = np.clip(ranks, 0, len(paths) - 1)[None]
+    moved = np.take_along_axis(np.sort(paths, axis=0), ranks, axis=0)[0]
+    return np.where(np.isfinite(paths).all(axis=0) & np.isfinite(reached), moved, rough)
+
+
 def settles(paths: np.ndarray, from_zero: bool = False) -> np.ndarray:
     """Whether an average of the paths means anything, at each step and all before it.
 

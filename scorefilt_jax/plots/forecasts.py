@@ -116,7 +116,8 @@ def diagnostics(source: Any, column: int = 0, key: int = 0) -> Any:
     if (n := len(seen)) < 5:
         raise ValueError(f"diagnostics need at least 5 residuals, but there are {n}")
     figure, (in_time, histogram, quantiles, memory) = new_figure(2, 2, size=(10, 6.5))
-    figure.suptitle(f"{_names(predictions.y)[column]}: {literal(predictions.name)}")
+    names = _names(predictions.y)
+    figure.suptitle(literal(predictions.name) + (f"; {names[column]}" if len(names) > 1 else ""))
 
     in_time.axhspan(-1.96, 1.96, **_BAND)
     in_time.plot(time_axis(predictions.y), residuals, ".", markersize=3 if n < 1000 else 1.5)

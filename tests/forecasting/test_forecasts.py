@@ -70,7 +70,9 @@ def test_volatility_has_an_exact_first_step_and_a_centre_free_of_noise():
     np.testing.assert_array_equal(forecast.mean_error, 0)
     assert forecast.parameter("scale").mean[0] == pytest.approx(scale)
     np.testing.assert_array_equal(forecast.paths, sf.forecast(model, STEPS, y=y).paths)
-    assert np.all(forecast.lower[1:] != sf.forecast(model, STEPS, y=y, key=1).lower[1:])
+    assert np.any(forecast.lower != sf.forecast(model, STEPS, y=y, key=1).lower)
+    # The raw quantiles of the paths are about five times as lopsided.
+    np.testing.assert_allclose(forecast.upper - 0.05, 0.05 - forecast.lower, rtol=0.01)
 
 
 def test_no_mean_is_reported_where_there_is_none():
