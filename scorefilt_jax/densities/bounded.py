@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from scorefilt_jax._core.constraints import Interval, Positive
-from scorefilt_jax._core.special import LOG_TWO_PI, log_beta, log_one_minus_exp, trigamma
+from scorefilt_jax._core.special import LOG_TWO_PI, log_gamma, log_one_minus_exp, trigamma
 from scorefilt_jax.densities import supports
 from scorefilt_jax.densities.base import (
     CONCAVE,
@@ -40,7 +40,8 @@ class Beta(Density):
 
     def log_pdf(self, y: Array, p: Values) -> Array:
         a, b = self._shapes(p)
-        return (a - 1) * jnp.log(y) + (b - 1) * jnp.log1p(-y) - log_beta(a, b)
+        constant = log_gamma(p.precision) - jnp.sum(log_gamma(jnp.stack([a, b])))
+        return constant + (a - 1) * jnp.log(y) + (b - 1) * jnp.log1p(-y)
 
     def draw(self, key: Array, p: Values) -> Array:
         return supports.inside_unit_interval(jax.random.beta(key, *self._shapes(p)))

@@ -55,6 +55,16 @@ JOINT = (
 NODES, DRAWS = 6400, 4000
 
 
+def in_shard(name, turn=0):
+    """SCOREFILT_TEST_SHARD=0 or 1 takes every other case, and one fit of each family."""
+    shard = os.environ.get("SCOREFILT_TEST_SHARD")
+    return shard is None or (list(CASES).index(name) + turn) % 2 == int(shard)
+
+
+def sharded(cases):
+    return [case for case in cases if in_shard(case[0])]
+
+
 @jax.jit
 def measure(density, values, nodes, key):
     """Without a key nothing is drawn: samplers compile slowly, and the fits test them too."""
@@ -92,7 +102,9 @@ def test_every_family_has_a_case():
     assert {type(build(name)[0]) for name in FAMILIES} == exported - abstract
 
 
-@pytest.mark.parametrize(("name", "changes"), [(name, {}) for name in FAMILIES] + EXTREMES, ids=str)
+@pytest.mark.parametrize(
+    ("name", "changes"), sharded([(name, {}) for name in FAMILIES] + EXTREMES), ids=str
+)
 def test_density_score_information_quantiles_and_draws(name, changes):
     density, values = build(name, unknowns(name), **changes)
     grid, widths, law = rule(name, density, values)
@@ -158,7 +170,9 @@ def movers(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "varying"), [(name, varying) for name in FAMILIES for varying in movers(name)], ids=str
+    ("name", "varying"),
+    sharded((name, varying) for name in FAMILIES for varying in movers(name)),
+    ids=str,
 )
 def test_implicit_update_is_the_maximum_and_curvature_bounds_hold(name, varying):
     assert_updates_conform(name, varying)
@@ -166,12 +180,17 @@ def test_implicit_update_is_the_maximum_and_curvature_bounds_hold(name, varying)
 
 @pytest.mark.parametrize(
     ("name", "varying", "changes"),
-    [
-        *[("ged", ("location",), {"shape": shape}) for shape in (0.4, 0.8, 1.0, 1.02, 2.0, 5.0)],
-        ("ged", ("location", "scale", "shape"), {"shape": 0.7}),
-        ("student-t", ("location",), {"df": 1.0}),
-        ("zero-inflated-poisson", ("mean",), {"mean": 12.0, "inflation": 0.01}),
-    ],
+    sharded(
+        [
+            *[
+                ("ged", ("location",), {"shape": shape})
+                for shape in (0.4, 0.8, 1.0, 1.02, 2.0, 5.0)
+            ],
+            ("ged", ("location", "scale", "shape"), {"shape": 0.7}),
+            ("student-t", ("location",), {"df": 1.0}),
+            ("zero-inflated-poisson", ("mean",), {"mean": 12.0, "inflation": 0.01}),
+        ]
+    ),
     ids=str,
 )
 def test_implicit_update_finds_the_higher_of_two_peaks(name, varying, changes):
@@ -224,30 +243,29 @@ def typical_rows(name, density, values, random, count):
 
 
 @jax.jit
-def simulate(density, values, update, key):
-    """A filter with a gain of about 0.12, its series, and the parameters behind each row."""
+def simulate(density, values, update, gain, key):
+    """A filter, its series, and the parameters behind each row."""
     state = density.state_of(values)
     information = jnp.diagonal(jnp.atleast_2d(density.fisher(state))).reshape(state.shape)
-    model = sf.ScoreFilter(density, update, state, 0.9, 0.12 / information)
+    model = sf.ScoreFilter(density, update, state, 0.9, gain / information)
     series = model.simulate(1500, key)
     return model, series.y, density.moving(series.states)
 
 
-def fit_cases():
-    """SCOREFILT_TEST_SHARD=0 or 1 takes one update for each family, and the other the rest."""
-    shard = os.environ.get("SCOREFILT_TEST_SHARD")
-    return [
+@pytest.mark.parametrize(
+    ("name", "update"),
+    [
         pytest.param(name, update, id=f"{name}-{type(update).__name__}")
-        for i, name in enumerate(FAMILIES)
-        for j, update in enumerate([sf.Implicit(), sf.Explicit()])
-        if shard is None or (i + j) % 2 == int(shard)
-    ]
-
-
-@pytest.mark.parametrize(("name", "update"), fit_cases())
+        for name in FAMILIES
+        for turn, update in enumerate([sf.Implicit(), sf.Explicit()])
+        if in_shard(name, turn)
+    ],
+)
 def test_fit_recovers_simulated_parameters(name, update):
     density, values = build(name)
-    truth, y, moving = jax.device_get(simulate(density, values, update, jax.random.key(0)))
+    # At the usual gain, these two series say too little about the persistence to test it.
+    gain = 0.25 if name in ("laplace", "multivariate-normal") else 0.12
+    truth, y, moving = jax.device_get(simulate(density, values, update, gain, jax.random.key(0)))
     if not density.row_shape:
         assert_drawn_from(density.distribution(SimpleNamespace(**values | moving)), y)
 
