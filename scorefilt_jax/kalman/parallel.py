@@ -81,10 +81,12 @@ def forward(system: System, y: Array, start: tuple[Array, Array]) -> Updated:
 
     offsets = jax.vmap(columns.in_first_column, (0, None))(matrices.state_offset, start[0])
     moves = matrices.transition, offsets, matrices.state_covariance
-    spans = jax.vmap(span)(*_after((jnp.zeros_like(start[1]), *start), moves), y, matrices)
+    transitions, offsets, noises = _after((jnp.zeros_like(start[1]), *start), moves)
+    spans = jax.vmap(span)(transitions, offsets, noises, y, matrices)
     filtered = jax.lax.associative_scan(jax.vmap(_join), spans)
     predicted = jax.vmap(columns.predict)(filtered.means, filtered.covariance, matrices)
-    return jax.vmap(columns.update)(*_after(start, predicted), y, matrices)
+    means, covariances = _after(start, predicted)
+    return jax.vmap(columns.update)(means, covariances, y, matrices)
 
 
 def backward(system: System, y: Array, updated: Updated, mix: Array) -> tuple[Any, dict, Smoothed]:
@@ -106,7 +108,7 @@ def backward(system: System, y: Array, updated: Updated, mix: Array) -> tuple[An
     zeros = jnp.zeros_like(updated.means), jnp.zeros_like(updated.covariance)
     maps = jax.vmap(slope)(updated, y, matrices), *step(zeros, updated, y, matrices, mix)[0]
     own = jax.lax.associative_scan(jax.vmap(join), maps, reverse=True)[1:]
-    ahead = tuple(jnp.concatenate([rows[1:], jnp.zeros_like(rows[:1])]) for rows in own)
+    ahead = jax.tree.map(lambda rows: jnp.concatenate([rows[1:], jnp.zeros_like(rows[:1])]), own)
     _, gradients, smoothed = step(ahead, updated, y, matrices, mix)
     totals = {
         name: rows if name in system.varying else rows.sum(axis=0)

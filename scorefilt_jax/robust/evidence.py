@@ -195,7 +195,8 @@ def evaluate(
             system = with_breaks(system, break_covariance(problem.directions, events.sizes))
         return (system.looking_ahead(), barrier), jnp.any(variance < problem.floor)
 
-    (system, barrier), pull_back, collapsed = jax.vjp(build, vector, has_aux=True)
+    built, pull_back, collapsed = jax.vjp(build, vector, has_aux=True)
+    system, barrier = built
     sweep = passes.sweep(system, without_rows(problem.y, events.outliers))
     gradient = -2 * pull_back((sweep.system_gradient, jnp.full_like(barrier, -0.5)))[0]
     valid = sweep.identified & jnp.isfinite(sweep.log_likelihood + jnp.sum(gradient))

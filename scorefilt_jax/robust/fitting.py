@@ -173,6 +173,7 @@ def estimate_stack(models: StateSpaceModel, ys: Array, xs: Any, settings: Settin
     arrays, others = eqx.partition((models, ys, xs), eqx.is_array)
 
     def one(arrays: Any) -> RobustFit:
-        return estimate(*eqx.combine(arrays, others), settings)
+        model, y, x = eqx.combine(arrays, others)
+        return estimate(model, y, x, settings)
 
     return jax.lax.map(one, arrays) if loop.on_cpu() else jax.vmap(one)(arrays)

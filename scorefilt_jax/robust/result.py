@@ -226,6 +226,6 @@ class RobustFits:
 def as_given(fit: RobustFit, y: Any, x: Any) -> RobustFit:
     """A finished fit as NumPy arrays, with the caller's data and the labels of a pandas input."""
     fit = replace(jax.device_get(replace(fit, y=None, x=None)), model=fit.model)
-    scalars = {name: float(getattr(fit, name)) for name in ("log_likelihood", "penalty")}
-    fit = replace(fit, status=Status(int(fit.status)), **scalars)
+    fit = replace(fit, log_likelihood=float(fit.log_likelihood), penalty=float(fit.penalty))
+    fit = replace(fit, status=Status(int(fit.status)))
     return replace(with_labels(fit, Labels.of(y)), y=y, x=x)

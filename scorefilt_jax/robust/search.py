@@ -120,7 +120,7 @@ def _run(problem: Problem, starts: Array, state: Search, stage: Stage, rates: Ar
     columns = [stage.flags & flaggable, *[breakable] * len(problem.directions)]
     rules = Rules(prices, jnp.stack(columns, 1), stage.flexibility, stage.tolerance, stage.limit)
 
-    known = state[:START]
+    known = state.last, state.best, state.chosen
     vector = jnp.concatenate([jnp.stack([s.point.vector for s in known]), starts])[stage.parameters]
     fresh = quasi_newton.begin(vector, problem.n_observed / 2)
     inverses = jnp.stack([*(solution.inverse_hessian for solution in known), fresh.inverse])
@@ -199,6 +199,6 @@ def search(
     )
     first = Search(nothing, nothing, nothing, jnp.int32(0), nan, point.spreads, smoothed)
     places = np.maximum(np.arange(len(stages.then), dtype=np.int32) - int(on_path[0]), 0)
-    state, records = jax.lax.scan(advance, first, (jax.tree.map(jnp.asarray, stages), places))
+    state, records = jax.lax.scan(advance, first, jax.tree.map(jnp.asarray, (stages, places)))
     path = jnp.where(np.arange(len(penalties)) == state.selected, -2, on_path)
     return state, jax.tree.map(lambda rows: rows[path], records)
