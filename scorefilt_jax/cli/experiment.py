@@ -41,7 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", choices=list(_STUDIES), metavar="NAME", help=listed)
     count = parser.add_mutually_exclusive_group()
     count.add_argument("--replications", type=int, metavar="N", help="at each setting")
-    count.add_argument("--full", action="store_true", help="as many as in the published design")
+    count.add_argument("--full", action="store_true", help="as many as in the full design")
     parser.add_argument("--seed", type=int, default=0, help="of the random numbers (default: 0)")
     parser.add_argument(
         "--out",

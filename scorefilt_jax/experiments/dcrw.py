@@ -27,7 +27,7 @@ from scorefilt_jax._core import loop
 from scorefilt_jax._core.status import ConvergenceWarning, Status
 from scorefilt_jax.experiments.results import Results
 from scorefilt_jax.experiments.runner import run
-from scorefilt_jax.kalman import DCRW, LinearGaussian
+from scorefilt_jax.kalman import DCRW
 from scorefilt_jax.robust import huber, simulators
 
 if TYPE_CHECKING:
@@ -168,24 +168,10 @@ def _forecast(name: str, estimates: dict[str, Array], ys: Array, shifted: Array)
     def one(given: tuple[dict[str, Array], Array, Array]) -> Array:
         values, y, shifted = given
         model: Any = DCRW(**values, initial_mean=jnp.tile(y[0], 2))
+        if name == "huber":
+            return huber.weigh(model, y, None).forecasts
         if name == "fast-updating":
             model = robust.OnlineFilter(model, robust.FastUpdating())
-        elif name == "huber":
-            model = _with_noise(model, huber.weigh(model, y, None).noise)
         return model.filter(jnp.where(shifted & (name == "oracle"), jnp.nan, y)).forecasts
 
     return jax.lax.map(one, (estimates, ys, shifted))
-
-
-def _with_noise(model: DCRW, noise: Array) -> LinearGaussian:
-    system = model.system()
-    return LinearGaussian(
-        transition=system.transition,
-        state_covariance=system.state_covariance,
-        observation=system.observation,
-        observation_covariance=noise,
-        initial_mean=system.initial_mean,
-        initial_covariance=system.initial_covariance,
-        varying=("observation_covariance",),
-        starts_before=True,
-    )

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator, NullLocator
 
 from scorefilt_jax.experiments import Results, dcrw, local_level, poisson
 from scorefilt_jax.plots.figure import COLOURS, DATA, ESTIMATE, OUTLIER, Figure, new_figure
@@ -108,7 +109,7 @@ def _bound_and_error(results: Results) -> Figure:
     groups = local_level.table(results).groupby("update", sort=False)
     for colour, (update, rows) in zip(COLOURS, groups, strict=False):
         rates = rows["learning_rate"]
-        fine = np.geomspace(rates.min(), rates.max(), 80)
+        fine = np.geomspace(rates.min(), rates.max(), 50)
         for correct, style, label in ((True, "-", "bound"), (False, ":", "misspecified bound")):
             curve = [local_level.bound(update, rate, correct) for rate in fine]
             levels.plot(fine, curve, style, color=colour, label=f"{update}: {label}")
@@ -166,6 +167,9 @@ def _draw_measures(axes: Sequence[Axes], rows: Any, setting: str, measures: list
         panel.set(xlabel=_LABELS[setting], ylabel=_LABELS[measure], xlim=(-0.5, len(values) - 0.5))
         if measure not in ("sensitivity", "specificity"):
             panel.set_yscale("log")
+            panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            panel.yaxis.set_major_formatter("{x:g}")
+            panel.yaxis.set_minor_locator(NullLocator())
 
 
 def _finish(figure: Figure, axes: Sequence[Axes], rows: Any, subject: str) -> Figure:

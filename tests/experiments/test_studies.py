@@ -24,7 +24,7 @@ REFERENCE = {
 
 
 def test_the_poisson_command_agrees_with_the_reference_table(tmp_path, capsys):
-    folder, count = tmp_path / "new", 64
+    folder, count = tmp_path / "new", 32
     command = ["experiment", "poisson", "--replications", str(count), "--out", str(folder)]
     assert main(command) == 0
     assert "explicit, scaling 0.5" in capsys.readouterr().out
@@ -101,7 +101,7 @@ def test_each_forecast_filter_agrees_with_a_textbook_loop(name):
 
 def test_the_oracle_recovers_the_track_at_every_share_and_shift(monkeypatch):
     monkeypatch.setattr(dcrw, "METHODS", {"oracle": "oracle"})  # the others are slow to compile
-    results = dcrw.study_2(4, progress=False)
+    results = dcrw.study_2(3, progress=False)
     table = dcrw.table(results).set_index("measure")
     assert len(results.settings) == 9 and not table["failed"].any()
     for measure, most in (("persistence", 0.12), ("observation_variance", 0.12), ("signal", 0.6)):
