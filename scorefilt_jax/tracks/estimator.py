@@ -51,6 +51,7 @@ class Stage(NamedTuple):
         start: Unless negative, the starting values to try in place of the present parameters.
         limit: The most passes of the filter.
         then: What follows.
+        may_stop: Whether to go straight to the decision if the movement looks steady.
     """
 
     tolerance: Any = HELD
@@ -60,6 +61,7 @@ class Stage(NamedTuple):
     start: Any = -1
     limit: Any = 40
     then: Any = Then.NOTHING
+    may_stop: Any = False
 
 
 def _plan() -> Stage:
@@ -72,13 +74,15 @@ def _plan() -> Stage:
         Stage(then=Then.SET_ASIDE),
     ]
     bouts = [
-        *[Stage(then=Then.REWEIGH)] * 3,
+        *[Stage(then=Then.REWEIGH)] * 2,
+        Stage(then=Then.REWEIGH, may_stop=True),
         Stage(active=True),
         Stage(flags=True, active=True),
         Stage(ROUGH),
     ]
     end = [Stage(then=Then.REWEIGH), Stage(then=Then.DECIDE), Stage(EXACT, limit=300), Stage()]
-    return Stage(*map(np.array, zip(*steady, *bouts * ROUNDS, *end, strict=True)))
+    opening = [stage._replace(may_stop=False) for stage in bouts]
+    return Stage(*map(np.array, zip(*steady, *opening, *bouts * (ROUNDS - 1), *end, strict=True)))
 
 
 class Solution(NamedTuple):
@@ -130,6 +134,12 @@ def estimate(model: CTCRW, y: Array, x: dict[str, Array], robust: Array, stated:
     observed = problem.widths > 0
     fresh = quasi_newton.begin(starts[0], problem.n_observed / 2)
 
+    def stands(now: Solution, steady: Solution) -> Array:
+        """Whether the answer under Gaussian movement is the one to keep."""
+        crowded = is_crowded(problem, problem.no_events()._replace(outliers=steady.outliers))
+        enough = movement.is_steady(now.mobility, now.active) | ~jnp.isfinite(now.deviance)
+        return (enough & ~crowded) | ~robust
+
     def advance(carry: Any, stage: Stage) -> tuple[Any, Array]:
         now, steady, _ = carry
         inputs = x | {"mobility": jnp.maximum(now.mobility, stage.active * now.active)}
@@ -174,9 +184,7 @@ def estimate(model: CTCRW, y: Array, x: dict[str, Array], robust: Array, stated:
             return loop.select(jnp.any(flags & doubtful), released, now), now
 
         def decided() -> tuple[Solution, Solution]:
-            stands = movement.is_steady(now.mobility, now.active) | ~jnp.isfinite(now.deviance)
-            stands &= ~is_crowded(problem, events._replace(outliers=steady.outliers))
-            return loop.select(stands | ~robust, steady, now), steady
+            return loop.select(stands(now, steady), steady, now), steady
 
         branches = [lambda: (now, steady), reweighed, set_aside, decided]
         return (*jax.lax.switch(stage.then, branches), end.smoothed), end.status
@@ -186,8 +194,20 @@ def estimate(model: CTCRW, y: Array, x: dict[str, Array], robust: Array, stated:
     first = Solution(
         starts[0], point.events.outliers, ones, ones[0], fresh.inverse, point.deviance, ones
     )
-    stages = jax.tree.map(jnp.asarray, _plan())
-    (last, _, smoothed), statuses = jax.lax.scan(advance, (first, first, smoothed), stages)
+    plan = _plan()
+    stages, decision = jax.tree.map(jnp.asarray, plan), int(np.argmax(plan.then == Then.DECIDE))
+
+    def turn(state: Any) -> Any:
+        index, carry, status = state
+        stage = jax.tree.map(lambda field: field[index], stages)
+        carry, ending = advance(carry, stage)
+        skips = stage.may_stop & stands(*carry[:2])
+        status = jnp.where(stage.tolerance == EXACT, ending, status)
+        return jnp.where(skips, decision, index + 1), carry, status
+
+    _, (last, _, smoothed), status = jax.lax.while_loop(
+        lambda state: state[0] < len(plan.then), turn, (0, (first, first, smoothed), jnp.int32(0))
+    )
     return Estimate(
         coordinates.to_model(last.vector),
         last.outliers,
@@ -195,7 +215,7 @@ def estimate(model: CTCRW, y: Array, x: dict[str, Array], robust: Array, stated:
         smoothed.mean,
         smoothed.covariance,
         (prior(last.vector) - last.deviance) / 2,
-        statuses[-2],
+        status,
     )
 
 
