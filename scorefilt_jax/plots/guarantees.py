@@ -80,7 +80,12 @@ def state_band(result: Any, level: float = 0.95, truth: Any = None) -> Figure:
     )
     figure, panels = new_figure(centre.shape[1], sharex=True)
     for k, panel in enumerate(panels):
-        band = {"color": ESTIMATE, "alpha": 0.2, "linewidth": 0, "label": f"{100 * level:g}% band"}
+        band: Any = {
+            "color": ESTIMATE,
+            "alpha": 0.2,
+            "linewidth": 0,
+            "label": f"{100 * level:g}% band",
+        }
         panel.fill_between(times, lower[:, k], upper[:, k], **band)
         if truth is not None:
             states = np.reshape(np.asarray(truth), centre.shape)[:, k]
