@@ -164,7 +164,7 @@ class System(eqx.Module):
         """The form that loops run on: entry t of the state equation leads on to row t + 1."""
         ahead = self.varying.intersection(STATE_EQUATION)
         return self.from_first_row().replace(
-            **{name: jnp.roll(getattr(self, name), -1, axis=0) for name in ahead}
+            **{name: jnp.roll(getattr(self, name), -1, axis=0) for name in sorted(ahead)}
         )
 
 
