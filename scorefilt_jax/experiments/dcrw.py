@@ -107,7 +107,7 @@ def _run(name: str, function: Any, grid: Any, replications: int, options: Any) -
 
 
 @eqx.filter_jit
-def _simulate(keys: Array, n: int, share: Array, shift: Array, *design: Any) -> simulators.Study:
+def _simulate(keys: Array, n: int, share: Any, shift: Any, *design: Any) -> simulators.Study:
     return jax.lax.map(lambda key: simulators.study(key, n, share, shift, *design), keys)
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from scorefilt_jax import bounds
-from scorefilt_jax.densities import Normal
+from scorefilt_jax.densities import BY_NAME
 from scorefilt_jax.experiments.results import Results
 from scorefilt_jax.experiments.runner import run
 from scorefilt_jax.score import Explicit, Implicit, ScoreFilter
@@ -58,7 +58,7 @@ def bound(update: str, learning_rate: float, correct: bool = True) -> float:
 
 
 def _filter(update: str, learning_rate: Any) -> ScoreFilter:
-    density = Normal(varying="mean", variance=OBSERVATION_VARIANCE)
+    density = BY_NAME["normal"](varying="mean", variance=OBSERVATION_VARIANCE)
     return ScoreFilter(density, UPDATES[update], 0.0, 1.0, learning_rate)
 
 

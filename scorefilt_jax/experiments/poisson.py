@@ -16,7 +16,7 @@ from jax import Array
 
 from scorefilt_jax._core.status import ConvergenceWarning
 from scorefilt_jax.bellman import BellmanFilter
-from scorefilt_jax.densities import Poisson
+from scorefilt_jax.densities import BY_NAME
 from scorefilt_jax.densities.counts import draw_poisson
 from scorefilt_jax.experiments.replicate import keys_of
 from scorefilt_jax.experiments.results import Results
@@ -67,7 +67,7 @@ def fitted(replications: int = 64, **options: Any) -> Results:
     )
 
 
-@eqx.filter_jit
+@jax.jit
 def paths(
     seed: Any, replication: Any, state_sd: Any, learning_rate: Any
 ) -> tuple[Array, dict[str, Array]]:
@@ -77,7 +77,7 @@ def paths(
 
 def _simulate(key: Array, state_sd: Any) -> tuple[Array, Array]:
     state_key, count_key = jax.random.split(key)
-    model = BellmanFilter(Poisson(), 0.0, PERSISTENCE, state_sd**2)
+    model = BellmanFilter(BY_NAME["poisson"](), 0.0, PERSISTENCE, state_sd**2)
     states = model.simulate(LENGTH, state_key).states
     # One key for all the counts is four times as fast as the model's key for each row.
     return draw_poisson(count_key, jnp.exp(states)), states
@@ -86,7 +86,9 @@ def _simulate(key: Array, state_sd: Any) -> tuple[Array, Array]:
 def _paths(key: Array, state_sd: Any, learning_rate: Any) -> tuple[Array, dict[str, Array]]:
     y, truth = _simulate(key, state_sd)
     return truth, {
-        name: ScoreFilter(Poisson(), update, 0.0, PERSISTENCE, learning_rate).filter(y).filtered
+        name: ScoreFilter(BY_NAME["poisson"](), update, 0.0, PERSISTENCE, learning_rate)
+        .filter(y)
+        .filtered
         for name, update in UPDATES.items()
     }
 
@@ -120,7 +122,7 @@ def _fitted(keys: Array, state_sd: float) -> dict[str, Any]:
     scores = {}
     for name in ("implicit", *RIVALS):
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            fits = fit_many(ScoreFilter(Poisson(), UPDATES[name]), ys[:, : LENGTH // 2])
+            fits = fit_many(ScoreFilter(BY_NAME["poisson"](), UPDATES[name]), ys[:, : LENGTH // 2])
         scores[name] = {
             "mse": np.asarray(_mse_each(fits.model, ys, truths)),
             "learning_rate": fits.parameters["learning_rate"],

@@ -86,7 +86,9 @@ def on_devices(
 def _replicate(
     function: Callable[..., Any], numbers: Array, seed: Array, names: Any, values: Any
 ) -> tuple[list[tuple[str, str]], list[Array]]:
-    labels = []  # apart from the values, because JAX sorts the keys of a dict
+    labels: list[
+        tuple[str, str]
+    ] = []  # apart from the values, because JAX sorts the keys of a dict
 
     def one(key: Array) -> list[Array]:
         outputs = _by_label(function(key, **dict(zip(names, values, strict=True))))
@@ -105,7 +107,7 @@ def _by_label(returned: Any) -> dict[tuple[str, str], Any]:
             "the function must return a dict of numbers by measure, or a dict of those by "
             f"method, but it returned a {type(returned).__name__}"
         )
-    outputs = {}
+    outputs: dict[tuple[str, str], Any] = {}
     for name, value in returned.items():
         if isinstance(value, Mapping):
             outputs |= {(str(name), str(measure)): v for measure, v in value.items()}

@@ -70,7 +70,7 @@ def run(
         chunk_size = _whole("chunk_size", chunk_size, 1, MOST_REPLICATIONS)
         _check_traced(traced, settings, batched)
         name = name or getattr(getattr(function, "func", function), "__name__", "experiment")
-        precision = "float64" if jax.config.jax_enable_x64 else "float32"
+        precision = jax.dtypes.canonicalize_dtype(float).name
         identity = {"name": name, "seed": seed, "grid": settings, "precision": precision}
 
         leads = jax.process_index() == 0

@@ -111,7 +111,7 @@ def _bound_and_error(results: Results) -> Figure:
         rates = rows["learning_rate"]
         fine = np.geomspace(rates.min(), rates.max(), 50)
         for correct, style, label in ((True, "-", "bound"), (False, ":", "misspecified bound")):
-            curve = [local_level.bound(update, rate, correct) for rate in fine]
+            curve = [local_level.bound(str(update), rate, correct) for rate in fine]
             levels.plot(fine, curve, style, color=colour, label=f"{update}: {label}")
         levels.plot(rates, rows["mean"], "o", color=colour, label=f"{update}: simulated")
         shares = rows["mean"] / rows["bound"], 2 * rows["std_error"] / rows["bound"]
@@ -131,7 +131,7 @@ def _by_length(results: Results) -> Figure:
     figure, axes = new_figure(len(measures), len(kinds), size=(13, 11), sharey="row")
     for column, (kind, part) in enumerate(kinds):
         _draw_measures(axes[column :: len(kinds)], part, "n", measures)
-        axes[column].set_title(kind)
+        axes[column].set_title(str(kind))
     for panel in axes:
         panel.label_outer()
     return _finish(figure, axes, rows, "by the kind of outlier and the length of the track")
@@ -161,13 +161,13 @@ def _draw_measures(axes: Sequence[Axes], rows: Any, setting: str, measures: list
             own = rows[(rows["method"] == method) & (rows["measure"] == measure)]
             own = own.sort_values(setting)
             places = np.searchsorted(values, own[setting]) + 0.05 * (index - 2.5)
-            style = {"color": colour, "label": method, "markersize": 4, "linewidth": 1.2}
+            style: Any = {"color": colour, "label": method, "markersize": 4, "linewidth": 1.2}
             panel.errorbar(places, own["mean"], own["std_error"], fmt="o-", **style)
         panel.set_xticks(range(len(values)), [f"{value:g}" for value in values])
         panel.set(xlabel=_LABELS[setting], ylabel=_LABELS[measure], xlim=(-0.5, len(values) - 0.5))
         if measure not in ("sensitivity", "specificity"):
             panel.set_yscale("log")
-            panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
             panel.yaxis.set_major_formatter("{x:g}")
             panel.yaxis.set_minor_locator(NullLocator())
 
