@@ -12,6 +12,7 @@ from scorefilt_jax import kalman
 from scorefilt_jax.bellman import BellmanFilter
 from scorefilt_jax.bellman import recursion as bellman
 from scorefilt_jax.densities import MultivariateNormal, Normal
+from scorefilt_jax.forecasting import one_step
 from scorefilt_jax.forecasting.one_step import Given, Rows, design_rows, predict_rows, static_rows
 from scorefilt_jax.score import KalmanRate, RateRule, ScoreFilter
 from scorefilt_jax.score import recursion as score
@@ -38,7 +39,7 @@ def _joined(past: Any, future: Any) -> Any:
 
 
 @eqx.filter_jit
-def origin(model: Any, y: Array, x: Any, blank: Array, future_x: Any, last: Any) -> Origin:
+def origin(model: Any, y: Any, x: Any, blank: Any, future_x: Any, last: Any) -> Origin:
     """``blank`` is a row of NaN for each step; ``last`` is a robust fit's final Kalman state."""
     if isinstance(model, ScoreFilter):
         state = model.filter(y, x).state
@@ -49,7 +50,9 @@ def origin(model: Any, y: Array, x: Any, blank: Array, future_x: Any, last: Any)
         spread = result.filtered_covariance[now - 1]
         onward = eqx.tree_at(lambda m: m.initial_covariance, model, spread, is_leaf=_is_none)
         return Origin(
-            onward, result.predicted[now:], predict_rows(model, *both).take(slice(now, None))
+            onward,
+            result.predicted[now:],
+            one_step.rows_of(model, result, both[1]).take(slice(now, None)),
         )
     last = last or model.filter(y, x).last
     system = model.system(_joined(x, future_x))

@@ -91,7 +91,7 @@ def _scores(
 ) -> dict[str, Any]:
     count = int(rows.sum())
     score = np.mean(np.asarray(prediction.log_score())[rows]) if comparable else np.nan
-    record = {"rows": count}
+    record: dict[str, Any] = {"rows": count}
     if size:
         total = -count * score
         record |= {"parameters": size, "log_likelihood": total, "aic": 2 * size - 2 * total}

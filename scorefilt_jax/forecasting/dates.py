@@ -14,7 +14,7 @@ _ADVICE = "pass index to give your own"
 _SPELLINGS = {r"\d{4}-\d\d-\d\d": "%Y-%m-%d", r"\d{4}-\d\d": "%Y-%m"}
 _SPELLINGS |= {r"(18|19|20)\d{6}": "%Y%m%d", r"(18|19|20)\d{4}": "%Y%m"}
 
-Continuation = tuple[pd.Index, str | None]
+Continuation = tuple[Any, str | None]
 
 
 def future_index(index: pd.Index, horizon: int) -> Continuation:
@@ -31,7 +31,7 @@ def _steps(horizon: int, reason: str) -> Continuation:
     return pd.RangeIndex(1, horizon + 1, name="step"), note
 
 
-def _continue(index: pd.Index, horizon: int) -> Continuation:
+def _continue(index: Any, horizon: int) -> Continuation:
     if index.inferred_type in ("date", "datetime"):
         index = pd.to_datetime(index, utc=getattr(index[0], "tzinfo", None) is not None)
     if (spelt := _spelt_dates(index)) is not None:
@@ -48,7 +48,7 @@ def _continue(index: pd.Index, horizon: int) -> Continuation:
         return _steps(horizon, "is not in order")
     ahead, index = np.arange(1, horizon + 1), index.unique()
     if isinstance(index, pd.PeriodIndex):
-        if len(index) < 2 or np.all(np.diff(index.asi8) == index.freq.n):
+        if len(index) < 2 or np.all(np.diff(index.asi8) == getattr(index.freq, "n", 1)):
             return pd.period_range(index[-1], periods=horizon + 1)[1:], None
         future, note = _dates(index.to_timestamp(), horizon)
         return future.to_period(index.freq), note
@@ -78,7 +78,7 @@ def _usual_step(index: pd.Index) -> tuple[Any, str | None]:
     return step, f"The index is uneven, so the forecast goes on in steps of {step}; {_ADVICE}."
 
 
-def _dates(index: pd.DatetimeIndex, horizon: int) -> Continuation:
+def _dates(index: Any, horizon: int) -> Continuation:
     def every(offset: Any) -> pd.DatetimeIndex:
         return pd.date_range(index[-1] + offset, periods=horizon, freq=offset, unit=index.unit)
 
@@ -124,21 +124,21 @@ def _month_offset(clock: pd.DatetimeIndex, months: int) -> Any:
 def _sessions(clock: pd.DatetimeIndex, step: pd.Timedelta, horizon: int) -> Continuation | None:
     """Go on at the usual times of the usual weekdays, if the series has such."""
     clock = clock[clock > clock[-1] - 3660 * _DAY]
-    days = clock.normalize().unique()
+    days: Any = clock.normalize().unique()
     counts = (clock - clock.normalize()).value_counts()
     times = counts.index[counts > len(days) / 2].sort_values()
     if len(days) < 3 or len(times) * len(days) < len(clock) / 2:
         return None
-    span = pd.date_range(days[0], days[-1])
+    span: Any = pd.date_range(days[0], days[-1])
     present = pd.Series(span.isin(days)).groupby(span.day_of_week).mean()
     weekdays = present.index[present > present.max() / 4]
     if len(weekdays) == len(present) and len(times) * step >= _DAY:
         return None
     needed = 14 * (horizon // len(times) + 10) // len(weekdays)
-    coming = pd.date_range(days[-1], periods=needed, unit=clock.unit)
+    coming: Any = pd.date_range(days[-1], periods=needed, unit=clock.unit)
     span, coming = (dates[dates.day_of_week.isin(weekdays)] for dates in (span, coming))
     coming = coming[~_holidays(span, span.isin(days), coming)]
-    future = coming.repeat(len(times)) + np.tile(times, len(coming))
+    future: Any = coming.repeat(len(times)) + np.tile(times, len(coming))
     names = ", ".join(dict.fromkeys(coming.sort_values(key=lambda d: d.day_of_week).strftime("%a")))
     note = (
         f"The dates have gaps, so the forecast goes on over their weekdays ({names}), and skips "
@@ -147,7 +147,7 @@ def _sessions(clock: pd.DatetimeIndex, step: pd.Timedelta, horizon: int) -> Cont
     return future[future > clock[-1]][:horizon], note
 
 
-def _holidays(past: pd.DatetimeIndex, was_open: np.ndarray, coming: pd.DatetimeIndex) -> np.ndarray:
+def _holidays(past: Any, was_open: np.ndarray, coming: Any) -> np.ndarray:
     """Which coming days repeat a holiday: by date, by weekday of the month, or from Easter."""
     days = past.append(coming)
     sundays = {year: easter(year).timetuple().tm_yday for year in days.year.unique()}

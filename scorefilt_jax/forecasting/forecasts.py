@@ -295,7 +295,7 @@ def forecast(
         mean, covariance = (
             np.asarray(r)[-1] for r in (data.robust.smoothed, data.robust.covariance)
         )
-        last = kalman.State(mean, covariance, np.zeros((len(mean), 0)))
+        last = kalman.State(mean, covariance, covariance[:, :0])
     origin = ahead.origin(data.model, data.y, data.x, blank, inputs, last)
     density, rows = one_step.density_of(data.model), jax.device_get(origin.rows)
     rows = rows.take(slice(1)) if isinstance(data.model, ScoreFilter) else rows

@@ -128,9 +128,13 @@ def design_rows(model: Any, x: Any, count: int) -> Array:
     return design.reshape(count, -1, size)
 
 
-def predict_rows(model: Any, y: Array, x: Any) -> Rows:
+def predict_rows(model: Any, y: Any, x: Any) -> Rows:
     """Traceable. Rows of NaN at the end of ``y`` give a Kalman or Bellman model's forecasts."""
-    result, count = model.filter(y, x), len(y)
+    return rows_of(model, model.filter(y, x), x)
+
+
+def rows_of(model: Any, result: Any, x: Any) -> Rows:
+    count = len(result.log_densities)
     if isinstance(model, StateSpaceModel):
         mean = jnp.where(result.diffuse[:, None], jnp.nan, result.forecasts.reshape(count, -1))
         variances = jnp.diagonal(result.forecast_covariance, axis1=1, axis2=2)
@@ -157,7 +161,7 @@ def is_known(model: Any) -> bool:
 
 
 @eqx.filter_jit
-def _moving(density: Density, signals: Array) -> dict[str, Array]:
+def _moving(density: Density, signals: Any) -> dict[str, Array]:
     return density.moving(signals)
 
 
@@ -193,7 +197,7 @@ def marginals_of(density: Density | None, rows: Rows) -> Marginals:
 
 
 @eqx.filter_jit
-def _information(density: Density, signal: Array, static: dict[str, Array]) -> Array:
+def _information(density: Density, signal: Array, static: dict[str, Array]) -> Any:
     return jax.vmap(lambda signal, row: density.with_values(row).fisher(signal))(signal, static)
 
 

@@ -187,7 +187,7 @@ def predictive(source: Any, y: Any = None, x: Any = None) -> Predictive:
 
 
 @eqx.filter_jit
-def _rows_given_breaks(model: Any, y: Array, x: Any, added: Array | None) -> Rows:
+def _rows_given_breaks(model: Any, y: Any, x: Any, added: Array | None) -> Rows:
     system = model.system(x)
     if added is not None:
         noise = jnp.broadcast_to(system.state_covariance, added.shape) + added

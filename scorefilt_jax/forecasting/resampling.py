@@ -107,6 +107,7 @@ def bootstrap(
         raise TypeError(f"bootstrap takes a result of fit, not a {type(fit).__name__}")
     model, y, x = one_step.source_of(fit, None, None)[:3]
     count = checks.whole(replications, "replications", 2, max(checks.MOST_VALUES // y.size, 2))
+    ys: Any
     if method == "parametric" and block_length is None:
         ys, xs = (
             _simulated(model, y, x, count, checks.random_key(key)),

@@ -14,7 +14,7 @@ def quantile(paths: np.ndarray, probability: float) -> np.ndarray:
 def refined(
     paths: np.ndarray, probability: float, rough: np.ndarray, reached: np.ndarray
 ) -> np.ndarray:
-    """``quantile`` with less noise, given a better estimate of the probability ``reached`` by it."""
+    """``quantile`` with less noise, given the probability that ``rough`` has ``reached``."""
     ranks = np.ceil(len(paths) * (2 * probability - np.nan_to_num(reached))).astype(int) - 1
     ranks = np.clip(ranks, 0, len(paths) - 1)[None]
     moved = np.take_along_axis(np.sort(paths, axis=0), ranks, axis=0)[0]

@@ -21,7 +21,7 @@ from scorefilt_jax.plots.figure import (
 )
 
 MOST_PANELS = 6
-_BAND = {"color": DATA, "alpha": 0.25, "linewidth": 0}
+_BAND: dict[str, Any] = {"color": DATA, "alpha": 0.25, "linewidth": 0}
 
 
 def _columns(rows: Any) -> np.ndarray:
@@ -73,7 +73,7 @@ def fan(
             before[shown], past[shown, column], ".-", color=DATA, markersize=3, linewidth=0.8
         )
         for depth, (level, (lower, upper)) in enumerate(zip(levels, bands, strict=True)):
-            style = {"color": ESTIMATE, "alpha": 0.2 + 0.2 * depth / len(levels)}
+            style: dict[str, Any] = {"color": ESTIMATE, "alpha": 0.2 + 0.2 * depth / len(levels)}
             # One step has no width to fill.
             draw = panel.fill_between if len(median) > 1 else panel.vlines
             width = 0 if len(median) > 1 else 8
@@ -125,7 +125,7 @@ def diagnostics(source: Any, column: int = 0, key: int = 0) -> Any:
     _tidy_dates(in_time)
 
     bins = int(np.clip(n // 20, 5, 20))
-    histogram.hist(stats.norm.cdf(seen), bins, (0, 1), density=True, rwidth=0.9, alpha=0.8)
+    histogram.hist(stats.norm.cdf(seen), bins, range=(0, 1), density=True, rwidth=0.9, alpha=0.8)
     histogram.axhspan(*(np.array(stats.binom.interval(0.95, n, 1 / bins)) * bins / n), **_BAND)
     histogram.set(xlabel="PIT", ylabel="density")
 

@@ -27,7 +27,7 @@ def level():
 
 @pytest.fixture
 def regression(command):
-    model = sf.ScoreFilter(sf.densities.Poisson(), mean=1.0, coefficients=[0.5, -0.2])
+    model = sf.ScoreFilter(sf.densities.Poisson(), sf.Explicit(), 1.0, coefficients=[0.5, -0.2])
     x = pd.DataFrame(NOISE[:, 1:], DATES[:60], ["price", "rain"])
     fit = fit_of(model, pd.Series(np.floor(np.exp(1 + NOISE[:, 0] / 2)), DATES[:60]), x)
     sf.save(fit, "fit.json")

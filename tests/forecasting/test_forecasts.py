@@ -18,7 +18,9 @@ Z = stats.norm.ppf(0.95)
 
 
 def volatility(df):
-    return sf.ScoreFilter(densities.StudentT(location=0.05, df=df), learning_rate=0.05)
+    return sf.ScoreFilter(
+        densities.StudentT(location=0.05, df=df), sf.Explicit(), learning_rate=0.05
+    )
 
 
 def test_a_local_level_matches_its_closed_form_and_keeps_its_labels():
@@ -55,11 +57,18 @@ def test_a_gaussian_score_filter_is_exact_at_every_step():
 
 
 def test_a_gaussian_bellman_model_agrees_with_the_kalman_filter():
-    bellman = sf.bellman.BellmanFilter(densities.Normal(variance=0.01), 2.0, 0.8, 0.5)
-    linear = kalman.Autoregression(1, 0.8, 2.0, 0.5, 0.01)
-    ours, exact = (sf.forecast(model, STEPS, y=NOISE[:, 0]) for model in (bellman, linear))
-    np.testing.assert_allclose(ours.table(), exact.table(), atol=1e-4)
-    np.testing.assert_allclose(np.quantile(ours.paths, 0.95, axis=0), exact.upper, atol=0.08)
+    model = sf.bellman.BellmanFilter(
+        densities.Normal(variance=0.01), 2.0, 0.8, 0.5, estimate="mode"
+    )
+    forecast, mean, variance, exact = sf.forecast(model, STEPS, y=NOISE[:, 0]), 2.0, 1.0, []
+    for y in [*NOISE[:, 0], *[None] * STEPS]:
+        exact.append(stats.norm.ppf(0.95, mean, np.sqrt(variance + 0.01)))
+        if y is not None:
+            gain = variance / (variance + 0.01)
+            mean, variance = mean + gain * (y - mean), (1 - gain) * variance
+        mean, variance = 2 + 0.8 * (mean - 2), 0.64 * variance + 0.5
+    np.testing.assert_allclose(forecast.upper, exact[N:], atol=1e-4)
+    np.testing.assert_allclose(np.quantile(forecast.paths, 0.95, axis=0), exact[N:], atol=0.08)
 
 
 def test_volatility_has_an_exact_first_step_and_a_centre_free_of_noise():
@@ -95,7 +104,7 @@ def test_paths_that_diverge_widen_the_interval_and_warn():
 
 @pytest.fixture(scope="module")
 def regression():
-    model = sf.ScoreFilter(densities.Poisson(), mean=1.0, coefficients=[0.5, -0.2])
+    model = sf.ScoreFilter(densities.Poisson(), sf.Explicit(), 1.0, coefficients=[0.5, -0.2])
     x = pd.DataFrame(NOISE[:, 1:], DATES[:N], ["price", "rain"])
     y = pd.Series(np.floor(np.exp(1 + NOISE[:, 0] / 2)), DATES[:N])
     future = pd.DataFrame({"rain": [0.0, 1, 0, 1], "price": [2.0, 0, 0, 1]}, DATES[N:])

@@ -72,10 +72,13 @@ def test_mixture_quantiles_invert_the_distribution_function():
 
 @pytest.fixture(scope="module")
 def counts():
-    model = sf.ScoreFilter(sf.densities.Poisson(), mean=0.3, persistence=0.9, learning_rate=0.2)
-    y = pd.Series(np.array(sf.simulate(model, 3000, key=1).y), np.arange(3000) + 1000)
-    y.iloc[5] = np.nan
-    return model, y, predictive(model, y)
+    model = sf.ScoreFilter(sf.densities.Poisson(), sf.Explicit(), 0.3, 0.9, 0.1)
+    generator, state, rows = np.random.default_rng(1), 0.3, []
+    for row in range(3000):
+        rows.append((np.exp(state), np.nan if row == 5 else generator.poisson(np.exp(state))))
+        state = 0.3 + 0.9 * (state + 0.1 * np.nan_to_num(rows[-1][1] - rows[-1][0]) - 0.3)
+    means, y = (pd.Series(column, np.arange(3000) + 1000) for column in np.transpose(rows))
+    return means, y, predictive(model, y)
 
 
 def test_residuals_of_counts_are_uniform_reproducible_and_labelled(counts):
@@ -90,8 +93,7 @@ def test_residuals_of_counts_are_uniform_reproducible_and_labelled(counts):
 
 
 def test_scores_and_risk_of_counts_match_sums(counts):
-    model, y, predictions = counts
-    means = np.exp(sf.filter(model, y).predicted)
+    means, y, predictions = counts
     np.testing.assert_allclose(predictions.log_score(), -stats.poisson.logpmf(y, means))
     assert predictions.crps().isna().equals(y.isna())
     levels = 0.95 + (np.arange(20_000) + 0.5) * 0.05 / 20_000
@@ -108,7 +110,7 @@ def test_a_gross_error_keeps_a_finite_residual_and_a_diffuse_row_has_none():
 
 
 def test_a_bellman_model_integrates_over_its_state():
-    model = sf.bellman.BellmanFilter(sf.densities.Poisson(), mean=4.0, state_covariance=0.05)
+    model = sf.bellman.BellmanFilter(sf.densities.Poisson(), 4.0, 0.9, 0.05, estimate="mode")
     y = np.array([50.0, 61, 80, 47])
     result, predictions = sf.filter(model, y), predictive(model, y)
     state = stats.norm(result.predicted[2], result.predicted_covariance[2] ** 0.5)
