@@ -42,10 +42,12 @@ def objective(model, fit, outliers=None):
     )
 
 
-@pytest.mark.parametrize(("share", "every"), [(0.0, 1), (0.1, 1), (0.3, 1), (0.1, 2)])
-def test_it_smooths_as_well_as_one_who_knows_the_outliers_and_parameters(share, every):
+@pytest.mark.parametrize(
+    ("share", "every", "length"), [(0, 1, 5), (0.1, 1, 5), (0.3, 1, 5), (0.1, 2, 8)]
+)
+def test_it_smooths_as_well_as_one_who_knows_the_outliers_and_parameters(share, every, length):
     ratios, false_flags = [], []
-    for y, signal, bad in (track(seed, share) for seed in range(7)):
+    for y, signal, bad in (track(seed, share, length) for seed in range(7)):
         y[np.arange(N) % every > 0] = np.nan
         fit = sf.robust.fit(MODEL, y)
         oracle = sf.smooth(TRUE_MODEL, np.where(bad[:, None], np.nan, y))
