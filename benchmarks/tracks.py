@@ -42,7 +42,7 @@ TOP_SPEED_KM_H = 18.0  # 5 m/s, aniMotum's default
 FOLDS = 5
 
 
-def simulated(animals: int = 20) -> None:
+def simulated(animals: int = 10) -> None:
     """The oracle is the classical fit that is told which fixes are bad."""
     rows = []
     for name, design in DESIGNS.items():

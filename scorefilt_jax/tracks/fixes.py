@@ -131,6 +131,8 @@ def _check_degrees(table: Table, roles: dict[str, str], lon: np.ndarray, lat: np
         if np.isnan(values).all():
             table.refuse(~table.blank(roles[role]), roles[role], "is not in decimal degrees")
             raise ValueError(f"column {roles[role]!r} is empty")
+    if np.isnan([lon[0], lat[0]]).all() and not table.take(slice(1)).blank(roles["lon"])[0]:
+        table.refuse(np.arange(len(table)) == 0, roles["lon"], "is not in decimal degrees")
     located = np.sum(~np.isnan(lon + lat))
     swapped = _looks_swapped(lon, lat)
     if swapped.sum() > max(1, 0.05 * located) and np.sum(np.abs(lon) > 90) <= 0.01 * located:

@@ -57,6 +57,7 @@ def test_a_date_and_a_time_of_day_in_two_columns_are_joined():
         (PLAIN.assign(error="none seen"), "set the column aside"),
         (PLAIN.assign(date="2024-01-31", time=1705), "no time of day"),
         (PLAIN.rename(columns={"lon": "x", "lat": "y"}), "no column of longitudes"),
+        (pd.concat([PLAIN[:1].assign(lon="deg", lat="deg"), PLAIN]), "holds units"),
         (PLAIN[:2], "2 usable fixes are too few"),
         (PLAIN[:0], "no rows"),
     ],
