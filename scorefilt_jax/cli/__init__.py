@@ -5,6 +5,8 @@ the one that was asked for is imported.
 """
 
 import argparse
+import atexit
+import gc
 import importlib
 import os
 import sys
@@ -66,6 +68,10 @@ def _keep_compiled_code() -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 0, 1 after a failure, 2 after wrong usage."""
+    if argv is None:
+        # The process is ours, so do not search JAX's modules for garbage, now and at exit.
+        gc.freeze()
+        atexit.register(gc.freeze)
     argv = sys.argv[1:] if argv is None else list(argv)
     try:
         arguments = _parser(argv[0] if argv else None).parse_args(argv)

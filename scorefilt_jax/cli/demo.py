@@ -55,8 +55,12 @@ def run(arguments: argparse.Namespace) -> None:
     rng = np.random.default_rng(1)
     (years, flow), (counts, mean), (track, bad) = io.nile(), _counts(rng), _track(rng)
     jobs: dict[str, tuple[Any, ...]] = {
-        "Nile flow, score-driven": (sf.fit, sf.ScoreFilter(densities.Normal()), flow),
-        "Simulated counts, score-driven": (sf.fit, sf.ScoreFilter(densities.Poisson()), counts),
+        "Nile flow, score-driven": (sf.fit, sf.ScoreFilter(densities.BY_NAME["normal"]()), flow),
+        "Simulated counts, score-driven": (
+            sf.fit,
+            sf.ScoreFilter(densities.BY_NAME["poisson"]()),
+            counts,
+        ),
         "Nile flow, robust": (robust.fit, kalman.LocalLevel(), flow),
         "Simulated track, robust": (robust.fit, kalman.DCRW(), track),
     }

@@ -108,5 +108,7 @@ def _write_geojson(path: PathLike, table: pd.DataFrame) -> None:
     with io.atomic(path) as file:
         file.write('{"type": "FeatureCollection", "features": [')
         for number, row in enumerate(table.itertuples(index=False, name=None)):
-            file.write((",\n" if number else "\n") + feature(dict(zip(table, row, strict=True))))
+            file.write(
+                (",\n" if number else "\n") + feature(dict(zip(table.columns, row, strict=True)))
+            )
         file.write("\n]}\n")
