@@ -13,6 +13,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from scorefilt_jax._core import loop
+from scorefilt_jax._core.batch import in_threads
 from scorefilt_jax._core.devices import Resident
 from scorefilt_jax._core.model import Model, SearchSpace
 from scorefilt_jax._core.space import Coordinates
@@ -72,8 +73,9 @@ def maximise(
         starts, decoders = data.run(_pose, settings.fixed, settings.constraints, settings.certified)
     problems = Resident((decoders, *data.tree[1:]))
     starts = np.asarray(starts)
+    alone_and_long = len(ys) == 1 and ys.shape[1] >= LONG_SERIES and loop.on_cpu()
     objective = trust_region.Objective(
-        _on_request(problems, _cost_and_gradient, starts),
+        _on_request(problems, _cost_and_gradient, starts, share=alone_and_long),
         float(np.finfo(starts.dtype).eps),
         central=ys.shape[1] < LONG_SERIES,
         kinked_hessians=_on_request(problems, _hessian, starts) if models.kinked else None,
@@ -154,9 +156,12 @@ _hessian = jax.hessian(_cost)
 
 
 def _on_request(
-    problems: Resident, function: Callable[..., Any], starts: np.ndarray
+    problems: Resident, function: Callable[..., Any], starts: np.ndarray, share: bool = False
 ) -> Callable[[np.ndarray, np.ndarray], Any]:
-    """``function`` for any list of series and vectors, without compiling again."""
+    """``function`` for any list of series and vectors, without compiling again.
+
+    With ``share``, two threads answer half of each list.
+    """
     count, per_series, size = starts.shape
     held = count // problems.devices
     lanes = min(held, CPU_LANES) if loop.on_cpu() else held
@@ -174,7 +179,16 @@ def _on_request(
         answers = problems.run(_answer, function, lanes, rows=(series, points, counts))
         return jax.tree.map(lambda answer: np.asarray(answer, dtype=float)[slots], answers)
 
-    return evaluate
+    def on_two_cores(ids: np.ndarray, vectors: np.ndarray) -> Any:
+        half = len(ids) // 2
+        if not half:
+            return evaluate(ids, vectors)
+        parts = in_threads(
+            lambda part: evaluate(ids[part], vectors[part]), [slice(half), slice(half, None)]
+        )
+        return jax.tree.map(lambda *halves: np.concatenate(halves), *parts)
+
+    return on_two_cores if share else evaluate
 
 
 def _answer(
