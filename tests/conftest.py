@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -5,6 +6,36 @@ import pytest
 import scorefilt_jax  # noqa: F401  (turns on float64 before any test builds an array)
 
 REFERENCE = Path(__file__).resolve().parents[2] / "shared" / "reference"
+
+# CI runs shard 0 on one version of JAX and shard 1 on another. These tests run in both: they lean
+# on JAX's internals, or halve their own cases.
+IN_BOTH_SHARDS = (
+    "core/",
+    "solvers/",
+    "score/test_filter",
+    "kalman/test_engine",
+    "test_conformance",
+)
+ALTERNATING = ("test_docs", "test_notebooks")
+
+
+def pytest_collection_modifyitems(config, items):
+    shard = os.environ.get("SCOREFILT_TEST_SHARD")
+    if shard is None:
+        return
+    # The tests of a file share compiled code, so they stay together.
+    files = sorted({item.path for item in items})
+
+    def belongs(position, item):
+        name = item.path.as_posix()
+        if any(part in name for part in IN_BOTH_SHARDS):
+            return True
+        turn = position if item.path.stem in ALTERNATING else files.index(item.path)
+        return turn % 2 == int(shard)
+
+    kept = [item for position, item in enumerate(items) if belongs(position, item)]
+    config.hook.pytest_deselected(items=[item for item in items if item not in set(kept)])
+    items[:] = kept
 
 
 @pytest.fixture(scope="session")

@@ -52,7 +52,9 @@ def _parser(command: str | None) -> argparse.ArgumentParser:
 
 
 def _keep_compiled_code() -> None:
-    """Turn on JAX's persistent cache, unless the user has chosen a folder for it."""
+    """Turn on JAX's persistent cache, in the user's own folder if they have chosen one."""
+    # By default JAX skips whatever compiles in under a second, which is most of a fit.
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     try:
@@ -63,7 +65,6 @@ def _keep_compiled_code() -> None:
         return  # Without a home to write to, every run compiles.
     if os.access(folder, os.W_OK):
         jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

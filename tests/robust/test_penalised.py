@@ -153,6 +153,13 @@ def test_reference_cases_are_within_15_percent_of_the_oracle(reference, name):
     assert error(sf.robust.fit(MODEL, padded(y)).fitted, signal) < 1.15 * error(oracle, signal)
 
 
+def test_the_polar_bear_gets_the_same_flags_in_other_units(reference):
+    y = pd.read_csv(reference / "robust" / "polar_bear_daily.csv")[["y1", "y2"]].to_numpy()
+    plain, moved = sf.robust.fit(MODEL, y), sf.robust.fit(MODEL, 1000 * y + 6.2e6)
+    assert plain.converged and plain.outliers.any()
+    assert np.array_equal(plain.outliers, moved.outliers)
+
+
 def test_a_batch_finds_the_break_in_the_nile_and_survives_a_bad_series():
     flow = pd.Series(nile.load_pandas().data["volume"].to_numpy(), index=range(1871, 1971))
     spiked = flow.to_numpy()[30:].copy()
