@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-# In float32 JAX truncates large coordinates silently, and inside a caller's jit that cannot be seen.
+# In float32 JAX truncates large coordinates silently, and inside a caller's jit nothing shows it.
 if "JAX_ENABLE_X64" not in os.environ:
     jax.config.update("jax_enable_x64", True)
 
@@ -51,7 +51,7 @@ _HOMES = {
     "save": "io.saved",
 }
 
-__all__ = [*_SUBPACKAGES, *_HOMES, "constraints", "losses"]  # noqa: PLE0604
+__all__ = [*_SUBPACKAGES, *_HOMES, "constraints", "losses"]
 
 
 def __getattr__(name: str) -> Any:

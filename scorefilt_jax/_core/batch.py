@@ -157,7 +157,7 @@ def in_threads(run: Callable[[Any], Any], jobs: Sequence[Any]) -> Iterator[Any]:
     """Results in order. With an accelerator, one thread stacks a chunk while another computes."""
     pool = ThreadPoolExecutor(_cores() if loop.on_cpu() else 2)
     # JAX keeps a precision chosen by a ``with`` block per thread.
-    x64 = jax.config.jax_enable_x64
+    x64 = jax.dtypes.canonicalize_dtype(float) == np.float64
 
     def run_like_caller(job: Any) -> Any:
         with jax.enable_x64(x64):

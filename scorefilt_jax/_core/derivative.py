@@ -38,7 +38,9 @@ def call_with_derivative(
 
     def rebuild(arrays: Sequence[Any], others: list[Any]) -> Any:
         by_place = dict(zip(places, arrays, strict=True))
-        return structure.unflatten([by_place.get(i, other) for i, other in enumerate(others)])
+        return jax.tree.unflatten(
+            structure, [by_place.get(i, other) for i, other in enumerate(others)]
+        )
 
     arrays = [leaves[i] for i in places]
     compiled = jax.jit(lambda *arrays: function(rebuild(arrays, constants)))
@@ -46,11 +48,11 @@ def call_with_derivative(
 
     def flat_derivative(arrays: list[Any], results: list[Any], tangents: list[Any]) -> list[Any]:
         moving = rebuild(tangents, [None] * len(leaves))
-        result = result_structure.unflatten(results)
+        result = jax.tree.unflatten(result_structure, results)
         return jax.tree.leaves(derivative(rebuild(arrays, constants), result, moving))
 
     results = _call.bind(*arrays, function=compiled, derivative=flat_derivative, whole=as_one_call)
-    return result_structure.unflatten(results)
+    return jax.tree.unflatten(result_structure, results)
 
 
 def _evaluate(*arrays: Any, function: Any, derivative: Any, whole: bool) -> list[Any]:

@@ -1,5 +1,6 @@
 """Fitting and filtering many series at once."""
 
+import functools
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -66,7 +67,7 @@ def fit_many(
     first_series, held_by_all = next(filter(None, batch.series)), frozenset.intersection(*held)
     settings = settings_for(first_series, held_by_all, constraints, max_steps, certified, starts)
     optimum = batch.apply(
-        lambda *chunk: likelihood.maximise(*chunk, settings), chunk_size, progress
+        functools.partial(likelihood.maximise, settings=settings), chunk_size, progress
     )
     optimum.status[list(batch.errors)] = Status.BAD_DATA
     fits = Fit(**vars(optimum), fixed=settings.fixed, y=ys, x=x, errors=batch.errors)
@@ -114,18 +115,20 @@ def filter_many(
     if isinstance(model, Fit):
         model = [fit.model for fit in model] if model.is_batch else model.model
     batch = Batch.of(verbs.prepare, model, ys, x)
-    *rows, totals = batch.map(_filter_stack, chunk_size=chunk_size, progress=progress)
-    beyond = np.arange(rows[0].shape[1]) >= batch.lengths[:, None]
-    for values in rows:
+    predicted, filtered, log_densities, totals = batch.map(
+        _filter_stack, chunk_size=chunk_size, progress=progress
+    )
+    beyond = np.arange(predicted.shape[1]) >= batch.lengths[:, None]
+    for values in (predicted, filtered, log_densities):
         values[beyond] = np.nan
     errors = {
-        int(i): f"the log density is not finite at row {np.isfinite(rows[2][i]).argmin()}"
+        int(i): f"the log density is not finite at row {np.isfinite(log_densities[i]).argmin()}"
         for i in np.flatnonzero(~np.isfinite(totals))
     } | batch.errors
     if errors:
         message = f"{len(errors)} series failed; series {min(errors)}: {errors[min(errors)]}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return FilteredMany(*rows, totals, errors)
+    return FilteredMany(predicted, filtered, log_densities, totals, errors)
 
 
 def _filter_stack(models: Model, ys: Array, xs: Any) -> tuple[Array, ...]:

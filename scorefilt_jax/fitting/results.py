@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -109,7 +110,9 @@ class Fit:
         if not self.converged:
             return self.covariance
         prepared = verbs.prepare(self.model, self.y, self.x)
-        return np.asarray(likelihood.sandwich(*prepared, self.covariance, tuple(self._shapes)))
+        return np.asarray(
+            likelihood.sandwich(*prepared, jax.device_put(self.covariance), tuple(self._shapes))
+        )
 
     def _errors_by_name(self, covariance: np.ndarray) -> dict[str, np.ndarray]:
         variances = np.diagonal(covariance, axis1=-2, axis2=-1)
@@ -126,6 +129,9 @@ class Fit:
         if not self.is_batch:
             raise TypeError("this is a single fit, not a batch from fit_many")
         return len(self.status)
+
+    def __iter__(self) -> Iterator["Fit"]:
+        return (self[index] for index in range(len(self)))
 
     def __bool__(self) -> bool:
         return True

@@ -58,7 +58,7 @@ def _divergence(results: Results) -> Figure:
         panel.plot(estimate.clip(-edge, edge), color=ESTIMATE, linewidth=0.6, label="filtered")
         lost = ~np.isfinite(estimate)
         if lost.any():
-            panel.axvspan(lost.argmax(), len(lost), color=OUTLIER, alpha=0.12, linewidth=0)
+            panel.axvspan(float(lost.argmax()), len(lost), color=OUTLIER, alpha=0.12, linewidth=0)
         farthest = estimate[~lost][np.abs(estimate[~lost]).argmax()]
         note = f"overflows at row {lost.argmax() + 1}" if lost.any() else f"reaches {farthest:.3g}"
         if lost.any() or abs(farthest) > _POISSON_RANGE:

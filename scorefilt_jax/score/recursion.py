@@ -100,6 +100,7 @@ def _long_run_effect(model: "ScoreFilter", push: Array) -> Array:
 
 
 def _regression(model: "ScoreFilter", regressors: Array) -> Array:
+    assert model.coefficients is not None
     return jnp.sum(model.coefficients * regressors, axis=-1)
 
 
@@ -115,7 +116,7 @@ def predict(model: "ScoreFilter", state: State, x: Any) -> tuple[Array, Array, A
         terms += [
             model.score_loadings[i] * state.moves[k - 1] for i, k in enumerate(model.score_lags)
         ]
-    if state.shock is not None:
+    if state.shock is not None and model.leverage is not None:
         terms.append(model.leverage * state.shock)
     if model.coefficients is not None and model.regressors == "outside":
         level = level + _regression(model, regressors_of(x))
@@ -132,7 +133,9 @@ def _update_signal(
 ) -> tuple[Array, Array, Any]:
     """The density's updated state, the rate after scaling, and the update's solution."""
     if model.update.scaling:
-        rate = model.update.scaled(rate, density.fisher(signal))
+        fisher = density.fisher(signal)
+        assert fisher is not None
+        rate = model.update.scaled(rate, fisher)
     updated, solution = model.update.apply(density, y, signal, rate, solution)
     return updated, rate, solution
 

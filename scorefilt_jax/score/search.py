@@ -33,7 +33,7 @@ _GRID = np.array(
     ]
 )
 # Gains beyond which a fit does not look. An explicit update overshoots from 2 on. A spread that
-# follows single rows too closely lets the fit win spikes of likelihood by putting the centre on one.
+# follows single rows too closely lets the fit win spikes of likelihood by centring on one.
 LARGEST_IMPLICIT_GAIN, LARGEST_EXPLICIT_GAIN, LARGEST_SPREAD_GAIN = 1e9, 30.0, 4.0
 
 

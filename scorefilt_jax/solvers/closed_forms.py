@@ -9,7 +9,6 @@ from jax import Array
 
 from scorefilt_jax._core import loop
 
-
 # Each step of a filter waits for the last, so these solvers are written for latency. They start
 # at a multiple of log 2, whose exponential is free, and take two fourth-order corrections.
 _LOG_TWO = math.log(2)

@@ -77,7 +77,7 @@ def _split_errors(source: np.ndarray, axes: np.ndarray) -> tuple[dict[str, np.nd
     rare = [name for name in names[counts < FIXES_PER_FACTOR] if name.startswith("class")]
     source = np.where(np.isin(source, rare), "other classes", source)
     names, counts = np.unique(source, return_counts=True)
-    estimated = names[counts >= min(FIXES_PER_FACTOR, counts.max())]
+    estimated = names[counts >= min(FIXES_PER_FACTOR, int(counts.max()))]
     parts: dict[str, np.ndarray] = {}
     for name in estimated:
         rows = (source == name)[:, None, None]
