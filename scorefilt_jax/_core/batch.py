@@ -192,6 +192,18 @@ def stack(series: list[Any], length: int) -> Series:
     )
 
 
+def member(stacked: Any, index: Any) -> Any:
+    """Index the leading axis of every array in a pytree."""
+    return jax.tree.map(lambda leaf: leaf[index] if eqx.is_array(leaf) else leaf, stacked)
+
+
+def take(models: Any, index: int) -> Any:
+    """One model of a stack, on the device."""
+    return jax.tree.map(
+        lambda leaf: jax.device_put(np.asarray(leaf)[index]) if eqx.is_array(leaf) else leaf, models
+    )
+
+
 def _place(joined: Any, result: Any, indices: np.ndarray, count: int) -> Any:
     """Write a chunk's results into arrays for the whole batch, which the first chunk shapes."""
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
@@ -73,6 +74,16 @@ def scan(
     """``lax.scan``, unrolled to suit the device."""
     unroll = 1 if on_cpu() else ACCELERATOR_UNROLL
     return jax.lax.scan(step, first, rows, reverse=reverse, unroll=unroll)
+
+
+def each(function: Callable[..., Any], *stacks: Any) -> Any:
+    """``function`` along a leading axis: in turn on a CPU, so that no series waits for another."""
+    arrays, others = eqx.partition(stacks, eqx.is_array)
+
+    def one(arrays: Any) -> Any:
+        return function(*eqx.combine(arrays, others))
+
+    return jax.lax.map(one, arrays) if on_cpu() else jax.vmap(one)(arrays)
 
 
 def iterate(

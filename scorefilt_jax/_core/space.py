@@ -13,6 +13,11 @@ from scorefilt_jax._core.constraints import Constraint
 from scorefilt_jax._core.model import Model, SearchSpace
 
 
+def inside(vectors: Array) -> Array:
+    """A start on the edge of the space moves just inside it, and one outside to its middle."""
+    return jnp.nan_to_num(vectors, nan=0.0, posinf=8.0, neginf=-8.0)
+
+
 class Coordinates:
     """The map between models like ``model`` and vectors. Build it inside the compiled function.
 

@@ -65,11 +65,6 @@ def softplus(x: Array) -> Array:
     return jnp.where(positive, x, 0.0) + jnp.log1p(jnp.exp(jnp.where(positive, -x, x)))
 
 
-def log_or_minus_infinity(x: Array) -> Array:
-    """log x for x ≥ 0, with a derivative of 0 at 0 in place of NaN."""
-    return jnp.where(x > 0, jnp.log(jnp.where(x > 0, x, 1.0)), -jnp.inf)
-
-
 def log_one_minus_exp(x: Array) -> Array:
     """log(1 − eˣ) for x < 0, accurate at both ends."""
     near = x > -1

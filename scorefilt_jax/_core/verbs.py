@@ -22,10 +22,26 @@ def prepare(model: Model, y: Any, x: Any = None) -> tuple[Any, Any, Any]:
         )
     check_aligned(y, x)
     y = as_rows(y)
-    model, y, x = model.prepare(y, as_inputs(x, len(y)))
+    x = as_inputs(x, len(y))
+    try:
+        model, y, x = model.prepare(y, x)
+    except (TypeError, ValueError) as error:
+        if _is_stack(model):
+            raise ValueError(
+                "this model holds the parameters of a whole batch, as fits.model does; take one "
+                "with fits[i].model, or filter them all with filter_many(fits, ys)"
+            ) from error
+        raise
     if not is_traced((y, x)):
         model.check_values(y, x)
     return model, y, x
+
+
+def _is_stack(model: Model) -> bool:
+    """Whether all arrays are on the host and share a leading axis, as a batch leaves them."""
+    arrays = jax.tree.leaves(eqx.filter(model, eqx.is_array))
+    on_host = all(isinstance(array, np.ndarray) and array.ndim for array in arrays)
+    return on_host and len({len(array) for array in arrays}) == 1
 
 
 def with_labels(result: Any, labels: Labels) -> Any:

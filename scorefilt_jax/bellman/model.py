@@ -152,7 +152,8 @@ class BellmanFilter(Model):
         for name in set(x if isinstance(x, dict) else ()) - {"regressors", *self.density.values}:
             raise ValueError(f"x has the key {name!r}, which this model does not read")
         if columns is None:
-            if self.design is None and self.mean.shape != self.density.state_shape:
+            shape = self.density.state_shape if self.design is None else self.design.shape[-1:]
+            if self.mean.shape != shape:
                 raise ValueError(
                     f"the state has shape {self.mean.shape}, but the density's moving parameters "
                     f"have shape {self.density.state_shape}; give a design, or regressors as x"

@@ -70,7 +70,7 @@ def fit_many(
         functools.partial(likelihood.maximise, settings=settings), chunk_size, progress
     )
     optimum.status[list(batch.errors)] = Status.BAD_DATA
-    fits = Fit(**vars(optimum), fixed=settings.fixed, y=ys, x=x, errors=batch.errors)
+    fits = Fit.of(optimum, settings, y=ys, x=x, errors=batch.errors)
     if not fits.converged.all():
         first = int(fits.converged.argmin())
         warnings.warn(

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 
 from scorefilt_jax._core import verbs
-from scorefilt_jax._core.batch import Batch
+from scorefilt_jax._core.batch import Batch, take
+from scorefilt_jax._core.model import SearchSpace
 from scorefilt_jax._core.status import Status
 from scorefilt_jax._core.summary import Summary, entry_names
 from scorefilt_jax.bounds import region, stability
@@ -38,6 +38,9 @@ class Fit:
         y: The data, as given.
         x: The inputs, as given.
         errors: In a batch, why each series with status ``BAD_DATA`` was refused, by position.
+        constraints: Those that were given, by full name. ``None`` in a loaded fit if they were
+            the user's own code, which is not saved.
+        certified: Whether only certified filters were searched.
     """
 
     model: Any
@@ -52,6 +55,19 @@ class Fit:
     y: Any
     x: Any = None
     errors: dict[int, str] = field(default_factory=dict)
+    constraints: SearchSpace | None = field(default_factory=dict)
+    certified: bool = False
+
+    @classmethod
+    def of(cls, optimum: likelihood.Optimum, settings: likelihood.Settings, **fields: Any) -> "Fit":
+        """The batch of fits that a search found."""
+        return cls(
+            **vars(optimum),
+            fixed=settings.fixed,
+            constraints=settings.constraints,
+            certified=bool(settings.certified),
+            **fields,
+        )
 
     @property
     def is_batch(self) -> bool:
@@ -151,6 +167,8 @@ class Fit:
             y=self.y[index],
             x=None if self.x is None else self.x[index],
             errors={0: self.errors[index]} if index in self.errors else {},
+            constraints=self.constraints,
+            certified=self.certified,
         )
 
     @property
@@ -171,13 +189,6 @@ class Fit:
             sandwich: Show the standard errors that hold even if the density is wrong.
         """
         return _batch_summary(self) if self.is_batch else _single_summary(self, sandwich)
-
-
-def take(models: Any, index: int) -> Any:
-    """One model of a stack."""
-    return jax.tree.map(
-        lambda leaf: jax.device_put(np.asarray(leaf)[index]) if eqx.is_array(leaf) else leaf, models
-    )
 
 
 def _single_summary(fit: Fit, sandwich: bool) -> Summary:

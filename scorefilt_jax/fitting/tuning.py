@@ -16,9 +16,9 @@ from tqdm.auto import tqdm
 
 from scorefilt_jax._core import loop, verbs
 from scorefilt_jax._core.arrays import as_rows, is_traced
-from scorefilt_jax._core.batch import Batch, split_inputs, split_series, stack
+from scorefilt_jax._core.batch import Batch, member, split_inputs, split_series, stack
 from scorefilt_jax._core.model import Fixed, Model, SearchSpace
-from scorefilt_jax._core.space import Coordinates
+from scorefilt_jax._core.space import Coordinates, inside
 from scorefilt_jax._core.status import ConvergenceWarning
 from scorefilt_jax.fitting.losses import Likelihood, Series, StateError, last_share
 from scorefilt_jax.fitting.single import by_full_name
@@ -220,11 +220,7 @@ def _minibatches(series: Series, size: int, seed: int) -> Iterator[Series]:
         if len(waiting) < size:
             waiting = np.append(waiting, random.permutation(len(series.y)))
         chosen, waiting = np.split(waiting, [size])
-        yield _take(series, chosen)
-
-
-def _take(series: Series, chosen: np.ndarray) -> Series:
-    return jax.tree.map(lambda rows: rows[chosen], series)
+        yield member(series, chosen)
 
 
 def _weights(model: Model) -> Any:
@@ -267,8 +263,7 @@ def _starts(problem: _Problem) -> Array:
     vectors = _coordinates(problem).start_vectors(
         problem.model.starts(*problem.pooled, problem.fixed)
     )
-    # A start on the edge of the space moves just inside it, and one outside to its middle.
-    return jnp.nan_to_num(vectors, nan=0.0, posinf=8.0, neginf=-8.0)
+    return inside(vectors)
 
 
 @eqx.filter_jit
@@ -289,7 +284,7 @@ def _overall(problem: _Problem, point: Point, series: Series, size: int) -> floa
     """The mean loss over all the series, taken ``size`` at a time."""
     model, count = _decode(problem, point), len(series.y)
     chunks = np.resize(np.arange(count), (-(-count // size), size))
-    values = [np.asarray(_evaluate(problem, model, _take(series, chunk))) for chunk in chunks]
+    values = [np.asarray(_evaluate(problem, model, member(series, chunk))) for chunk in chunks]
     return float(np.concatenate(values)[:count].mean())
 
 

@@ -8,17 +8,11 @@ import jax
 import numpy as np
 
 from scorefilt_jax._core import loop
-from scorefilt_jax._core.batch import Batch
-from scorefilt_jax._core.model import Model
+from scorefilt_jax._core.batch import Batch, member
 from scorefilt_jax._core.status import Status
 from scorefilt_jax.fitting.likelihood import CPU_LANES, Optimum, Settings, maximise
 
 _ACCELERATOR_CHUNK = 4096
-
-
-def one_of(models: Model, index: Any) -> Model:
-    """One model of a stack, left on the host."""
-    return jax.tree.map(lambda leaf: leaf[index, ...] if eqx.is_array(leaf) else leaf, models)
 
 
 def in_sequence(batch: Batch, settings: Settings, stride: int) -> Optimum:
@@ -62,11 +56,11 @@ def in_sequence(batch: Batch, settings: Settings, stride: int) -> Optimum:
         model, y, x = batch.series[index]  # type: ignore[misc]
         # Only parameters carry over: a window keeps the mean of its own regressors.
         if (pair := (id(model), leaders[index])) not in models:
-            models[pair] = model.with_parameters(one_of(best.model, pair[1]).parameters())
+            models[pair] = model.with_parameters(member(best.model, pair[1]).parameters())
         started[index] = (models[pair], y, x)
 
     # At a bound or a corner, the leader's Hessian does not describe the likelihood.
-    smooth = not one_of(best.model, 0).kinked
+    smooth = not member(best.model, 0).kinked
     improve(started, warm & best.identified[leaders].all(axis=1) & smooth, "model", borrow=True)
     left = warm & (best.status != Status.CONVERGED)
     improve(started, left, "model")

@@ -80,7 +80,6 @@ def bootstrap(
     block_length: int | None = None,
     key: Array | int = 0,
     constraints: SearchSpace | None = None,
-    certified: bool = False,
     progress: bool = False,
 ) -> Bootstrap:
     """The sampling distribution of a fit's parameters, from a batch of refits.
@@ -91,13 +90,13 @@ def bootstrap(
     the real series, since splicing blocks together would break its memory at every join.
 
     Args:
-        fit: A converged result of ``fit``. What it held fixed stays fixed.
+        fit: A converged result of ``fit``. Its fixed parameters, constraints and ``certified``
+            hold in every refit.
         replications: The number of refits.
         method: ``"parametric"`` or ``"block"``.
         block_length: The rows in a block; the cube root of the series' length by default.
         key: A seed or a JAX key.
-        constraints: Those that were given to ``fit``, if any.
-        certified: As given to ``fit``; for the parametric method.
+        constraints: In place of the fit's. A loaded fit needs them if its own were functions.
         progress: Show a progress bar.
 
     Returns:
@@ -107,6 +106,14 @@ def bootstrap(
         raise TypeError(f"bootstrap takes a result of fit, not a {type(fit).__name__}")
     model, y, x = one_step.source_of(fit, None, None)[:3]
     count = checks.whole(replications, "replications", 2, max(checks.MOST_VALUES // y.size, 2))
+    constraints = fit.constraints if constraints is None else constraints
+    if constraints is None:
+        raise ValueError(
+            "this fit had constraints with code of their own, which was not saved; pass them "
+            "again as constraints="
+        )
+    if method == "block" and fit.certified:
+        raise ValueError('a fit with certified=True needs method="parametric"')
     ys: Any
     if method == "parametric" and block_length is None:
         ys, xs = (
@@ -114,18 +121,18 @@ def bootstrap(
             None if x is None else [x] * count,
         )
         described: str = method
-    elif method == "block" and not certified:
+    elif method == "block":
         length = round(len(y) ** (1 / 3)) if block_length is None else block_length
         length = checks.whole(length, "block_length", 1, len(y) // 2)
         weights = _block_weights(checks.generator(key), count, len(y), length).astype(y.dtype)
         # A fit's inputs are a flat dict, so the model's own go in beside the weights.
         named = x if isinstance(x, dict) else {} if x is None else {_INPUTS: x}
         model, ys, xs = _Weighted(model), [y] * count, [named | {_WEIGHTS: w} for w in weights]
-        constraints, described = _for_wrapper(constraints or {}), f"blocks of {length} rows"
+        constraints, described = _for_wrapper(constraints), f"blocks of {length} rows"
     else:
         raise ValueError(
-            'method must be "parametric", which takes no block_length, or "block", which cannot '
-            f"be certified; it is {method!r}"
+            'method must be "parametric", which takes no block_length, or "block", '
+            f"but it is {method!r}"
         )
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         fits = fit_many(
@@ -134,7 +141,7 @@ def bootstrap(
             xs,
             fixed=fit.fixed,
             constraints=constraints,
-            certified=certified,
+            certified=fit.certified,
             progress=progress,
         )
     if not fits.converged.all():

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from scorefilt_jax._core.arrays import Labels
-from scorefilt_jax._core.batch import Batch
+from scorefilt_jax._core.batch import Batch, member
 from scorefilt_jax._core.model import Fixed, Model, SearchSpace
 from scorefilt_jax._core.status import ConvergenceWarning, Status
 from scorefilt_jax._core.summary import entry_names
@@ -186,7 +186,7 @@ def _predict(
     for i in np.flatnonzero(converged):
         # Where a window ends travels with its inputs, as a view that holds one number.
         end = np.broadcast_to(np.int32(origins[i] - firsts[i]), len(ys[i]))
-        series[i] = (refits.one_of(models, i), ys[i], (xs and xs[i], end))
+        series[i] = (member(models, i), ys[i], (xs and xs[i], end))
     rows = Batch(series, {}).map(_rows_after_windows, block)
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), rows)
 

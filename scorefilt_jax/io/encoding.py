@@ -92,6 +92,15 @@ def encode(value: Any) -> Any:
     return _encode_object(value)
 
 
+def is_built_in(value: Any) -> bool:
+    """Whether ``encode`` can write it: it holds none of the user's own code."""
+    try:
+        encode(value)
+    except _NotBuiltIn:
+        return False
+    return True
+
+
 def _encode_array(array: np.ndarray) -> dict[str, Any]:
     flat = array.ravel()
     values = flat.tolist()

@@ -15,7 +15,7 @@ from scorefilt_jax._core import verbs
 from scorefilt_jax._core.arrays import Labels, as_rows
 from scorefilt_jax._core.model import Model
 from scorefilt_jax.fitting import Fit
-from scorefilt_jax.io.encoding import decode, encode
+from scorefilt_jax.io.encoding import decode, encode, is_built_in
 from scorefilt_jax.io.reading import MAX_BYTES
 from scorefilt_jax.io.writing import PathLike, atomic
 
@@ -35,6 +35,8 @@ def save(value: Model | Fit | robust.RobustFit, path: PathLike) -> None:
         raise TypeError(f"save takes a model or a fit, then a path, not {type(value).__name__}")
     if not isinstance(value, Model):
         value = replace(value, y=_as_floats(value.y), x=_as_floats(value.x))
+    if isinstance(value, Fit) and not is_built_in(value.constraints):
+        value = replace(value, constraints=None)
     document = {
         "format": FORMAT,
         "version": VERSION,
@@ -96,7 +98,15 @@ def resume(fit: Fit | robust.RobustFit, y: Any, x: Any = None) -> Any:
     Returns:
         A result for the old rows followed by the new: what ``filter`` gives for a fit, and for a
         robust fit a new one by the default method, in which later rows may clear or flag earlier.
+
+    Raises:
+        ValueError: If the fit did not converge, or the new rows do not follow its data.
     """
+    if not fit.converged:
+        raise ValueError(
+            f"the fit did not converge ({fit.message}); to use its parameters all the same, "
+            "pass fit.model and the whole series to filter"
+        )
     if isinstance(fit.x, pd.DataFrame) and isinstance(x, pd.DataFrame):
         x = _in_order(x, fit.x.columns, "x")
     if isinstance(fit.y, pd.DataFrame) and isinstance(y, pd.DataFrame):

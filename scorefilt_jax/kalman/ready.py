@@ -27,7 +27,7 @@ def _diagonal_matrix(variances: Array) -> Array:
     return np.eye(variances.size, dtype=variances.dtype) * variances
 
 
-def _refuse_inputs(model: StateSpaceModel, x: Any) -> None:
+def refuse_inputs(model: StateSpaceModel, x: Any) -> None:
     if x is not None:
         raise ValueError(f"{model.describe()} takes no inputs x")
 
@@ -61,7 +61,7 @@ class LocalLevel(StateSpaceModel):
         )
 
     def prepare(self, y: Any, x: Any = None) -> tuple[Self, Any, Any]:
-        _refuse_inputs(self, x)
+        refuse_inputs(self, x)
         return StateSpaceModel.prepare(self._sized(y.shape[1] if y.ndim > 1 else 1), y)
 
     def system(self, x: Any = None) -> System:
@@ -144,7 +144,7 @@ class DCRW(StateSpaceModel):
             raise ValueError(f"initial_covariance must be {need}")
 
     def prepare(self, y: Any, x: Any = None) -> tuple[Self, Any, Any]:
-        _refuse_inputs(self, x)
+        refuse_inputs(self, x)
         return super().prepare(y)
 
     def system(self, x: Any = None) -> System:

@@ -1,6 +1,5 @@
 """The Kalman filter one row at a time, with an exact diffuse start."""
 
-import math
 from typing import NamedTuple
 
 import jax
@@ -8,10 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from scorefilt_jax._core import linalg
+from scorefilt_jax._core.special import LOG_TWO_PI
 from scorefilt_jax.kalman.algebra import decorrelate, product, sandwich, total
 from scorefilt_jax.kalman.system import Matrices, System, observed_part
-
-LOG_TWO_PI = math.log(2 * math.pi)
 
 
 class State(NamedTuple):

@@ -12,7 +12,7 @@ from scorefilt_jax._core.arrays import as_parameter
 from scorefilt_jax._core.constraints import Constraint, Positive
 from scorefilt_jax._core.model import parameter
 from scorefilt_jax.kalman.model import StateSpaceModel, as_columns
-from scorefilt_jax.kalman.ready import per_series
+from scorefilt_jax.kalman.ready import per_series, refuse_inputs
 from scorefilt_jax.kalman.starts import previous_observed, step_variance
 from scorefilt_jax.kalman.system import System
 
@@ -49,8 +49,7 @@ class _Structural(StateSpaceModel):
         return self.with_parameters(changes)
 
     def prepare(self, y: Any, x: Any = None) -> tuple[Self, Any, Any]:
-        if x is not None:
-            raise ValueError(f"{self.describe()} takes no inputs x")
+        refuse_inputs(self, x)
         return StateSpaceModel.prepare(self._sized(y.shape[1] if y.ndim > 1 else 1), y)
 
     def system(self, x: Any = None) -> System:

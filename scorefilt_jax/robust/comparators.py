@@ -12,13 +12,12 @@ import numpy as np
 from jax import Array
 
 from scorefilt_jax._core import loop
-from scorefilt_jax._core.batch import Batch, Series, split_series, stack
+from scorefilt_jax._core.batch import Batch, Series, member, split_series, stack, take
 from scorefilt_jax._core.devices import Resident
 from scorefilt_jax._core.model import SearchSpace
-from scorefilt_jax._core.space import Coordinates
+from scorefilt_jax._core.space import Coordinates, inside
 from scorefilt_jax._core.status import Status
 from scorefilt_jax.fitting import likelihood
-from scorefilt_jax.fitting.results import take
 from scorefilt_jax.fitting.single import by_full_name
 from scorefilt_jax.kalman.algebra import is_small
 from scorefilt_jax.kalman.model import StateSpaceModel, as_columns, smooth_system
@@ -83,11 +82,6 @@ class Estimator(abc.ABC):
     @abc.abstractmethod
     def fit_stack(self, models: Any, ys: np.ndarray, xs: Any) -> RobustFit:
         """Fit prepared series. Every array, given or returned, has a leading axis of series."""
-
-
-def member(stacked: Any, index: Any) -> Any:
-    """Index the leading axis of every array in a pytree."""
-    return jax.tree.map(lambda leaf: leaf[index] if eqx.is_array(leaf) else leaf, stacked)
 
 
 def assemble_stack(models: Any, ys: Array, xs: Any, outliers: Array, status: Array) -> RobustFit:
@@ -191,12 +185,7 @@ def _may_have_noise(model: StateSpaceModel, x: Any, fixed: frozenset[str]) -> Ar
 
 
 def _weighted_stack(models: Any, ys: Array, xs: Any, *options: Any) -> RobustFit:
-    arrays, others = eqx.partition((models, ys, xs), eqx.is_array)
-
-    def one(arrays: Any) -> RobustFit:
-        return _weighted_fit(*eqx.combine(arrays, others), *options)
-
-    return jax.lax.map(one, arrays) if loop.on_cpu() else jax.vmap(one)(arrays)
+    return loop.each(lambda *series: _weighted_fit(*series, *options), models, ys, xs)
 
 
 def _weighted_fit(
@@ -209,8 +198,7 @@ def _weighted_fit(
 ) -> RobustFit:
     used = huber.complete_rows(as_columns(y))
     coordinates = Coordinates(model, model.search_space(y, x) | constraints, fixed)
-    starts = coordinates.start_vectors(model.starts(y, x, fixed))
-    starts = jnp.nan_to_num(starts, nan=0.0, posinf=8.0, neginf=-8.0)
+    starts = inside(coordinates.start_vectors(model.starts(y, x, fixed)))
     n_rows = jnp.sum(~jnp.isnan(used[:, 0]), dtype=y.dtype)
 
     def deviance(vector: Array) -> tuple[Array, Array]:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from scorefilt_jax._core.space import Coordinates
+from scorefilt_jax._core.special import LOG_TWO_PI
 from scorefilt_jax.kalman import passes
 from scorefilt_jax.kalman.algebra import inverse_root, product, sandwich, total
 from scorefilt_jax.kalman.starts import (
@@ -16,7 +17,6 @@ from scorefilt_jax.kalman.starts import (
     previous_observed,
     step_variance,
 )
-from scorefilt_jax.kalman.steps import LOG_TWO_PI
 from scorefilt_jax.kalman.system import System, observed_part
 
 BARRIER_STIFFNESS = 5.0

@@ -4,8 +4,6 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
-import jax
 from jax import Array
 
 from scorefilt_jax._core import loop, verbs
@@ -34,7 +32,7 @@ def _penalised(
 
 
 _RIVALS = {kind.name: kind for kind in (Published, Classical, Oracle, Huber, Trimmed)}
-# Each takes the checked model, y and x, the names of the fixed parameters, and its own options.
+# Each takes the checked model, y and x, the fixed names, the constraints, and its own options.
 METHODS: dict[str, Callable[..., RobustFit]] = {
     "penalised": _penalised,
     **{name: kind.fit for name, kind in _RIVALS.items()},
@@ -66,6 +64,7 @@ def fit(
     *,
     method: str = "penalised",
     fixed: Fixed = (),
+    constraints: SearchSpace | None = None,
     **options: Any,
 ) -> RobustFit:
     """Estimate a linear Gaussian model's parameters, and find its outliers and breaks.
@@ -82,6 +81,7 @@ def fit(
             ``"oracle"``, ``"huber"`` or ``"trimmed"``, whose options are in the manual.
         fixed: Names of parameters to hold at the model's values, or a dict of names and values.
             If all are held, only the outliers and breaks are estimated.
+        constraints: Domains to search in place of the usual ones, by parameter name.
         **options: Those of the method. The default one takes the following.
 
             ``select``: ``"default"``, ``"bic"``, or the share of outliers to aim for.
@@ -94,8 +94,6 @@ def fit(
             ``break_spacing``: The fewest rows from one break to the next of its kind; 10 by
             default, so that a shorter excursion counts as a run of outliers.
 
-            ``constraints``: Domains to search in place of the usual ones, by parameter name.
-
     Returns:
         The fit. If it failed, ``converged`` is false and a ``ConvergenceWarning`` says why.
 
@@ -106,7 +104,7 @@ def fit(
     if is_traced((model, y, x)):
         raise TypeError("robust.fit checks values, so it cannot be traced; use robust.estimate")
     prepared, held = _prepare(model, y, x, fixed)
-    result = as_given(METHODS[method](*prepared, held, **options), y, x)
+    result = as_given(METHODS[method](*prepared, held, constraints, **options), y, x)
     if not result.converged:
         message = f"the robust fit did not converge: {result.message}"
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
@@ -169,11 +167,5 @@ def fit_many(
 
 
 def estimate_stack(models: StateSpaceModel, ys: Array, xs: Any, settings: Settings) -> RobustFit:
-    """``estimate`` along a leading axis: in turn on a CPU, so that no series waits for another."""
-    arrays, others = eqx.partition((models, ys, xs), eqx.is_array)
-
-    def one(arrays: Any) -> RobustFit:
-        model, y, x = eqx.combine(arrays, others)
-        return estimate(model, y, x, settings)
-
-    return jax.lax.map(one, arrays) if loop.on_cpu() else jax.vmap(one)(arrays)
+    """``estimate`` along a leading axis."""
+    return loop.each(lambda model, y, x: estimate(model, y, x, settings), models, ys, xs)

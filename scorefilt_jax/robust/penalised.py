@@ -11,7 +11,7 @@ from jax import Array
 from scorefilt_jax._core import verbs
 from scorefilt_jax._core.arrays import as_parameter
 from scorefilt_jax._core.model import SearchSpace
-from scorefilt_jax._core.space import Coordinates
+from scorefilt_jax._core.space import Coordinates, inside
 from scorefilt_jax._core.status import Status
 from scorefilt_jax.kalman import passes
 from scorefilt_jax.kalman.model import StateSpaceModel, as_columns, signal
@@ -103,8 +103,7 @@ def estimate(
     rows = as_columns(y)
     space = model.search_space(y, x) | settings.constraints
     coordinates = Coordinates(model, space, settings.fixed)
-    starts = coordinates.start_vectors(model.starts(y, x, settings.fixed))
-    starts = jnp.nan_to_num(starts, nan=0.0, posinf=8.0, neginf=-8.0)
+    starts = inside(coordinates.start_vectors(model.starts(y, x, settings.fixed)))
     directions = as_parameter(model.break_directions(x))[: None if settings.breaks else 0]
     rivals = rival_kinds(coordinates.to_model(starts[0]).system(x), directions)
     limits = settings.break_spacing, collapse_floor(rows), resolution(rows)

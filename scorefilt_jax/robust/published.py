@@ -18,17 +18,17 @@ from scipy import special
 
 from scorefilt_jax._core import loop
 from scorefilt_jax._core.arrays import as_parameter
-from scorefilt_jax._core.batch import Series
+from scorefilt_jax._core.batch import Series, member
 from scorefilt_jax._core.constraints import Positive
 from scorefilt_jax._core.devices import Resident
 from scorefilt_jax._core.model import SearchSpace
-from scorefilt_jax._core.space import Coordinates
+from scorefilt_jax._core.space import Coordinates, inside
+from scorefilt_jax._core.special import LOG_TWO_PI
 from scorefilt_jax._core.status import Status
 from scorefilt_jax.kalman import DCRW
 from scorefilt_jax.kalman.algebra import inverse_root, product, total
 from scorefilt_jax.kalman.model import StateSpaceModel, as_columns
-from scorefilt_jax.kalman.steps import LOG_TWO_PI
-from scorefilt_jax.robust.comparators import Estimator, assemble_stack, member
+from scorefilt_jax.robust.comparators import Estimator, assemble_stack
 from scorefilt_jax.robust.minimum import MOST_STEPS, minimise
 from scorefilt_jax.robust.result import Path, RobustFit
 
@@ -115,7 +115,7 @@ def _own_vector(
 ) -> Array:
     model, y, x = member((models, ys, xs), 0)
     vector = Coordinates(model, model.search_space(y, x) | constraints, fixed).to_vector(model)
-    return jnp.nan_to_num(vector, nan=0.0, posinf=8.0, neginf=-8.0)
+    return inside(vector)
 
 
 class _Alternation:

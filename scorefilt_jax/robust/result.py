@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 
 from scorefilt_jax._core.arrays import Labels
+from scorefilt_jax._core.batch import member, take
 from scorefilt_jax._core.status import Status
 from scorefilt_jax._core.summary import Summary, entry_names
 from scorefilt_jax._core.verbs import with_labels
-from scorefilt_jax.fitting.results import take
 from scorefilt_jax.kalman.model import StateSpaceModel
 
 LISTED_ROWS = 12
@@ -206,7 +206,7 @@ class RobustFits:
 
     def __getitem__(self, index: int) -> RobustFit:
         index = range(len(self))[index]
-        fit, n = jax.tree.map(lambda leaf: leaf[index], self.stacked), len(self.y[index])
+        fit, n = member(self.stacked, index), len(self.y[index])
         fit = replace(
             fit,
             model=take(self.stacked.model, index),

@@ -130,6 +130,26 @@ def values(model: Any, y: np.ndarray, x: Any) -> None:
     density.with_values(by_row).check_values(y)
 
 
+def design(columns: np.ndarray) -> None:
+    """With several moving parameters, the update of moving coefficients inverts Z H Zᵀ."""
+    _, size, count = columns.shape
+    advice = "bellman.BellmanFilter takes any design"
+    if count < size:
+        raise ValueError(
+            f"{size} parameters move, so they need at least {size} moving coefficients, but x "
+            f"has {count}; {advice}"
+        )
+    units = np.abs(columns).max(axis=(0, 1))
+    scaled = columns / np.where(units > 0, units, 1.0)
+    lengths = np.linalg.norm(scaled, axis=2, keepdims=True)
+    ranks = np.linalg.matrix_rank(scaled / np.where(lengths > 0, lengths, 1.0))
+    if np.any(ranks < size):
+        raise ValueError(
+            f"x at row {np.argmax(ranks < size)} (counting from 0) has a rank below {size}, so "
+            f"the coefficients cannot move each parameter separately; {advice}"
+        )
+
+
 def fittable(model: "ScoreFilter", y: np.ndarray, x: Any, fixed: frozenset[str]) -> None:
     observed = ~np.isnan(y).reshape(len(y), -1).all(axis=1)
     rows = y[observed]

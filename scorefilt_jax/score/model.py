@@ -178,6 +178,8 @@ class ScoreFilter(Model):
         return getattr(self, name)
 
     def prepare(self, y: Any, x: Any = None) -> tuple[Self, Any, Any]:
+        if self.mean.ndim > (self.regressors == "moving" or len(self.density.state_shape)):
+            raise ValueError(f"mean has shape {self.mean.shape}, which is not that of the state")
         model, x = self._with_regressors(x)
         return model, checks.observations(self.density, y), x
 
@@ -203,6 +205,8 @@ class ScoreFilter(Model):
 
     def check_values(self, y: np.ndarray, x: Any = None) -> None:
         checks.values(self, y, x)
+        if self.regressors == "moving" and self.density.state_shape:
+            checks.design(recursion.regressors_of(x))
 
     def check_fittable(self, y: np.ndarray, x: Any, fixed: frozenset[str]) -> None:
         checks.fittable(self, y, x, fixed)

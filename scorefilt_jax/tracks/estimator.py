@@ -220,9 +220,5 @@ def estimate(model: CTCRW, y: Array, x: dict[str, Array], robust: Array, stated:
 
 
 def estimate_stack(models: CTCRW, ys: Array, xs: dict[str, Array], *options: Array) -> Estimate:
-    """``estimate`` along a leading axis: in turn on a CPU, side by side on an accelerator."""
-
-    def one(track: tuple[CTCRW, Array, dict[str, Array]]) -> Estimate:
-        return estimate(*track, *options)
-
-    return jax.lax.map(one, (models, ys, xs)) if loop.on_cpu() else jax.vmap(one)((models, ys, xs))
+    """``estimate`` along a leading axis."""
+    return loop.each(lambda model, y, x: estimate(model, y, x, *options), models, ys, xs)

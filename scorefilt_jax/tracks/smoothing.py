@@ -11,9 +11,8 @@ import numpy as np
 
 from scorefilt_jax import robust
 from scorefilt_jax._core import loop, verbs
-from scorefilt_jax._core.batch import Batch
+from scorefilt_jax._core.batch import Batch, take
 from scorefilt_jax._core.status import ConvergenceWarning, Status
-from scorefilt_jax.fitting.results import take
 from scorefilt_jax.kalman import CTCRW, DCRW
 from scorefilt_jax.tracks.animal import Animal, gaps
 from scorefilt_jax.tracks.estimator import Estimate, estimate_stack

@@ -224,3 +224,21 @@ def test_float32_on_request_stays_within_a_small_part_of_a_standard_error():
         for name, error in exact.std_errors.items():
             assert abs(fits.parameters[name][i] - exact.parameters[name]) < 0.2 * error
             assert fits.std_errors[name][i] == pytest.approx(error, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("model", "shape"),
+    [
+        (sf.ScoreFilter(sf.densities.Poisson()), (20,)),
+        (sf.ScoreFilter(sf.densities.Normal(("mean", "variance"))), (20,)),
+        (sf.bellman.BellmanFilter(sf.densities.Poisson(), design=[1.0, 1.0]), (20,)),
+        (sf.kalman.LocalLevel(), (20,)),
+        (sf.kalman.DCRW(), (20, 2)),
+    ],
+)
+def test_the_stacked_model_of_a_batch_is_named(model, shape):
+    stacked = jax.tree.map(lambda leaf: np.stack([leaf, leaf]), model)
+    with pytest.raises(ValueError, match=r"fits\[i\].model"):
+        sf.filter(stacked, np.ones(shape))
+    with pytest.raises(ValueError, match=r"filter_many\(fits, ys\)"):
+        sf.filter_many(stacked, np.ones((2, *shape)))

@@ -92,6 +92,15 @@ def test_bootstrap_errors_agree_with_the_hessian(fit, method):
     assert "all converged" in result.summary()
 
 
+def test_the_bootstrap_searches_where_the_fit_did(y):
+    capped = sf.fit(MODEL, y[:WINDOW], constraints={"persistence": sf.constraints.Interval(0, 0.5)})
+    assert np.max(bootstrap(capped, 2).estimates["persistence"]) <= 0.5
+    with pytest.raises(ValueError, match="certified=True needs"):
+        bootstrap(dataclasses.replace(capped, certified=True), method="block")
+    with pytest.raises(ValueError, match="certified=True sets the domain"):
+        bootstrap(dataclasses.replace(capped, certified=True), 2)
+
+
 def test_a_bootstrap_of_paths_that_diverge_does_not_pass_for_one_that_worked(fit):
     wild = dataclasses.replace(fit, model=fit.model.with_parameters({"persistence": 50.0}))
     with pytest.raises(ValueError, match="infinite"):

@@ -177,3 +177,19 @@ def test_pandas_labels_are_saved_and_carried_on(index, tmp_path):
     if isinstance(index, pd.DatetimeIndex):
         with pytest.raises(ValueError, match="only new rows"):
             sf.resume(fit, y)
+
+
+def test_constraints_are_saved_or_asked_for_again(tmp_path):
+    fit = sf.load(SAMPLES / "version1_fit.json")
+    rules = {"persistence": sf.constraints.Interval(0.0, 0.99)}
+    loaded = copied(replace(fit, constraints=rules, certified=True), tmp_path)
+    assert loaded.constraints == rules and loaded.certified
+    own = replace(fit, constraints={"persistence": lambda model: rules["persistence"]})
+    with pytest.raises(ValueError, match="again as constraints="):
+        sf.forecasting.bootstrap(copied(own, tmp_path))
+
+
+def test_a_fit_that_failed_is_not_resumed():
+    failed = replace(sf.load(SAMPLES / "version1_fit.json"), status=sf.Status.STALLED)
+    with pytest.raises(ValueError, match="did not converge"):
+        sf.resume(failed, NILE[80:])

@@ -127,3 +127,13 @@ def test_inputs_on_another_index_are_refused():
     y = pd.Series(Y)
     with pytest.raises(ValueError, match="index"):
         sf.fit(sf.ScoreFilter(densities.Normal()), y, pd.DataFrame(X).iloc[::-1])
+
+
+def test_a_design_that_cannot_move_each_parameter_is_refused_in_any_units():
+    model = sf.ScoreFilter(densities.Normal(("mean", "variance")), regressors="moving")
+    with pytest.raises(ValueError, match="at least 2 moving coefficients"):
+        sf.filter(model, Y, X[:, :, None])
+    x = np.tile([[1.0, 1e-20], [1.0, -1e-20]], (40, 1, 1))
+    x[7, 1] = 0
+    with pytest.raises(ValueError, match=r"row 7 .*rank below 2"):
+        sf.filter(model, Y, x)
