@@ -16,7 +16,7 @@ from scorefilt_jax._core import loop
 from scorefilt_jax._core.batch import in_threads
 from scorefilt_jax._core.devices import Resident
 from scorefilt_jax._core.model import Model, SearchSpace
-from scorefilt_jax._core.space import Coordinates
+from scorefilt_jax._core.space import Coordinates, inside
 from scorefilt_jax._core.status import Status
 from scorefilt_jax.bounds import region
 from scorefilt_jax.solvers import nearby, trust_region
@@ -139,9 +139,7 @@ def _pose(
         space = model.search_space(y, x) | constraints
         space = region.restrict(model, space, x, fixed) if certified else space
         coordinates = Coordinates(model, space, fixed)
-        starts = coordinates.start_vectors(model.starts(y, x, fixed))
-        # A start on the edge of the space moves just inside it, and one outside to its middle.
-        starts = jnp.nan_to_num(starts, nan=0.0, posinf=8.0, neginf=-8.0)
+        starts = inside(coordinates.start_vectors(model.starts(y, x, fixed)))
         return starts, eqx.filter_closure_convert(coordinates.to_model, starts[0])
 
     return _each(pose, models, ys, xs)

@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -62,7 +63,7 @@ def fit_many(
         held.add(names)
         return prepared
 
-    ys, x = split_series(ys), split_inputs(x)
+    ys, x = deepcopy((split_series(ys), split_inputs(x)))
     batch = Batch.of(prepare, model, ys, x)
     first_series, held_by_all = next(filter(None, batch.series)), frozenset.intersection(*held)
     settings = settings_for(first_series, held_by_all, constraints, max_steps, certified, starts)

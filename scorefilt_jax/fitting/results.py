@@ -35,8 +35,8 @@ class Fit:
         identified: For each label, whether the data pin the value down. It is false for a value
             at its bound or without effect, whose standard error is NaN.
         fixed: The names of the parameters that were held.
-        y: The data, as given.
-        x: The inputs, as given.
+        y: A copy of the data, as given.
+        x: A copy of the inputs.
         errors: In a batch, why each series with status ``BAD_DATA`` was refused, by position.
         constraints: Those that were given, by full name. ``None`` in a loaded fit if they were
             the user's own code, which is not saved.

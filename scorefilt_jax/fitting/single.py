@@ -1,6 +1,7 @@
 """Fitting one series."""
 
 import warnings
+from copy import deepcopy
 from typing import Any, Literal
 
 import numpy as np
@@ -55,7 +56,7 @@ def fit(
     prepared, held = prepare_fit(model, y, x, fixed)
     settings = settings_for(prepared, held, constraints, max_steps, certified, starts)
     optimum = likelihood.maximise(*stack([prepared], len(prepared[1])), settings)
-    result = Fit.of(optimum, settings, y=[y], x=[x])[0]
+    result = Fit.of(optimum, settings, y=[deepcopy(y)], x=[deepcopy(x)])[0]
     if not result.converged:
         warnings.warn(
             f"the fit did not converge: {result.message}", ConvergenceWarning, stacklevel=2

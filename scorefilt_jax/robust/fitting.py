@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
 
 from jax import Array
@@ -104,7 +105,7 @@ def fit(
     if is_traced((model, y, x)):
         raise TypeError("robust.fit checks values, so it cannot be traced; use robust.estimate")
     prepared, held = _prepare(model, y, x, fixed)
-    result = as_given(METHODS[method](*prepared, held, constraints, **options), y, x)
+    result = as_given(METHODS[method](*prepared, held, constraints, **options), *deepcopy((y, x)))
     if not result.converged:
         message = f"the robust fit did not converge: {result.message}"
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
@@ -147,7 +148,7 @@ def fit_many(
         held.add(names)
         return prepared
 
-    ys, x = split_series(ys), split_inputs(x)
+    ys, x = deepcopy((split_series(ys), split_inputs(x)))
     batch = Batch.of(prepare, model, ys, x)
     constraints = by_full_name(next(filter(None, batch.series))[0], constraints)
     options |= {"fixed": frozenset.intersection(*held), "constraints": constraints}

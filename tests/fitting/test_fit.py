@@ -135,6 +135,13 @@ def test_unfittable_input_is_named(model, y, options, message):
         sf.fit(model, y, **options)
 
 
+def test_editing_the_data_afterwards_does_not_change_a_fit():
+    y = counts()
+    fit = sf.fit(COUNTS, y)
+    y[:] = 0
+    np.testing.assert_array_equal(fit.y, counts())
+
+
 def test_a_fit_that_runs_out_of_steps_says_so():
     with pytest.warns(sf.ConvergenceWarning, match="step limit"):
         assert not sf.fit(COUNTS, counts(), max_steps=1).converged
