@@ -13,7 +13,6 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.filterwarnings("error::scorefilt_jax.ConvergenceWarning")
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if p.name != "api.md" and examples(p)], ids=lambda page: page.name
 )

@@ -27,5 +27,4 @@ def test_notebook_runs_and_draws(path, tmp_path, monkeypatch):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
     lines = [line for output in outputs for line in output.get("text", "").splitlines()]
-    # tqdm.auto warns on import where ipywidgets is not installed.
-    assert not [line for line in lines if "Warning" in line and "TqdmWarning" not in line]
+    assert not [line for line in lines if "Warning" in line]

@@ -9,6 +9,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
+from tqdm import tqdm
 
 from scorefilt_jax._core import loop
 from scorefilt_jax._core.devices import Resident
@@ -91,8 +92,6 @@ class Batch:
         chunk's length. ``shape`` fixes the series and rows of every chunk, so that several
         batches share a compilation.
         """
-        from tqdm.auto import tqdm  # slow to import, and a single fit does without it
-
         if shape is None:
             chunks = list(_chunks(self.lengths, chunk_size))
         else:

@@ -29,11 +29,43 @@ def _shift_up(x: Array) -> tuple[Array, Array]:
     return jnp.where(small, x + _SERIES_FROM, x), jnp.where(small, jnp.log(product), 0.0)
 
 
+def _polygamma_parts(x: Array, power: int) -> tuple[Array, Array, Array]:
+    """For the derivative of log Γ of order ``power``, 1 or 2: the argument after shifting, the
+    derivative of Stirling's series there, and the sum of (x + k)^−power that the shift skipped.
+    """
+    small = x < _SERIES_FROM
+    large = jnp.where(small, x + _SERIES_FROM, x)
+    inverse, series = 1 / large, jnp.zeros_like(x)
+    for n, coefficient in reversed(list(enumerate(_STIRLING_SERIES))):
+        series = series * inverse**2 + coefficient * math.perm(2 * n + power, power)
+    skipped = sum((x + k) ** -power for k in range(_SERIES_FROM))
+    return large, series * (-inverse) ** power * inverse, jnp.where(small, skipped, 0.0)
+
+
+@jax.jit
+def trigamma(x: Array) -> Array:
+    large, series, skipped = _polygamma_parts(x, 2)
+    return (1 + 0.5 / large) / large + series + skipped
+
+
+# Derivatives in closed form compile several times faster than those of the series.
+@jax.custom_jvp
+@jax.jit
+def digamma(x: Array) -> Array:
+    large, series, skipped = _polygamma_parts(x, 1)
+    return jnp.log(large) - 0.5 / large + series - skipped
+
+
+@jax.custom_jvp
 @jax.jit
 def log_gamma(x: Array) -> Array:
     """log Γ(x) for x > 0."""
     x, excess = _shift_up(x)
     return (x - 0.5) * jnp.log(x) - x + LOG_TWO_PI / 2 + _stirling_series(x) - excess
+
+
+log_gamma.defjvps(lambda tangent, _, x: tangent * digamma(x))
+digamma.defjvps(lambda tangent, _, x: tangent * trigamma(x))
 
 
 @jax.jit
@@ -49,14 +81,6 @@ def log_gamma_ratio(a: Array, b: Array) -> Array:
 def log_beta(a: Array, b: Array) -> Array:
     large, small = jnp.where(a > b, a, b), jnp.where(a > b, b, a)
     return log_gamma(small) - log_gamma_ratio(large, small) - small * jnp.log(large)
-
-
-def digamma(x: Array) -> Array:
-    return jnp.vectorize(jax.grad(log_gamma))(x)
-
-
-def trigamma(x: Array) -> Array:
-    return jnp.vectorize(jax.grad(jax.grad(log_gamma)))(x)
 
 
 def softplus(x: Array) -> Array:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from tqdm import tqdm
 
 from scorefilt_jax.experiments import hosts, replicate
 from scorefilt_jax.experiments.grid import Grid, Setting, describe, expand
@@ -59,8 +60,6 @@ def run(
         ValueError: If ``path`` holds another name, seed, grid or precision, or numbers that the
             function no longer gives. To see that, each setting's first chunk is computed again.
     """
-    from tqdm.auto import tqdm  # slow to import
-
     with hosts.gathering() as gather:
         settings, traced = expand(grid), [traced] if isinstance(traced, str) else list(traced)
         replications = _whole("replications", replications, 1, MOST_REPLICATIONS // len(settings))

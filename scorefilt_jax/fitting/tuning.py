@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from scorefilt_jax._core import loop, verbs
 from scorefilt_jax._core.arrays import as_rows, is_traced

@@ -14,6 +14,8 @@ def test_gamma_functions_match_scipy():
     x = np.geomspace(1e-8, 1e12, 200)
     np.testing.assert_allclose(special.log_gamma(x), scipy.special.gammaln(x), 1e-14, 1e-13)
     np.testing.assert_allclose(jax.jit(special.trigamma)(x), scipy.special.polygamma(1, x), 1e-11)
+    slopes = jax.jit(jax.vmap(jax.grad(special.log_gamma)))(x)
+    np.testing.assert_allclose(slopes, scipy.special.digamma(x), 1e-12, 1e-13)
 
 
 def test_gamma_ratio_keeps_its_accuracy_near_zero():
