@@ -77,7 +77,7 @@ class BellmanFilter(Model):
         self.density, self.estimate, shape = density, estimate, density.state_shape
         self.design = None if design is None else as_parameter(design)
         if self.design is not None:
-            finite = is_traced(self.design) or np.isfinite(self.design).all()
+            finite = is_traced(self.design) or np.isfinite(np.asarray(self.design)).all()
             if not (finite and self.design.ndim and self.design.shape[:-1] == shape):
                 wanted = ", ".join([*map(str, shape), "size of the state"])
                 raise ValueError(f"design must be finite with shape ({wanted}), not {design}")

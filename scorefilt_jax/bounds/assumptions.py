@@ -74,7 +74,11 @@ class Misspecified(eqx.Module):
                     f"its coordinates), but it is {value}"
                 )
         centre = self.state_mean
-        if centre is not None and not is_traced(centre) and not np.isfinite(centre).all():
+        if (
+            centre is not None
+            and not is_traced(centre)
+            and not np.isfinite(np.asarray(centre)).all()
+        ):
             raise ValueError(f"state_mean must be finite, but it is {centre}")
 
 

@@ -52,7 +52,7 @@ def _source(model: ScoreFilter, known: Known) -> Density:
         return density.with_values(
             {"variance": variance, "correlation": noise / np.outer(spread, spread)}
         )
-    if not np.isfinite(own).all() or np.linalg.eigvalsh(1.001 * stated - own)[0] < 0:
+    if not np.isfinite(np.asarray(own)).all() or np.linalg.eigvalsh(1.001 * stated - own)[0] < 0:
         raise ValueError(
             f"cannot simulate: rows from {density.name} may give the score more than the stated "
             "score_covariance, so the bound need not hold for them"

@@ -226,7 +226,7 @@ def _batch_summary(fits: Fit) -> Summary:
             rows.append([label, *(f"{value:.6g}" for value in column)])
     notes = []
     for status in map(Status, np.unique(fits.status[~fits.converged])):
-        which = np.flatnonzero(fits.status == status)
+        which = np.flatnonzero(fits.status == status).tolist()
         notes.append(f"{len(which)} failed, first series {which[0]}: {fits[which[0]].message}.")
     header = ["parameter", "5%", "median", "95%"]
     facts = [("Series", fits.message)]

@@ -190,7 +190,9 @@ def _split(everything: Series, share: float) -> tuple[Series, Series | None]:
 
         training = Series(blanked(everything.y), everything.x, blanked(everything.truth))
         kept_back = everything._replace(scored=late)
-    for index in np.flatnonzero(np.isnan(training.y).reshape(len(training.y), -1).all(axis=1)):
+    for index in np.flatnonzero(
+        np.isnan(np.asarray(training.y)).reshape(len(training.y), -1).all(axis=1)
+    ):
         which = f"series {index} (counting from 0)" if len(training.y) > 1 else "y"
         raise ValueError(f"{which} has no observed value to tune on")
     return training, kept_back

@@ -156,7 +156,7 @@ def _check_matrices(values: dict[str, Array]) -> None:
     for name, value in values.items():
         if is_traced(value):
             continue
-        if not np.isfinite(value).all():
+        if not np.isfinite(np.asarray(value)).all():
             raise ValueError(f"{name} must be finite, but it holds NaN or infinity")
         if name.endswith("covariance"):
             for matrix in np.unique(np.asarray(value).reshape(-1, *value.shape[-2:]), axis=0):

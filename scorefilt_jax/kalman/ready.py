@@ -138,7 +138,7 @@ class DCRW(StateSpaceModel):
         if self.initial_mean is None:
             if np.asarray(self.persistence) == 1:
                 raise ValueError("persistence 1 has no stationary step, so give an initial_mean")
-        elif not np.isfinite(self.initial_mean).all():
+        elif not np.isfinite(np.asarray(self.initial_mean)).all():
             raise ValueError(f"initial_mean must be finite, but it is {self.initial_mean}")
         elif need := PositiveDefinite(closed=True).violation(np.asarray(self.initial_covariance)):
             raise ValueError(f"initial_covariance must be {need}")
