@@ -26,14 +26,16 @@ def pytest_collection_modifyitems(config, items):
     # The tests of a file share compiled code, so they stay together.
     files = sorted({item.path for item in items})
 
-    def belongs(position, item):
+    def belongs(item):
         name = item.path.as_posix()
         if any(part in name for part in IN_BOTH_SHARDS):
             return True
-        turn = position if item.path.stem in ALTERNATING else files.index(item.path)
+        turn = files.index(item.path)
+        if item.path.stem in ALTERNATING:
+            turn = [other for other in items if other.path == item.path].index(item)
         return turn % 2 == int(shard)
 
-    kept = [item for position, item in enumerate(items) if belongs(position, item)]
+    kept = [item for item in items if belongs(item)]
     config.hook.pytest_deselected(items=[item for item in items if item not in set(kept)])
     items[:] = kept
 

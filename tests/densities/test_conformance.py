@@ -56,9 +56,14 @@ NODES, DRAWS = 6400, 4000
 
 
 def in_shard(name, turn=0):
-    """SCOREFILT_TEST_SHARD=0 or 1 takes every other case, and one fit of each family."""
+    """SCOREFILT_TEST_SHARD=0 or 1 takes every other case."""
     shard = os.environ.get("SCOREFILT_TEST_SHARD")
     return shard is None or (list(CASES).index(name) + turn) % 2 == int(shard)
+
+
+def is_fitted(name, turn):
+    """Fits are slow to compile, so the two shards together fit each family under one update."""
+    return "SCOREFILT_TEST_SHARD" not in os.environ or list(CASES).index(name) // 2 % 2 == turn
 
 
 def sharded(cases):
@@ -258,7 +263,7 @@ def simulate(density, values, update, gain, key):
         pytest.param(name, update, id=f"{name}-{type(update).__name__}")
         for name in FAMILIES
         for turn, update in enumerate([sf.Implicit(), sf.Explicit()])
-        if in_shard(name, turn)
+        if in_shard(name, turn) and is_fitted(name, turn)
     ],
 )
 def test_fit_recovers_simulated_parameters(name, update):
