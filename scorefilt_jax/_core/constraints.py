@@ -163,9 +163,9 @@ class PositiveDefinite(Constraint):
 
     def unconstrain(self, value: Array) -> Array:
         factor = linalg.cholesky(value)
-        factor /= jnp.diagonal(factor)[:, None]
+        factor /= linalg.diagonal(factor)[:, None]
         below = factor[np.tril_indices(len(value), -1)]
-        return jnp.concatenate([jnp.log(jnp.diagonal(value)), below])
+        return jnp.concatenate([jnp.log(linalg.diagonal(value)), below])
 
     def violation(self, value: np.ndarray) -> str | None:
         if value.ndim == 2 and len(value) == len(value.T) and np.isfinite(value).all():

@@ -23,6 +23,13 @@ def symmetrise(matrix: Array) -> Array:
     return (matrix + matrix.T) / 2
 
 
+def diagonal(matrices: Array) -> Array:
+    """The diagonal of the last two axes, with no gather, which a fast loop cannot hold."""
+    size = matrices.shape[-1]
+    flat = matrices.reshape(*matrices.shape[:-2], size * size)
+    return jax.lax.slice_in_dim(flat, 0, size * size, size + 1, axis=-1)
+
+
 def cholesky(matrix: Array) -> Array:
     """The lower factor; it holds NaN if the matrix is not positive definite."""
     size = len(matrix)
@@ -98,7 +105,7 @@ def inverse_square_root(matrix: Array) -> Array:
     def refine(_: int, pair: tuple[Array, Array]) -> tuple[Array, Array]:
         root, inverse_root = pair
         # Scaling by the determinants makes ten turns enough at any condition number.
-        diagonals = jnp.diagonal(cholesky(root)) * jnp.diagonal(cholesky(inverse_root))
+        diagonals = diagonal(cholesky(root)) * diagonal(cholesky(inverse_root))
         gain = jax.lax.stop_gradient(jnp.exp(-jnp.sum(jnp.log(diagonals)) / size))
         return (
             (gain * root + inverse_definite(inverse_root) / gain) / 2,

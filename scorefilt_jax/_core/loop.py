@@ -10,9 +10,8 @@ import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import jaxprs_in_params
 
-# An accelerator launches a kernel per turn of a loop, so several steps share one. On a CPU,
-# unrolling only makes the loop body too large to compile as one function.
-ACCELERATOR_UNROLL = 8
+from scorefilt_jax._core.kernels import scan as kernel_scan
+
 _RUNTIME_OPERATIONS = re.compile(
     "^(cholesky|eigh?|lu|qr|svd|schur|sort|top_k|fft|ffi_call)$|^scatter|^debug|_solve$|callback"
 )
@@ -71,9 +70,11 @@ def _is_large_sum(equation: Any) -> bool:
 def scan(
     step: Callable[[Any, Any], tuple[Any, Any]], first: Any, rows: Any, reverse: bool = False
 ) -> tuple[Any, Any]:
-    """``lax.scan``, unrolled to suit the device."""
-    unroll = 1 if on_cpu() else ACCELERATOR_UNROLL
-    return jax.lax.scan(step, first, rows, reverse=reverse, unroll=unroll)
+    """``lax.scan``; on a GPU, as one kernel."""
+    if on_cpu():
+        # Unrolling would only make the body too large to compile as one function.
+        return jax.lax.scan(step, first, rows, reverse=reverse)
+    return kernel_scan.scan(step, first, rows, reverse)
 
 
 def each(function: Callable[..., Any], *stacks: Any) -> Any:
@@ -89,19 +90,12 @@ def each(function: Callable[..., Any], *stacks: Any) -> Any:
 def iterate(
     improve: Callable[[Any], Any], done: Callable[[Any], Any], first: Any, limit: int
 ) -> Any:
-    """Apply ``improve`` until ``done``, at most ``limit`` times: a solver inside a time step.
-
-    An accelerator would wait for the host at each test, so there the loop always runs in full.
-    """
-    if on_cpu():
-        return jax.lax.while_loop(
-            lambda pair: (pair[0] < limit) & ~done(pair[1]),
-            lambda pair: (pair[0] + 1, improve(pair[1])),
-            (0, first),
-        )[1]
-    return jax.lax.fori_loop(
-        0, limit, lambda _, state: select(done(state), state, improve(state)), first
-    )
+    """Apply ``improve`` until ``done``, at most ``limit`` times: a solver inside a time step."""
+    return jax.lax.while_loop(
+        lambda pair: (pair[0] < limit) & ~done(pair[1]),
+        lambda pair: (pair[0] + 1, improve(pair[1])),
+        (0, first),
+    )[1]
 
 
 def select(condition: Any, if_true: Any, if_false: Any) -> Any:

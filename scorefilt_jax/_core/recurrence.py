@@ -21,7 +21,7 @@ from scorefilt_jax._core.derivative import call_with_derivative
 Step = Callable[[Any, Any, Any, Any], tuple[Any, Any]]
 
 # On an accelerator, a series of this many segments or more runs them in parallel.
-SEGMENT_ROWS, FEWEST_SEGMENTS = 1024, 8
+SEGMENT_ROWS, FEWEST_SEGMENTS = 1024, 16
 
 
 def recur(step: Step, constants: Any, first: Any, rows: Any) -> tuple[Any, Any]:
@@ -45,6 +45,10 @@ def recur(step: Step, constants: Any, first: Any, rows: Any) -> tuple[Any, Any]:
     return jax.vmap(unravel)(states), jax.lax.stop_gradient(solutions)
 
 
+def is_long(length: int) -> bool:
+    return length >= SEGMENT_ROWS * FEWEST_SEGMENTS
+
+
 def _run(step: Step, arguments: Any) -> tuple[Any, Any]:
     return _sweep(step, *arguments)[1]
 
@@ -66,9 +70,9 @@ def _run_in_segments(step: Step, arguments: Any) -> tuple[Any, Any]:
     """
     constants, first, rows = arguments
     length = len(jax.tree.leaves(rows)[0])
-    count = -(-length // SEGMENT_ROWS)
-    if count < FEWEST_SEGMENTS:
+    if not is_long(length):
         return _run(step, arguments)
+    count = -(-length // SEGMENT_ROWS)
     places = jnp.minimum(jnp.arange(count * SEGMENT_ROWS), length - 1).reshape(count, -1)
     segments = jax.tree.map(lambda column: column[places], rows)
 
@@ -114,16 +118,40 @@ def _derivative(step: Step, arguments: Any, result: Any, tangents: Any) -> tuple
 
 def _linear_recurrence(slopes: Array, pushes: Array, first: Array) -> Array:
     """The value before each row of ``value ← slope @ value + push``."""
-    if not loop.on_cpu():
+    if loop.on_cpu():
+        return _accumulate(slopes, pushes, first)
+    earlier = jnp.concatenate([first[None], pushes[:-1]])
+    if is_long(len(slopes)):
 
         def compose(early: tuple[Array, Array], late: tuple[Array, Array]) -> tuple[Array, Array]:
-            times = jax.vmap(linalg.matmul)
-            return times(late[0], early[0]), times(late[0], early[1]) + late[1]
+            return _each_times(late[0], early[0]), _each_times(late[0], early[1]) + late[1]
 
-        shifted = (jnp.roll(slopes, 1, axis=0), jnp.concatenate([first[None], pushes[:-1]]))
-        return jax.lax.associative_scan(compose, shifted)[1]
+        return jax.lax.associative_scan(compose, (jnp.roll(slopes, 1, axis=0), earlier))[1]
 
+    # Posed as a banded system, the recurrence and its transpose each stay one kernel.
+    def apply(values: Array) -> Array:
+        return values - jnp.pad(_each_times(slopes, values)[:-1], [(1, 0), (0, 0)])
+
+    def solve(_: Any, right: Array) -> Array:
+        def advance(carried: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+            return linalg.matmul(row[0], carried + row[1]), carried + row[1]
+
+        return loop.scan(advance, jnp.zeros_like(right[0]), (slopes, right))[1]
+
+    def solve_transposed(_: Any, right: Array) -> Array:
+        def retreat(later: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+            return (linalg.matmul(row[0].T, later) + row[1],) * 2
+
+        return loop.scan(retreat, jnp.zeros_like(right[0]), (slopes, right), reverse=True)[1]
+
+    return jax.lax.custom_linear_solve(apply, earlier, solve, solve_transposed)
+
+
+def _accumulate(slopes: Array, pushes: Array, first: Array) -> Array:
     def advance(value: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
         return linalg.matmul(row[0], value) + row[1], value
 
     return loop.scan(advance, first, (slopes, pushes))[1]
+
+
+_each_times = jax.vmap(linalg.matmul)

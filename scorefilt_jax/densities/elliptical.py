@@ -222,7 +222,7 @@ def _split(covariance: Array, dimension: int) -> dict[str, Array]:
         raise ValueError(f"covariance must have shape {shape}, but it has {covariance.shape}")
     if not is_traced(covariance) and (need := PositiveDefinite().violation(np.asarray(covariance))):
         raise ValueError(f"covariance must be {need}, but it is {covariance}")
-    variance = jnp.diagonal(covariance)
+    variance = linalg.diagonal(covariance)
     return {"variance": variance, "correlation": _scatter(variance**-0.5, covariance)}
 
 
@@ -276,5 +276,5 @@ def _rough_correlation(standard: Array) -> Array:
     """A correlation matrix that is positive definite whatever is missing."""
     filled = jnp.nan_to_num(standard)
     products = filled.T @ filled
-    products += 0.01 * jnp.diag(jnp.diagonal(products))
-    return _scatter(jnp.diagonal(products) ** -0.5, products)
+    products += 0.01 * jnp.diag(linalg.diagonal(products))
+    return _scatter(linalg.diagonal(products) ** -0.5, products)

@@ -84,7 +84,7 @@ class _Kinked(Density):
         chosen, corner = self._corner(y)
         place, size = self.varying.index("location"), len(prediction)
         matrix = linalg.as_matrix(rate, size)
-        spreads = jnp.sqrt(jnp.diagonal(matrix))
+        spreads = jnp.sqrt(linalg.diagonal(matrix))
         # A coordinate with no learning rate stays where it is.
         units = jnp.where(spreads > 0, spreads, 1.0)
         shape = matrix / jnp.outer(units, units) + jnp.diag(spreads == 0)

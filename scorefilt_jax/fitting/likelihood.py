@@ -13,7 +13,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from scorefilt_jax._core import loop
-from scorefilt_jax._core.batch import in_threads
+from scorefilt_jax._core.batch import ACCELERATOR_CHUNK_ROWS, in_threads
 from scorefilt_jax._core.devices import Resident
 from scorefilt_jax._core.model import Model, SearchSpace
 from scorefilt_jax._core.space import Coordinates, inside
@@ -162,8 +162,12 @@ def _on_request(
     """
     count, per_series, size = starts.shape
     held = count // problems.devices
-    lanes = min(held, CPU_LANES) if loop.on_cpu() else held
-    capacity = -(-held * max(per_series, 2 * size) // lanes) * lanes
+    most = held * max(per_series, 2 * size)
+    if loop.on_cpu():
+        lanes = min(held, CPU_LANES)
+    else:
+        lanes = int(np.clip(ACCELERATOR_CHUNK_ROWS // problems.tree[1].shape[1], held, most))
+    capacity = -(-most // lanes) * lanes
 
     def evaluate(ids: np.ndarray, vectors: np.ndarray) -> Any:
         # ``ids`` ascend, so each device's requests form one run.

@@ -50,7 +50,7 @@ def decorrelate(covariance: Array) -> tuple[Array, Array]:
     The covariance may be singular: a variance that is only rounding error comes back as zero.
     """
     size = len(covariance)
-    floor = 64 * size * jnp.finfo(covariance.dtype).eps * diagonal(covariance)
+    floor = 64 * size * jnp.finfo(covariance.dtype).eps * linalg.diagonal(covariance)
     places = jnp.arange(size)
 
     def eliminate(j: int | Array, both: Array) -> Array:
@@ -65,15 +65,8 @@ def decorrelate(covariance: Array) -> tuple[Array, Array]:
     else:
         for j in range(size - 1):
             both = eliminate(j, both)
-    variances = diagonal(both[:, :size])
+    variances = linalg.diagonal(both[:, :size])
     return both[:, size:], jnp.where(variances <= floor, 0.0, variances)
-
-
-def diagonal(matrices: Array) -> Array:
-    """The diagonal of the last two axes, with no gather, whose derivative would be a scatter."""
-    size = matrices.shape[-1]
-    flat = matrices.reshape(*matrices.shape[:-2], size * size)
-    return jax.lax.slice_in_dim(flat, 0, size * size, size + 1, axis=-1)
 
 
 def inverse_root(covariance: Array) -> tuple[Array, Array]:

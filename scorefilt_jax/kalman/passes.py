@@ -9,9 +9,10 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from scorefilt_jax._core import linalg, loop
+from scorefilt_jax._core.linalg import diagonal
 from scorefilt_jax._core.special import LOG_TWO_PI
 from scorefilt_jax.kalman import columns, parallel
-from scorefilt_jax.kalman.algebra import diagonal, inverse_root, product, sandwich
+from scorefilt_jax.kalman.algebra import inverse_root, product, sandwich
 from scorefilt_jax.kalman.columns import Smoothed, Updated
 from scorefilt_jax.kalman.system import Matrices, System
 

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from scorefilt_jax._core import linalg
+from scorefilt_jax._core import linalg, loop
 from scorefilt_jax._core.constraints import Positive, PositiveDefinite
+from scorefilt_jax._core.linalg import diagonal
 from scorefilt_jax._core.space import Coordinates
-from scorefilt_jax.kalman.algebra import diagonal, sandwich
+from scorefilt_jax.kalman.algebra import sandwich
 from scorefilt_jax.kalman.system import Matrices, System
 
 SQUARED_NORMAL_MEDIAN = 0.4549364231195724
@@ -21,7 +22,7 @@ def previous_observed(y: Array) -> Array:
     def step(last: Array, row: Array) -> tuple[Array, Array]:
         return jnp.where(jnp.isnan(row), last, row), last
 
-    return jax.lax.scan(step, jnp.full_like(y[0], jnp.nan), y)[1]
+    return loop.scan(step, jnp.full_like(y[0], jnp.nan), y)[1]
 
 
 def step_variance(y: Array) -> Array:

@@ -11,9 +11,9 @@ from jax import Array
 from scorefilt_jax._core import loop
 from scorefilt_jax._core.arrays import as_inputs, as_parameter, as_rows, is_traced
 from scorefilt_jax._core.constraints import Constraint, Positive
+from scorefilt_jax._core.linalg import diagonal
 from scorefilt_jax._core.model import Model, SearchSpace, Simulation
 from scorefilt_jax.kalman import passes, steps
-from scorefilt_jax.kalman.algebra import diagonal
 from scorefilt_jax.kalman.model import Filtered, StateSpaceModel, as_columns
 from scorefilt_jax.kalman.system import System
 from scorefilt_jax.robust.rules import FastUpdating, Rule, Verdict

@@ -108,12 +108,12 @@ def condition(covariance: Array, gained: Array, design: Array | None) -> tuple[A
     identity = jnp.eye(len(factor), dtype=factor.dtype)
     shrink = linalg.cholesky(identity + linalg.matmul(seen.T, linalg.matmul(gained, seen)))
     half = linalg.solve_lower(shrink, factor.T)
-    return linalg.matmul(half.T, half), 2 * jnp.sum(jnp.log(jnp.diagonal(shrink)))
+    return linalg.matmul(half.T, half), 2 * jnp.sum(jnp.log(linalg.diagonal(shrink)))
 
 
 def factor(covariance: Array) -> Array:
     """A lower triangular L with L Lᵀ = C, also where C is singular."""
-    floor = 100 * jnp.finfo(covariance.dtype).eps * jnp.diagonal(covariance)
+    floor = 100 * jnp.finfo(covariance.dtype).eps * linalg.diagonal(covariance)
     columns = []
     for j in range(len(covariance)):
         regular = covariance[j, j] > floor[j]

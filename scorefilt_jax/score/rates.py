@@ -182,7 +182,7 @@ class NetworkRate(RateRule):
         if fisher is None:
             unit = jnp.sqrt(self.base if row.design is None else jnp.mean(self.base))
         else:
-            unit = jax.lax.rsqrt(jnp.diagonal(fisher) if fisher.ndim else fisher)
+            unit = jax.lax.rsqrt(linalg.diagonal(fisher) if fisher.ndim else fisher)
         surprise = jnp.arcsinh(unit * row.density.score(row.y, row.signal))
         size = jnp.sqrt(1 + surprise**2) - 1
         inputs = jnp.stack([size, 3 * memory[0] * jnp.tanh(surprise), memory[1]])

@@ -10,6 +10,7 @@ from jax import Array
 from scorefilt_jax._core import linalg, loop
 from scorefilt_jax._core.model import Simulation
 from scorefilt_jax._core.recurrence import recur
+from scorefilt_jax._core.running_gradient import carried
 from scorefilt_jax.densities import Density
 from scorefilt_jax.score.rates import RateRule, Row
 
@@ -193,6 +194,10 @@ def _score_row(model: "ScoreFilter", state: State, row: Any) -> tuple[Array, Arr
     return predicted, signal, jnp.where(observed, density_of(model, x).log_density(y, signal), 0.0)
 
 
+def _log_density(model: "ScoreFilter", state: State, row: Any) -> Array:
+    return _score_row(model, state, row)[2]
+
+
 def _placeholder(density: Density, like: Array) -> Array:
     return jnp.broadcast_to(jnp.asarray(density.SUPPORT.example, like.dtype), density.row_shape)
 
@@ -250,7 +255,8 @@ def log_likelihood(model: "ScoreFilter", y: Array, x: Any, first: State) -> Arra
         return _run_in_blocks(model, y, x, first).log_likelihood
     rows = (*masked_rows(model.density, y), x)
     states, _ = recur(_transition, model, first, rows)
-    return jnp.sum(jax.vmap(lambda state, row: _score_row(model, state, row)[2])(states, rows))
+    total = jnp.sum(jax.vmap(lambda *row: _log_density(model, *row))(states, rows))
+    return carried(total, _transition, _log_density, model, first, rows)
 
 
 def run(model: "ScoreFilter", y: Array, x: Any, first: State) -> Filtered:
@@ -261,7 +267,8 @@ def run(model: "ScoreFilter", y: Array, x: Any, first: State) -> Filtered:
     predicted, signal, log_densities = jax.vmap(lambda *row: _score_row(model, *row))(states, rows)
     following, filtered, _ = jax.vmap(lambda *row: _advance(model, *row))(states, rows, solutions)
     last = jax.tree.map(lambda history: history[-1], following)
-    return Filtered(predicted, filtered, signal, log_densities, jnp.sum(log_densities), last)
+    total = carried(jnp.sum(log_densities), _transition, _log_density, model, first, rows)
+    return Filtered(predicted, filtered, signal, log_densities, total, last)
 
 
 def simulate(model: "ScoreFilter", n: int, key: Array, x: Any, first: State) -> Simulation:

@@ -1,0 +1,57 @@
+"""Compiling CUDA source, and calling it from inside a JAX program."""
+
+import functools
+import importlib.util
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array
+
+from scorefilt_jax._core.kernels.source import NAME
+
+# One warp a block spreads even a small batch over the multiprocessors.
+THREADS = 32
+
+
+def is_available() -> bool:
+    return all(map(importlib.util.find_spec, ["cuda", "cuda.bindings"]))
+
+
+def launch(source: str, threads: int, inputs: Sequence[Array], outputs: Sequence[Any]) -> Any:
+    """Run the kernel in ``source`` on at least this many threads."""
+    settings = {
+        "name": NAME,
+        "kernel_type": "ptx",
+        "kernel_data": _assembly(source),
+        "grid_x": -(-threads // THREADS),
+        "block_x": THREADS,
+        "shared_mem_bytes": 0,
+    } | dict.fromkeys(["grid_y", "grid_z", "block_y", "block_z"], 1)
+    call = jax.ffi.ffi_call(
+        "__gpu$xla.gpu.ptx",
+        outputs,
+        custom_call_api_version=1,
+        legacy_backend_config=f"{{{', '.join(f'{k} = {json.dumps(v)}' for k, v in settings.items())}}}",
+    )
+    return call(*inputs)
+
+
+@functools.lru_cache(maxsize=256)
+def _assembly(source: str) -> str:
+    from cuda.bindings import nvrtc
+
+    program = nvrtc.nvrtcCreateProgram(source.encode(), b"loop.cu", 0, [], [])[1]
+    try:
+        if nvrtc.nvrtcCompileProgram(program, 1, [b"--gpu-architecture=compute_75"])[0]:
+            log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+            nvrtc.nvrtcGetProgramLog(program, log)
+            raise RuntimeError(f"the kernel of a time loop did not compile:\n{log.decode()}")
+        text = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
+        nvrtc.nvrtcGetPTX(program, text)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+    # A driver refuses assembly marked as newer than itself, though plain arithmetic is all it holds.
+    return re.sub(r"(?m)^\.version .*$", ".version 8.0", text.decode().rstrip("\0"))

@@ -1,0 +1,86 @@
+"""The gradient of a sum along a recurrence, carried through the time loop on a GPU.
+
+There it costs less to carry a few derivatives in registers than to write a row of them to memory.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from scorefilt_jax._core import loop
+from scorefilt_jax._core.derivative import call_with_derivative
+from scorefilt_jax._core.recurrence import Step, is_long, recur
+
+# term(constants, state, row) -> what the row adds to the sum.
+Term = Callable[[Any, Any, Any], Array]
+
+# The most derivatives to carry: the parameters times the size of the state and the sum.
+MOST_CARRIED = 48
+
+
+def carried(total: Array, step: Step, term: Term, constants: Any, first: Any, rows: Any) -> Array:
+    """``total``, the sum of ``term`` over the states of ``recur``, with a faster derivative."""
+    if loop.on_cpu() or is_long(len(jax.tree.leaves(rows)[0])):
+        return total
+    return _total(total, (constants, first), rows, step=step, term=term)
+
+
+@eqx.filter_custom_jvp
+def _total(total: Array, given: Any, rows: Any, *, step: Step, term: Term) -> Array:
+    return total
+
+
+@_total.def_jvp
+def _total_jvp(primals: Any, tangents: Any, *, step: Step, term: Term) -> tuple[Array, Array]:
+    (total, given, rows), (total_tangent, given_tangents, row_tangents) = primals, tangents
+    moves = jax.tree.map(lambda _, tangent: tangent is not None, given, given_tangents)
+    moving, held = eqx.partition(given, moves)
+    count, size = (sum(map(jnp.size, jax.tree.leaves(tree))) for tree in (moving, given[1]))
+    if jax.tree.leaves(row_tangents) or not 0 < count * (size + 1) <= MOST_CARRIED:
+        return total, jnp.zeros_like(total) if total_tangent is None else total_tangent
+
+    def by_recurrence(arguments: Any) -> tuple[Array, Array]:
+        def summed(moving: Any) -> Array:
+            constants, first = eqx.combine(moving, arguments[1])
+            states = recur(step, constants, first, arguments[2])[0]
+            return jnp.sum(jax.vmap(lambda *row: term(constants, *row))(states, arguments[2]))
+
+        value, slopes = jax.value_and_grad(summed)(arguments[0])
+        return value, ravel_pytree(slopes)[0]
+
+    value, slopes = call_with_derivative(
+        lambda arguments: _value_and_gradient(step, term, *arguments),
+        lambda arguments, _, tangents: eqx.filter_jvp(by_recurrence, (arguments,), (tangents,))[1],
+        (moving, held, rows),
+    )
+    return value, jnp.sum(slopes * ravel_pytree(given_tangents)[0])
+
+
+def _value_and_gradient(
+    step: Step, term: Term, moving: Any, held: Any, rows: Any
+) -> tuple[Array, Array]:
+    vector, unravel = ravel_pytree(moving)
+
+    def along_each(function: Callable[..., Any], values: Any, slopes: Any) -> Any:
+        directions = jnp.eye(len(vector), dtype=vector.dtype)
+        return jax.vmap(
+            lambda *tangents: jax.jvp(function, (vector, values), tangents), out_axes=(None, 0)
+        )(directions, slopes)
+
+    def start(vector: Array, _: None) -> tuple[Any, Array]:
+        return eqx.combine(unravel(vector), held)[1], jnp.zeros((), vector.dtype)
+
+    def advance(carry: Any, row: Any) -> tuple[Any, None]:
+        def take_row(vector: Array, before: Any) -> tuple[Any, Array]:
+            constants, (state, total) = eqx.combine(unravel(vector), held)[0], before
+            return step(constants, state, row, None)[0], total + term(constants, state, row)
+
+        return along_each(take_row, *carry), None
+
+    (_, value), (_, slopes) = loop.scan(advance, along_each(start, None, None), rows)[0]
+    return value, slopes

@@ -1,0 +1,64 @@
+"""Runs the GPU's code paths on a CPU, with each kernel compiled by a C++ compiler."""
+
+import contextlib
+import ctypes
+import functools
+import subprocess
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from jax.interpreters import mlir
+
+from scorefilt_jax._core import loop
+from scorefilt_jax._core.kernels import launch, scan, source
+
+CUDA = """
+#include <math.h>
+#define __device__
+#define __global__
+static thread_local struct { long long x; } blockIdx, blockDim = {1}, threadIdx;
+template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
+extern "C" void become(long long thread) { blockIdx.x = thread; }
+"""
+
+
+@functools.cache
+def compiled(text):
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "kernel.so")
+        command = ["c++", "-x", "c++", "-shared", "-fPIC", "-w", "-o", library, "-"]
+        subprocess.run(command, input=CUDA + text, text=True, check=True)
+        return ctypes.CDLL(str(library))
+
+
+def launch_on_cpu(text, threads, inputs, outputs):
+    library = compiled(text)
+
+    def run(*inputs):
+        # A value that the kernel fails to write must not pass for a zero.
+        results = [np.full(output.shape, 77, output.dtype) for output in outputs]
+        arrays = [*map(np.ascontiguousarray, inputs), *results]
+        pointers = [ctypes.c_void_p(array.ctypes.data) for array in arrays]
+        for thread in range(threads + 1):
+            library.become(ctypes.c_longlong(thread))
+            getattr(library, source.NAME)(*pointers)
+        return results
+
+    return jax.pure_callback(run, outputs, *inputs)
+
+
+@contextlib.contextmanager
+def kernels():
+    """On a GPU, its own kernels run."""
+    if not loop.on_cpu():
+        yield
+        return
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loop, "on_cpu", lambda: False)
+        patch.setattr(launch, "is_available", lambda: True)
+        patch.setattr(launch, "launch", launch_on_cpu)
+        mlir.register_lowering(scan._scan, mlir.lower_fun(scan._as_kernel), platform="cpu")
+        yield
