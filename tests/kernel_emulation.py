@@ -56,7 +56,8 @@ def kernels():
     if not loop.on_cpu():
         yield
         return
-    with pytest.MonkeyPatch.context() as patch:
+    # Naming the device also keeps what is traced here apart from what the CPU's paths traced.
+    with pytest.MonkeyPatch.context() as patch, jax.default_device(jax.devices()[0]):
         patch.setattr(loop, "on_cpu", lambda: False)
         patch.setattr(launch, "is_available", lambda: True)
         patch.setattr(launch, "launch", launch_on_cpu)

@@ -12,6 +12,8 @@ from jax import Array
 
 def is_traced(tree: Any) -> bool:
     """Whether any leaf is a tracer, so that its values cannot be checked."""
+    if isinstance(tree, np.ndarray):
+        return False
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
@@ -55,6 +57,12 @@ def as_rows(values: Any, name: str = "y") -> Any:
     return rows
 
 
+def missing_rows(y: np.ndarray, axes: int = 1) -> np.ndarray:
+    """Where every value is NaN, for each place along the first ``axes`` axes."""
+    gaps = np.isnan(y)
+    return gaps.reshape(*y.shape[:axes], -1).all(axis=-1) if y.ndim > axes else gaps
+
+
 def _require_real(dtypes: Any) -> None:
     for dtype in dtypes:
         if dtype.kind in "cmM":
@@ -92,7 +100,7 @@ def _input(values: Any, n_rows: int, name: str) -> Any:
 
 def require(valid: Any, values: Any, name: str, fault: str, columns: Any = None) -> None:
     """Raise a ``ValueError`` that names the first entry where ``valid`` is false."""
-    if np.all(valid):
+    if np.asarray(valid).all():
         return
     places = np.argwhere(~np.asarray(valid))
     first = tuple(places[0])

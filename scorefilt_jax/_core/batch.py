@@ -18,7 +18,8 @@ from scorefilt_jax._core.model import Model
 # Rows of data in a chunk. On a CPU, each core works on a chunk of its own.
 CPU_CHUNK_ROWS = 2**18
 CPU_CHUNK_SERIES = 256
-ACCELERATOR_CHUNK_ROWS = 2**26
+# A chunk's share of an accelerator's memory, which holds two at a time.
+MEMORY_SHARE = 0.25
 # Series share a shape, and so a compilation, if none is this many times longer than another.
 LENGTH_RATIO = 4
 
@@ -27,10 +28,14 @@ Series = tuple[Model, Any, Any]  # a prepared model, y and x
 
 @dataclass(frozen=True)
 class Batch:
-    """Checked series. One that failed its checks has ``None`` and an entry in ``errors``."""
+    """Checked series. One that failed its checks has ``None`` and an entry in ``errors``.
+
+    Chunks are sized for series ``like`` the one given, or else like the first.
+    """
 
     series: list[Series | None]
     errors: dict[int, str]
+    like: Series | None = None
 
     @classmethod
     def of(
@@ -93,7 +98,9 @@ class Batch:
         batches share a compilation.
         """
         if shape is None:
-            chunks = list(_chunks(self.lengths, chunk_size))
+            chunks = list(
+                _chunks(self.lengths, chunk_size, self.like or next(filter(None, self.series)))
+            )
         else:
             waiting = np.flatnonzero(self.lengths)
             chunks = [(waiting[i : i + shape[0]], *shape) for i in range(0, len(waiting), shape[0])]
@@ -130,19 +137,30 @@ def split_inputs(xs: Any) -> list[Any] | None:
     return None if xs is None else split_series(xs)
 
 
-def _chunks(lengths: np.ndarray, size: int | None) -> Iterator[tuple[np.ndarray, int, int]]:
+def rows_at_once(model: Model, y: Any, x: Any) -> int:
+    """How many rows of series like this one make a chunk."""
+    if loop.on_cpu():
+        return CPU_CHUNK_ROWS
+    memory = jax.local_devices(backend=loop.platform())[0].memory_stats() or {}
+    # A gradient keeps about eight matrices of this size for each row.
+    size = model.state_size(x) + y[0].size
+    return int(MEMORY_SHARE * memory.get("bytes_limit", 2**33) / (8 * size**2 * y.itemsize))
+
+
+def _chunks(
+    lengths: np.ndarray, size: int | None, example: Series
+) -> Iterator[tuple[np.ndarray, int, int]]:
     """The members of each chunk, longest series first, with the shape that it is padded to."""
     if size is not None and size < 1:
         raise ValueError(f"chunk_size must be at least 1, but it is {size}")
     waiting = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
-    devices = jax.local_device_count()
+    devices = loop.device_count()
     while len(waiting):
         length = int(lengths[waiting[0]])
         group, waiting = np.split(waiting, [np.sum(lengths[waiting] * LENGTH_RATIO > length)])
+        fitting = rows_at_once(*example) // length
         if loop.on_cpu():
-            fitting = min(CPU_CHUNK_ROWS // length, CPU_CHUNK_SERIES, -(-len(group) // _cores()))
-        else:
-            fitting = ACCELERATOR_CHUNK_ROWS // length
+            fitting = min(fitting, CPU_CHUNK_SERIES, -(-len(group) // _cores()))
         members = min(size or max(fitting, 1) * devices, len(group))
         for start in range(0, len(group), members):
             yield group[start : start + members], -(-members // devices) * devices, length
@@ -155,11 +173,11 @@ def _cores() -> int:
 def in_threads(run: Callable[[Any], Any], jobs: Sequence[Any]) -> Iterator[Any]:
     """Results in order. With an accelerator, one thread stacks a chunk while another computes."""
     pool = ThreadPoolExecutor(_cores() if loop.on_cpu() else 2)
-    # JAX keeps a precision chosen by a ``with`` block per thread.
-    x64 = jax.dtypes.canonicalize_dtype(float) == np.float64
+    # JAX keeps a precision or device chosen by a ``with`` block per thread.
+    x64, device = jax.enable_x64.value, jax.default_device.value
 
     def run_like_caller(job: Any) -> Any:
-        with jax.enable_x64(x64):
+        with jax.enable_x64(x64), jax.default_device(device):
             return run(job)
 
     try:

@@ -8,11 +8,13 @@ import equinox as eqx
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from scorefilt_jax._core import loop
+
 _SPLIT = PartitionSpec("series")
 
 
 def _mesh() -> Mesh:
-    return Mesh(jax.local_devices(), ("series",))
+    return Mesh(jax.local_devices(backend=loop.platform()), ("series",))
 
 
 class _Static:
@@ -45,6 +47,19 @@ def _split(tree: Any) -> tuple[list[Any], _Static]:
     return arrays, _Static(structure, tuple(constants))
 
 
+def shapes_of(function: Callable[..., Any], *arguments: Any) -> Any:
+    """``eqx.filter_eval_shape``, remembered: tracing costs far more than checking a series."""
+    arrays, static = _split(arguments)
+    kinds = tuple(None if array is None else (array.shape, array.dtype) for array in arrays)
+    return _shapes_of(function, static, kinds)
+
+
+@functools.lru_cache(maxsize=256)
+def _shapes_of(function: Callable[..., Any], static: _Static, kinds: tuple[Any, ...]) -> Any:
+    arrays = [kind and jax.ShapeDtypeStruct(*kind) for kind in kinds]
+    return eqx.filter_eval_shape(function, *static.join(arrays))
+
+
 class Resident:
     """A tuple of pytrees whose arrays share a leading axis of series.
 
@@ -54,7 +69,7 @@ class Resident:
     def __init__(self, tree: tuple[Any, ...]) -> None:
         arrays, self._static = _split(tree)
         count = len(jax.tree.leaves(arrays)[0])
-        self.devices = 1 if count % jax.local_device_count() else jax.local_device_count()
+        self.devices = 1 if count % loop.device_count() else loop.device_count()
         self._arrays = jax.device_put(
             arrays, NamedSharding(_mesh(), _SPLIT) if self.devices > 1 else None
         )

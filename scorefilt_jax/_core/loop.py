@@ -17,8 +17,19 @@ _RUNTIME_OPERATIONS = re.compile(
 )
 
 
+def platform() -> str:
+    """Where work runs, which ``jax.default_device`` can change."""
+    chosen = jax.default_device.value or jax.default_backend()
+    return getattr(chosen, "platform", chosen)
+
+
 def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+    return platform() == "cpu"
+
+
+def device_count() -> int:
+    """The number of this host's devices that share a batch."""
+    return jax.local_device_count(platform())
 
 
 def one_call(function: Callable[..., Any]) -> Callable[..., Any]:

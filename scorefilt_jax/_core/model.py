@@ -153,6 +153,10 @@ class Model(Module):
         """Whether these parameters owe their likelihood to a spread that has collapsed."""
         return jnp.asarray(False)
 
+    def state_size(self, x: Any) -> int:
+        """About how many numbers pass from row to row, which sets how many series fit a GPU."""
+        return 4
+
     def describe(self) -> str:
         """The model in a few words, for the head of a summary."""
         return type(self).__name__

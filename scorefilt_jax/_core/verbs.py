@@ -32,7 +32,7 @@ def prepare(model: Model, y: Any, x: Any = None) -> tuple[Any, Any, Any]:
                 "with fits[i].model, or filter them all with filter_many(fits, ys)"
             ) from error
         raise
-    if not is_traced((y, x)):
+    if not (is_traced(y) or is_traced(x)):
         model.check_values(y, x)
     return model, y, x
 

@@ -133,6 +133,9 @@ class BellmanFilter(Model):
             return self.density.values[name.removeprefix(_DENSITY)]
         return getattr(self, name)
 
+    def state_size(self, x: Any) -> int:
+        return self.mean.size * (self.mean.size + 1)
+
     def _as_score_filter(self, n: int, x: Any) -> tuple[ScoreFilter, Any]:
         """The closest score filter and its inputs: checks, starts and units are the same."""
         if self.design is not None:

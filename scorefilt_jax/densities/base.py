@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core.arrays import as_parameter, is_traced, require
+from scorefilt_jax._core.arrays import as_parameter, is_traced, missing_rows, require
 from scorefilt_jax._core.constraints import Constraint, Real
 from scorefilt_jax._core.module import Module
 from scorefilt_jax.densities import supports
@@ -162,14 +162,14 @@ class Density(Module):
 
     def check_values(self, y: np.ndarray) -> None:
         """Raise ``ValueError`` for the first observation outside the support."""
-        family, gaps = self.name, np.isnan(y).reshape(len(y), -1)
-        if not self.PARTIAL_ROWS:
+        family = self.name
+        if y.ndim > 1 and not self.PARTIAL_ROWS:
             fault = f"is partly missing; {family} needs a row to be complete or all NaN"
+            gaps = np.isnan(y).reshape(len(y), -1)
             require(gaps.all(axis=1) | ~gaps.any(axis=1), y, "y", fault)
         fault = f"is not {self.SUPPORT.description}, as {family} needs"
         valid = np.asarray(self.SUPPORT.contains(y))
-        missing = np.isnan(y).reshape(*valid.shape, -1).all(axis=-1)
-        require(valid | missing, y, "y", fault)
+        require(valid | missing_rows(y, valid.ndim), y, "y", fault)
 
     def check_fittable(self, y: np.ndarray) -> None:
         """Raise ``ValueError`` for observed rows on which the likelihood has no maximum."""

@@ -102,7 +102,7 @@ def table(results: Results) -> "pd.DataFrame":
 
 def _run(name: str, function: Any, grid: Any, replications: int, options: Any) -> Results:
     if loop.on_cpu():
-        options = {"chunk_size": CPU_CHUNK * jax.local_device_count()} | options
+        options = {"chunk_size": CPU_CHUNK * loop.device_count()} | options
     return run(function, grid, replications=replications, name=name, batched=True, **options)
 
 
@@ -150,7 +150,7 @@ def _fit(method: str, train: simulators.Sample) -> robust.RobustFits:
     options: dict[str, Any] = {"outliers": train.outliers} if method == "oracle" else {}
     if loop.on_cpu():
         # One track at a time on each core: one compilation then serves chunks of every size.
-        options["chunk_size"] = jax.local_device_count()
+        options["chunk_size"] = loop.device_count()
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         return robust.fit_many(models, train.y, method=method, **options)
 

@@ -38,7 +38,7 @@ def default_chunk_size(replications: int, batched: bool) -> int:
         size = BATCHED_CHUNK
     else:
         size = min(max(replications // 32, SMALLEST_CHUNK), LARGEST_CHUNK)
-    return size * jax.local_device_count()
+    return size * loop.device_count()
 
 
 def keys_of(seed: Any, replications: Any) -> Array:
@@ -67,7 +67,7 @@ def on_devices(
     traced: Sequence[str],
 ) -> Iterator[Chunk]:
     """Compile a function of one key, and run the jobs on every core and local device."""
-    unit = jax.local_device_count() * (CPU_LANES if loop.on_cpu() else 1)
+    unit = loop.device_count() * (CPU_LANES if loop.on_cpu() else 1)
     capacity = -(-max((job.stop - job.start for job in jobs), default=0) // unit) * unit
     # Each run traces afresh, since the globals that the function reads may have changed.
     compiled = functools.partial(_replicate, function)

@@ -13,7 +13,8 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from scorefilt_jax._core import loop
-from scorefilt_jax._core.batch import ACCELERATOR_CHUNK_ROWS, in_threads
+from scorefilt_jax._core.arrays import missing_rows
+from scorefilt_jax._core.batch import in_threads, member, rows_at_once
 from scorefilt_jax._core.devices import Resident
 from scorefilt_jax._core.model import Model, SearchSpace
 from scorefilt_jax._core.space import Coordinates, inside
@@ -74,13 +75,14 @@ def maximise(
     problems = Resident((decoders, *data.tree[1:]))
     starts = np.asarray(starts)
     alone_and_long = len(ys) == 1 and ys.shape[1] >= LONG_SERIES and loop.on_cpu()
+    room = rows_at_once(*member((models, ys, xs), 0)) // ys.shape[1]
     objective = trust_region.Objective(
-        _on_request(problems, _cost_and_gradient, starts, share=alone_and_long),
+        _on_request(problems, _cost_and_gradient, starts, room, share=alone_and_long),
         float(np.finfo(starts.dtype).eps),
         central=ys.shape[1] < LONG_SERIES,
-        kinked_hessians=_on_request(problems, _hessian, starts) if models.kinked else None,
+        kinked_hessians=_on_request(problems, _hessian, starts, 1) if models.kinked else None,
     )
-    observed = np.sum(~np.isnan(ys).reshape(*ys.shape[:2], -1).all(axis=2), axis=1)
+    observed = ys.shape[1] - np.count_nonzero(missing_rows(ys, 2), axis=1)
     # Short series often have several maxima, and are cheap to search from poorer starts too.
     patience = np.maximum(20_000 / observed, 3.0)
     # The model's own values come last. Choosing here lets both settings share compiled code.
@@ -154,19 +156,21 @@ _hessian = jax.hessian(_cost)
 
 
 def _on_request(
-    problems: Resident, function: Callable[..., Any], starts: np.ndarray, share: bool = False
+    problems: Resident,
+    function: Callable[..., Any],
+    starts: np.ndarray,
+    room: int,
+    share: bool = False,
 ) -> Callable[[np.ndarray, np.ndarray], Any]:
     """``function`` for any list of series and vectors, without compiling again.
 
-    With ``share``, two threads answer half of each list.
+    An accelerator has ``room`` for this many at once. With ``share``, two threads answer half of
+    each list.
     """
     count, per_series, size = starts.shape
     held = count // problems.devices
     most = held * max(per_series, 2 * size)
-    if loop.on_cpu():
-        lanes = min(held, CPU_LANES)
-    else:
-        lanes = int(np.clip(ACCELERATOR_CHUNK_ROWS // problems.tree[1].shape[1], held, most))
+    lanes = min(held, CPU_LANES) if loop.on_cpu() else min(max(room, held), most)
     capacity = -(-most // lanes) * lanes
 
     def evaluate(ids: np.ndarray, vectors: np.ndarray) -> Any:

@@ -3,7 +3,6 @@
 import functools
 import warnings
 from collections.abc import Sequence
-from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,12 +11,13 @@ import numpy as np
 from jax import Array
 
 from scorefilt_jax._core import verbs
-from scorefilt_jax._core.batch import Batch, split_inputs, split_series
+from scorefilt_jax._core.batch import Batch
 from scorefilt_jax._core.model import Fixed, Model, SearchSpace
 from scorefilt_jax._core.status import ConvergenceWarning, Status
 from scorefilt_jax.fitting import likelihood
+from scorefilt_jax.fitting.preparation import Preparer
 from scorefilt_jax.fitting.results import Fit
-from scorefilt_jax.fitting.single import prepare_fit, settings_for
+from scorefilt_jax.fitting.single import settings_for
 
 
 def fit_many(
@@ -56,17 +56,10 @@ def fit_many(
         status ``BAD_DATA`` and an entry in ``errors``. One ``ConvergenceWarning`` counts the
         failures.
     """
-    held: set[frozenset[str]] = set()
-
-    def prepare(model: Model, y: Any, x: Any) -> Any:
-        prepared, names = prepare_fit(model, y, x, fixed)
-        held.add(names)
-        return prepared
-
-    ys, x = deepcopy((split_series(ys), split_inputs(x)))
-    batch = Batch.of(prepare, model, ys, x)
-    first_series, held_by_all = next(filter(None, batch.series)), frozenset.intersection(*held)
-    settings = settings_for(first_series, held_by_all, constraints, max_steps, certified, starts)
+    prepare = Preparer(fixed)
+    batch, ys, x = prepare.batch(model, ys, x)
+    first_series = next(filter(None, batch.series))
+    settings = settings_for(first_series, prepare.held, constraints, max_steps, certified, starts)
     optimum = batch.apply(
         functools.partial(likelihood.maximise, settings=settings), chunk_size, progress
     )

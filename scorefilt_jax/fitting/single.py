@@ -4,15 +4,13 @@ import warnings
 from copy import deepcopy
 from typing import Any, Literal
 
-import numpy as np
-
-from scorefilt_jax._core import verbs
 from scorefilt_jax._core.arrays import is_traced
 from scorefilt_jax._core.batch import stack
 from scorefilt_jax._core.model import Fixed, Model, SearchSpace
 from scorefilt_jax._core.status import ConvergenceWarning
 from scorefilt_jax.bounds import region
 from scorefilt_jax.fitting import likelihood
+from scorefilt_jax.fitting.preparation import Preparer
 from scorefilt_jax.fitting.results import Fit
 
 
@@ -53,8 +51,9 @@ def fit(
     """
     if is_traced((model, y, x)):
         raise TypeError("fit compiles itself and cannot be traced; for a batch, use fit_many")
-    prepared, held = prepare_fit(model, y, x, fixed)
-    settings = settings_for(prepared, held, constraints, max_steps, certified, starts)
+    prepare = Preparer(fixed)
+    prepared = prepare(model, y, x)
+    settings = settings_for(prepared, prepare.held, constraints, max_steps, certified, starts)
     optimum = likelihood.maximise(*stack([prepared], len(prepared[1])), settings)
     result = Fit.of(optimum, settings, y=[deepcopy(y)], x=[deepcopy(x)])[0]
     if not result.converged:
@@ -72,7 +71,7 @@ def settings_for(
     certified: bool,
     starts: str = "all",
 ) -> likelihood.Settings:
-    """The checked settings of a search, given what ``prepare_fit`` returns."""
+    """The checked settings of a search, given what a ``Preparer`` found."""
     constraints = by_full_name(prepared[0], constraints)
     if certified:
         region.check(prepared, held, constraints)
@@ -81,20 +80,3 @@ def settings_for(
 
 def by_full_name(model: Model, constraints: SearchSpace | None) -> SearchSpace:
     return {model.resolve(name): rule for name, rule in (constraints or {}).items()}
-
-
-def prepare_fit(model: Model, y: Any, x: Any, fixed: Fixed) -> tuple[Any, frozenset[str]]:
-    """The checked model, y and x, and the full names of the parameters to hold."""
-    model, y, x = verbs.prepare(model, y, x)
-    model, held = model.holding(fixed)
-    held |= model.inert(held, x)
-    unknowns = sum(value.size for name, value in model.parameters().items() if name not in held)
-    observed = np.count_nonzero(~np.isnan(y))
-    if observed == 0:
-        raise ValueError("y has no observed value: every row is missing")
-    if unknowns == 0:
-        raise ValueError("every parameter is fixed, so there is nothing to fit; use filter")
-    if observed <= unknowns:
-        raise ValueError(f"y has {observed} observed values, too few for {unknowns} parameters")
-    model.check_fittable(y, x, held)
-    return (model, y, x), held

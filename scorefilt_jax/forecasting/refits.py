@@ -8,11 +8,9 @@ import jax
 import numpy as np
 
 from scorefilt_jax._core import loop
-from scorefilt_jax._core.batch import Batch, member
+from scorefilt_jax._core.batch import Batch, member, rows_at_once
 from scorefilt_jax._core.status import Status
 from scorefilt_jax.fitting.likelihood import CPU_LANES, Optimum, Settings, maximise
-
-_ACCELERATOR_CHUNK = 4096
 
 
 def in_sequence(batch: Batch, settings: Settings, stride: int) -> Optimum:
@@ -23,10 +21,11 @@ def in_sequence(batch: Batch, settings: Settings, stride: int) -> Optimum:
     """
     count, lengths = len(batch.series), batch.lengths
     leaders = np.arange(count) // stride * stride
-    size = min(count, _ACCELERATOR_CHUNK)
+    fitting = rows_at_once(*next(filter(None, batch.series))) // lengths.max()
+    size = int(np.clip(fitting, 1, count))
     if loop.on_cpu():
         size = CPU_LANES * int(np.clip(count // 256, 1, 16))
-    size = -(-size // jax.local_device_count()) * jax.local_device_count()
+    size = -(-size // loop.device_count()) * loop.device_count()
 
     def search(series: list[Any], chosen: np.ndarray, starts: str, borrow: bool = False) -> Optimum:
         def run(models: Any, ys: np.ndarray, xs: Any) -> Optimum:

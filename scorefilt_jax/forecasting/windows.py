@@ -15,7 +15,8 @@ from scorefilt_jax._core.batch import Batch, member
 from scorefilt_jax._core.model import Fixed, Model, SearchSpace
 from scorefilt_jax._core.status import ConvergenceWarning, Status
 from scorefilt_jax._core.summary import entry_names
-from scorefilt_jax.fitting.single import prepare_fit, settings_for
+from scorefilt_jax.fitting.preparation import Preparer
+from scorefilt_jax.fitting.single import settings_for
 from scorefilt_jax.forecasting import checks, one_step, refits
 from scorefilt_jax.forecasting.predictions import Predictive
 
@@ -117,17 +118,9 @@ def rolling(
             f"{len(origins):,} refits are more than {MOST_REFITS:,}; raise refit_every"
         )
     firsts = 0 * origins if expanding else origins - window
-    whole, held = prepare_fit(model, y, x, fixed)
-    settings = settings_for(whole, held, constraints, max_steps, certified)
-    unknowns = sum(value.size for name, value in whole[0].parameters().items() if name not in held)
-
-    def prepare(model: Model, y: np.ndarray, x: Any) -> Any:
-        if x is not None or np.count_nonzero(~np.isnan(y)) <= unknowns:
-            return prepare_fit(model, y, x, fixed)[0]
-        # Without inputs a prepared model owes nothing to the data, and most checks are done.
-        whole[0].check_fittable(y, None, held)
-        return whole[0], y, None
-
+    prepare = Preparer(fixed)
+    whole = prepare(model, y, x)
+    settings = settings_for(whole, prepare.held, constraints, max_steps, certified)
     try:
         batch = Batch.of(prepare, model, *_cut(data, firsts, origins))
     except ValueError as error:
@@ -187,7 +180,9 @@ def _predict(
         # Where a window ends travels with its inputs, as a view that holds one number.
         end = np.broadcast_to(np.int32(origins[i] - firsts[i]), len(ys[i]))
         series[i] = (member(models, i), ys[i], (xs and xs[i], end))
-    rows = Batch(series, {}).map(_rows_after_windows, block)
+    rows = Batch(series, {}, like=(member(models, 0), ys[0], xs and xs[0])).map(
+        _rows_after_windows, block
+    )
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), rows)
 
 

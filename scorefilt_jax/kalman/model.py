@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from scorefilt_jax._core import linalg, loop
+from scorefilt_jax._core.devices import shapes_of
 from scorefilt_jax._core.model import Model, Simulation
 from scorefilt_jax._core.space import Coordinates
 from scorefilt_jax.kalman import passes, steps
@@ -179,7 +180,7 @@ class StateSpaceModel(Model):
         return Simulation(y[:, 0] if p == 1 else y, states)
 
     def prepare(self, y: Any, x: Any = None) -> tuple[Self, Any, Any]:
-        system = _shapes(self, x)
+        system = shapes_of(_system, self, x)
         system.check_rows(len(y))
         if y.ndim > 2 or y.size != len(y) * system.n_series:
             raise ValueError(
@@ -194,7 +195,10 @@ class StateSpaceModel(Model):
         if not counts.all():
             which = f"column {counts.argmin()} (counting from 0) of y" if counts.any() else "y"
             raise ValueError(f"every value of {which} is missing")
-        free, unknown = _free_size(self, fixed).size, _shapes(self, x).diffuse.shape[1]
+        free, unknown = (
+            shapes_of(_free_vector, self, fixed).size,
+            shapes_of(_system, self, x).diffuse.shape[1],
+        )
         rows = np.sum(~np.isnan(y).all(axis=1))
         if free and (counts.sum() <= free + unknown or rows <= (free + unknown) / y.shape[1] + 1):
             raise ValueError(
@@ -210,20 +214,16 @@ class StateSpaceModel(Model):
         """The model's own values, with its variances scaled to the data."""
         return rescaled_starts(self, as_columns(y), x, fixed)
 
+    def state_size(self, x: Any) -> int:
+        return shapes_of(_system, self, x).n_states
+
     def is_degenerate(self, y: Array, x: Any) -> Array:
         return jnp.any(implied_step_variance(self.system(x)) < collapse_floor(as_columns(y)))
 
 
-# Tracing costs milliseconds, so these are traced once for each structure.
-_system = eqx.filter_jit(lambda model, x: model.system(x))
-_free_vector = eqx.filter_jit(
-    lambda model, fixed: jnp.zeros(Coordinates(model, model.constraints(), fixed).size)
-)
+def _system(model: StateSpaceModel, x: Any) -> System:
+    return model.system(x)
 
 
-def _shapes(model: StateSpaceModel, x: Any) -> System:
-    return eqx.filter_eval_shape(_system, model, x)
-
-
-def _free_size(model: StateSpaceModel, fixed: frozenset[str]) -> Any:
-    return eqx.filter_eval_shape(_free_vector, model, fixed)
+def _free_vector(model: StateSpaceModel, fixed: frozenset[str]) -> Array:
+    return jnp.zeros(Coordinates(model, model.constraints(), fixed).size)

@@ -5,13 +5,15 @@ from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
+import numpy as np
 from jax import Array
 
-from scorefilt_jax._core import loop, verbs
+from scorefilt_jax._core import loop
 from scorefilt_jax._core.arrays import is_traced
-from scorefilt_jax._core.batch import Batch, split_inputs, split_series
+from scorefilt_jax._core.batch import Series
 from scorefilt_jax._core.model import Fixed, SearchSpace
 from scorefilt_jax._core.status import ConvergenceWarning
+from scorefilt_jax.fitting.preparation import Preparer
 from scorefilt_jax.fitting.single import by_full_name
 from scorefilt_jax.kalman.model import StateSpaceModel
 from scorefilt_jax.robust.comparators import Classical, Huber, Oracle, Trimmed
@@ -45,17 +47,17 @@ def _check_method(method: str) -> None:
         raise ValueError(f"method must be one of {', '.join(METHODS)}, but it is {method!r}")
 
 
-def _prepare(model: Any, y: Any, x: Any, fixed: Fixed) -> tuple[Any, frozenset[str]]:
-    if not isinstance(model, StateSpaceModel):
-        raise TypeError(
-            "a robust fit needs a linear Gaussian model, such as kalman.LocalLevel() or "
-            f"kalman.DCRW(), but got {getattr(model, '__name__', type(model).__name__)}"
-        )
-    model, y, x = verbs.prepare(model, y, x)
-    model, held = model.holding(fixed)
-    held |= model.inert(held, x)
-    model.check_fittable(y, x, held)
-    return (model, y, x), held
+class _Preparer(Preparer):
+    def __call__(self, model: Any, y: Any, x: Any) -> Series:
+        if not isinstance(model, StateSpaceModel):
+            raise TypeError(
+                "a robust fit needs a linear Gaussian model, such as kalman.LocalLevel() or "
+                f"kalman.DCRW(), but got {getattr(model, '__name__', type(model).__name__)}"
+            )
+        return super().__call__(model, y, x)
+
+    def check_size(self, y: np.ndarray, unknowns: int) -> None:
+        """The model's own checks suffice: with every parameter fixed, the flags remain to find."""
 
 
 def fit(
@@ -104,8 +106,9 @@ def fit(
     _check_method(method)
     if is_traced((model, y, x)):
         raise TypeError("robust.fit checks values, so it cannot be traced; use robust.estimate")
-    prepared, held = _prepare(model, y, x, fixed)
-    result = as_given(METHODS[method](*prepared, held, constraints, **options), *deepcopy((y, x)))
+    prepare = _Preparer(fixed)
+    found = METHODS[method](*prepare(model, y, x), prepare.held, constraints, **options)
+    result = as_given(found, *deepcopy((y, x)))
     if not result.converged:
         message = f"the robust fit did not converge: {result.message}"
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
@@ -141,17 +144,10 @@ def fit_many(
         The fits, each with its own ``status``. One ``ConvergenceWarning`` reports any failures.
     """
     _check_method(method)
-    held: set[frozenset[str]] = set()
-
-    def prepare(model: StateSpaceModel, y: Any, x: Any) -> Any:
-        prepared, names = _prepare(model, y, x, fixed)
-        held.add(names)
-        return prepared
-
-    ys, x = deepcopy((split_series(ys), split_inputs(x)))
-    batch = Batch.of(prepare, model, ys, x)
+    prepare = _Preparer(fixed)
+    batch, ys, x = prepare.batch(model, ys, x)
     constraints = by_full_name(next(filter(None, batch.series))[0], constraints)
-    options |= {"fixed": frozenset.intersection(*held), "constraints": constraints}
+    options |= {"fixed": prepare.held, "constraints": constraints}
     if method in _RIVALS:
         estimator = _RIVALS[method](**options)
         batch = estimator.prepare_batch(batch)

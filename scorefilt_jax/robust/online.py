@@ -61,6 +61,9 @@ class OnlineFilter(Model):
     def _locate(self, name: str) -> Array:
         return self.rule.threshold if name == "threshold" else self.model._locate(name)
 
+    def state_size(self, x: Any) -> int:
+        return self.model.state_size(x)
+
     def prepare(self, y: Any, x: Any = None) -> tuple[Self, Any, Any]:
         model, y, x = self.model.prepare(y, x)
         return eqx.tree_at(lambda online: online.model, self, model), y, x

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core.arrays import as_parameter
+from scorefilt_jax._core.arrays import as_parameter, missing_rows
 from scorefilt_jax.densities import Density
 from scorefilt_jax.score.rates import RateRule
 from scorefilt_jax.score.recursion import regressors_of
@@ -127,7 +127,7 @@ def values(model: Any, y: np.ndarray, x: Any) -> None:
         for row, value in enumerate(rows if rows.ndim > 1 or violation(rows) else ()):
             if need := violation(value):
                 raise ValueError(f"x[{name!r}] must be {need}, but row {row} is {value}")
-    density.with_values(by_row).check_values(y)
+    (density.with_values(by_row) if by_row else density).check_values(y)
 
 
 def design(columns: np.ndarray) -> None:
@@ -151,9 +151,9 @@ def design(columns: np.ndarray) -> None:
 
 
 def fittable(model: "ScoreFilter", y: np.ndarray, x: Any, fixed: frozenset[str]) -> None:
-    observed = ~np.isnan(y).reshape(len(y), -1).all(axis=1)
-    rows = y[observed]
-    if np.all(rows == rows[0]):
+    observed = ~missing_rows(y)
+    rows = y if observed.all() else y[observed]
+    if (rows == rows[0]).all():
         raise ValueError(
             f"y is constant (every observed value is {rows[0]}), so there is no movement to fit "
             "and the likelihood has no single maximum"

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from scorefilt_jax._core.arrays import as_parameter
 from scorefilt_jax._core.constraints import Constraint, Positive, PositiveDefinite, Real
+from scorefilt_jax._core.devices import shapes_of
 from scorefilt_jax._core.model import Model, SearchSpace, Simulation
 from scorefilt_jax.densities import Density
 from scorefilt_jax.score import checks, recursion, search
@@ -234,6 +236,9 @@ class ScoreFilter(Model):
 
     def is_degenerate(self, y: Array, x: Any) -> Array:
         return search.has_collapsed(self, y, x)
+
+    def state_size(self, x: Any) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(shapes_of(recursion.initial_state, self)))
 
     def describe(self) -> str:
         density = self.density

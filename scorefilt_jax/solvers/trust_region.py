@@ -251,10 +251,12 @@ def _remaining_gain(points: Points) -> np.ndarray:
 def _step_within(points: Points, radius: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The longest damped Newton steps inside the radii, and the falls in cost they promise."""
     slopes, upward = _along_axes(points, points.gradient), np.maximum(points.curvatures, 0.0)
-    damping = (np.sqrt((slopes**2).sum(axis=1)) / radius + 1e-200)[:, None] * _DAMPING
-    steps = -slopes[:, None] / (upward[:, None] + damping[:, :, None])
-    fitting = (np.sum(steps**2, axis=2) <= radius[:, None] ** 2).sum(axis=1)
-    step = steps[np.arange(len(steps)), np.maximum(fitting - 1, 0)]
+    strongest = (np.sqrt((slopes**2).sum(axis=1)) / radius + 1e-200)[:, None]
+    step = -slopes / (upward + strongest * _DAMPING[-1])
+    if (far := (step**2).sum(axis=1) > radius**2).any():
+        steps = -slopes[far, None] / (upward[far, None] + (strongest[far] * _DAMPING)[:, :, None])
+        fitting = (np.sum(steps**2, axis=2) <= radius[far, None] ** 2).sum(axis=1)
+        step[far] = steps[np.arange(len(steps)), np.maximum(fitting - 1, 0)]
     # A saddle has no slope to follow, so leave it along the axis that curves down.
     room = np.sqrt(np.maximum(radius**2 - (step[:, 1:] ** 2).sum(axis=1), 0.0))
     step[:, 0] = np.where(_downward(points)[:, 0] > 0, np.copysign(room, -slopes[:, 0]), step[:, 0])

@@ -7,7 +7,6 @@ from scipy import linalg, optimize, stats
 
 import scorefilt_jax as sf
 from scorefilt_jax import densities
-from scorefilt_jax._core import loop, recurrence
 from tests.checks import differences
 
 COUNTS = np.array([0.0, 3, 1, 12, 0])
@@ -138,20 +137,6 @@ def test_vmap_over_models_and_a_wide_batch():
     for i in (0, 750, 4999):
         alone = sf.filter(poisson(learning_rate=rates[i]), COUNTS).log_likelihood
         assert float(found[i]) == pytest.approx(float(alone), rel=1e-12)
-
-
-def test_the_accelerator_path_gives_the_same_value_and_gradient(monkeypatch):
-    monkeypatch.setattr(recurrence, "SEGMENT_ROWS", 4)
-    y = np.random.default_rng(0).poisson(2.0, 37).astype(float)
-
-    def evaluate():
-        return jax.jit(jax.value_and_grad(lambda v: poisson(None, *v).log_likelihood(y)))(
-            np.array([0.2, 0.9, 0.3])
-        )
-
-    value, slope = evaluate()
-    monkeypatch.setattr(loop, "on_cpu", lambda: False)
-    np.testing.assert_allclose(np.append(*evaluate()), np.append(value, slope), 1e-10)
 
 
 def test_going_on_from_a_state_equals_one_run():

@@ -5,7 +5,6 @@ import pytest
 from scipy.special import expit, wrightomega
 
 from scorefilt_jax import solvers
-from scorefilt_jax._core import loop
 from scorefilt_jax.solvers import closed_forms
 
 
@@ -39,9 +38,7 @@ def test_student_t_location_takes_the_higher_peak():
     np.testing.assert_allclose(found, rate * 4 * (y - found) / (3 + (y - found) ** 2), 1e-9)
 
 
-@pytest.mark.parametrize("on_cpu", [True, False])
-def test_bracketed_newton_survives_overshoot_and_overflow(on_cpu, monkeypatch):
-    monkeypatch.setattr(loop, "on_cpu", lambda: on_cpu)
+def test_bracketed_newton_survives_overshoot_and_overflow():
     random = np.random.default_rng(2)
     y = np.floor(10 ** random.uniform(-1, 7, 500))
     prediction, rate = random.uniform(-30, 30, 500), 10 ** random.uniform(-6, 3, 500)

@@ -30,11 +30,12 @@ def launch(source: str, threads: int, inputs: Sequence[Array], outputs: Sequence
         "block_x": THREADS,
         "shared_mem_bytes": 0,
     } | dict.fromkeys(["grid_y", "grid_z", "block_y", "block_z"], 1)
+    attributes = ", ".join(f"{name} = {json.dumps(value)}" for name, value in settings.items())
     call = jax.ffi.ffi_call(
         "__gpu$xla.gpu.ptx",
         outputs,
         custom_call_api_version=1,
-        legacy_backend_config=f"{{{', '.join(f'{k} = {json.dumps(v)}' for k, v in settings.items())}}}",
+        legacy_backend_config=f"{{{attributes}}}",
     )
     return call(*inputs)
 
@@ -53,5 +54,5 @@ def _assembly(source: str) -> str:
         nvrtc.nvrtcGetPTX(program, text)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-    # A driver refuses assembly marked as newer than itself, though plain arithmetic is all it holds.
+    # A driver refuses assembly marked as newer than itself, though this is only arithmetic.
     return re.sub(r"(?m)^\.version .*$", ".version 8.0", text.decode().rstrip("\0"))

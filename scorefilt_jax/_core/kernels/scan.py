@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.interpreters import ad, batching, mlir
 
 from scorefilt_jax._core.kernels import launch, source
 from scorefilt_jax._core.kernels.operations import UnsupportedError
@@ -164,31 +164,6 @@ def _jvp(operands: Sequence[Array], tangents: Any, *, loop: Loop) -> Any:
     ]
 
 
-def _drop_unused(used: Sequence[bool], equation: Any) -> tuple[list[bool], Any]:
-    """Outputs that nothing reads would cost most of a kernel's time to write."""
-    loop = equation.params["loop"]
-    if not any(used):
-        return [False] * len(equation.invars), None
-    kept = [True] * loop.n_states + list(used[loop.n_states :])
-    states = [0 <= k - loop.n_constants < loop.n_states for k in range(len(equation.invars))]
-    step, needed = partial_eval.dce_jaxpr(loop.step, kept, instantiate=states)
-
-    def only(values: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
-        return [value for value, keep in zip(values, wanted, strict=True) if keep]
-
-    loop = dataclasses.replace(
-        loop,
-        step=step,
-        n_constants=sum(needed[: loop.n_constants]),
-        mapped=tuple(only(loop.mapped, needed)),
-    )
-    return needed, equation.replace(
-        invars=only(equation.invars, needed),
-        outvars=only(equation.outvars, kept),
-        params={"loop": loop},
-    )
-
-
 @functools.partial(jax.jit, static_argnames="loop")
 def _eagerly(*operands: Array, loop: Loop) -> list[Array]:
     return _scan.bind(*operands, loop=loop)
@@ -198,6 +173,5 @@ _scan.def_impl(_eagerly)
 _scan.def_abstract_eval(_abstract)
 ad.primitive_jvps[_scan] = _jvp
 batching.primitive_batchers[_scan] = _batch
-partial_eval.dce_rules[_scan] = _drop_unused
 mlir.register_lowering(_scan, mlir.lower_fun(_by_xla))
 mlir.register_lowering(_scan, mlir.lower_fun(_as_kernel), platform="cuda")
