@@ -64,7 +64,8 @@ class Estimator(abc.ABC):
 
     def prepare_batch(self, batch: Batch) -> Batch:
         """``prepare`` each series, keeping the reason for any that will not do."""
-        prepared = Batch([None] * len(batch.series), dict(batch.errors))
+        like = next(filter(None, batch.series))
+        prepared = Batch([None] * len(batch.series), dict(batch.errors), like)
         for index, estimator in enumerate(self.for_each(len(batch.series))):
             if series := batch.series[index]:
                 try:
