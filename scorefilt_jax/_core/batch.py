@@ -1,8 +1,6 @@
 """Many series through one compiled function, in chunks, on every core and local device."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +12,7 @@ from tqdm import tqdm
 from scorefilt_jax._core import loop
 from scorefilt_jax._core.devices import Resident
 from scorefilt_jax._core.model import Model
+from scorefilt_jax._core.threads import cores, in_threads
 
 # Rows of data in a chunk. On a CPU, each core works on a chunk of its own.
 CPU_CHUNK_ROWS = 2**18
@@ -160,30 +159,10 @@ def _chunks(
         group, waiting = np.split(waiting, [np.sum(lengths[waiting] * LENGTH_RATIO > length)])
         fitting = rows_at_once(*example) // length
         if loop.on_cpu():
-            fitting = min(fitting, CPU_CHUNK_SERIES, -(-len(group) // _cores()))
+            fitting = min(fitting, CPU_CHUNK_SERIES, -(-len(group) // cores()))
         members = min(size or max(fitting, 1) * devices, len(group))
         for start in range(0, len(group), members):
             yield group[start : start + members], -(-members // devices) * devices, length
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def in_threads(run: Callable[[Any], Any], jobs: Sequence[Any]) -> Iterator[Any]:
-    """Results in order. With an accelerator, one thread stacks a chunk while another computes."""
-    pool = ThreadPoolExecutor(_cores() if loop.on_cpu() else 2)
-    # JAX keeps a precision or device chosen by a ``with`` block per thread.
-    x64, device = jax.enable_x64.value, jax.default_device.value
-
-    def run_like_caller(job: Any) -> Any:
-        with jax.enable_x64(x64), jax.default_device(device):
-            return run(job)
-
-    try:
-        yield from pool.map(run_like_caller, jobs)
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def stack(series: list[Any], length: int) -> Series:
@@ -216,9 +195,9 @@ def member(stacked: Any, index: Any) -> Any:
 
 def take(models: Any, index: int) -> Any:
     """One model of a stack, on the device."""
-    return jax.tree.map(
-        lambda leaf: jax.device_put(np.asarray(leaf)[index]) if eqx.is_array(leaf) else leaf, models
-    )
+    leaves, structure = jax.tree.flatten(models)
+    arrays = iter(jax.device_put([np.asarray(a)[index, ...] for a in leaves if eqx.is_array(a)]))
+    return structure.unflatten(next(arrays) if eqx.is_array(leaf) else leaf for leaf in leaves)
 
 
 def _place(joined: Any, result: Any, indices: np.ndarray, count: int) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from scorefilt_jax._core import loop
@@ -70,9 +71,11 @@ class Resident:
         arrays, self._static = _split(tree)
         count = len(jax.tree.leaves(arrays)[0])
         self.devices = 1 if count % loop.device_count() else loop.device_count()
-        self._arrays = jax.device_put(
-            arrays, NamedSharding(_mesh(), _SPLIT) if self.devices > 1 else None
-        )
+        if self.devices > 1:
+            arrays = jax.device_put(arrays, NamedSharding(_mesh(), _SPLIT))
+        elif any(isinstance(array, np.ndarray) for array in arrays):
+            arrays = jax.device_put(arrays)
+        self._arrays = arrays
 
     @property
     def tree(self) -> tuple[Any, ...]:

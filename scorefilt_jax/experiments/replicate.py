@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 
 from scorefilt_jax._core import loop
-from scorefilt_jax._core.batch import in_threads
 from scorefilt_jax._core.devices import Resident
 from scorefilt_jax._core.summary import entry_names
+from scorefilt_jax._core.threads import in_threads
 from scorefilt_jax.experiments.grid import Setting
 from scorefilt_jax.experiments.results import Chunk, Columns
 

@@ -14,18 +14,19 @@ from jax.flatten_util import ravel_pytree
 
 from scorefilt_jax._core import loop
 from scorefilt_jax._core.arrays import missing_rows
-from scorefilt_jax._core.batch import in_threads, member, rows_at_once
+from scorefilt_jax._core.batch import member, rows_at_once
 from scorefilt_jax._core.devices import Resident
 from scorefilt_jax._core.model import Model, SearchSpace
 from scorefilt_jax._core.space import Coordinates, inside
 from scorefilt_jax._core.status import Status
+from scorefilt_jax._core.threads import cores, together
 from scorefilt_jax.bounds import region
 from scorefilt_jax.solvers import nearby, trust_region
 
 # Free values are unit-free, so less curvature than this means that the data do not pin one down.
 FLAT = 1e-4
 # From this length on, a likelihood is so nearly quadratic that one-sided differences give
-# standard errors to five digits.
+# standard errors to four digits.
 LONG_SERIES = 2000
 CPU_LANES = 8
 
@@ -79,7 +80,7 @@ def maximise(
     objective = trust_region.Objective(
         _on_request(problems, _cost_and_gradient, starts, room, share=alone_and_long),
         float(np.finfo(starts.dtype).eps),
-        central=ys.shape[1] < LONG_SERIES,
+        nearly_quadratic=ys.shape[1] >= LONG_SERIES,
         kinked_hessians=_on_request(problems, _hessian, starts, 1) if models.kinked else None,
     )
     observed = ys.shape[1] - np.count_nonzero(missing_rows(ys, 2), axis=1)
@@ -164,7 +165,7 @@ def _on_request(
 ) -> Callable[[np.ndarray, np.ndarray], Any]:
     """``function`` for any list of series and vectors, without compiling again.
 
-    An accelerator has ``room`` for this many at once. With ``share``, two threads answer half of
+    An accelerator has ``room`` for this many at once. With ``share``, the cores divide
     each list.
     """
     count, per_series, size = starts.shape
@@ -185,16 +186,17 @@ def _on_request(
         answers = problems.run(_answer, function, lanes, rows=(series, points, counts))
         return jax.tree.map(lambda answer: np.asarray(answer, dtype=float)[slots], answers)
 
-    def on_two_cores(ids: np.ndarray, vectors: np.ndarray) -> Any:
-        half = len(ids) // 2
-        if not half:
-            return evaluate(ids, vectors)
-        parts = in_threads(
-            lambda part: evaluate(ids[part], vectors[part]), [slice(half), slice(half, None)]
+    def on_all_cores(ids: np.ndarray, vectors: np.ndarray) -> Any:
+        size = -(-len(ids) // cores())
+        parts = [slice(start, start + size) for start in range(0, len(ids), size)]
+        answers = together(lambda part: evaluate(ids[part], vectors[part]), parts)
+        return (
+            answers[0]
+            if len(parts) == 1
+            else tuple(map(np.concatenate, zip(*answers, strict=True)))
         )
-        return jax.tree.map(lambda *halves: np.concatenate(halves), *parts)
 
-    return on_two_cores if share else evaluate
+    return on_all_cores if share else evaluate
 
 
 def _answer(

@@ -15,6 +15,9 @@ from scorefilt_jax._core.status import Status
 MOST_STARTS = 5
 FIRST_RADIUS = 2.0
 TOLERANCE = 1e-8
+# With no more than this to gain, and this much curvature, the quadratic model of a long series
+# is right to the tolerance, so the last step needs no evaluation.
+LAST_GAIN, LAST_CURVATURE = 2e-5, 4.0
 RUNNING = -1
 _DAMPING = np.append(0.7 ** np.arange(63.0), 1e-30)
 
@@ -27,15 +30,15 @@ class Objective:
         evaluate: Takes the number of a problem and a vector in each row, and gives their costs
             and gradients.
         epsilon: The rounding error of its arithmetic.
-        central: Whether the Hessian at a minimum comes from central differences of the gradient
-            rather than one-sided ones.
+        nearly_quadratic: Whether it is, as for a long series. The Hessian at a minimum then comes
+            from one-sided differences of the gradient rather than central ones.
         kinked_hessians: For a cost with corners, whose gradient cannot be differenced: like
             ``evaluate``, but giving Hessians.
     """
 
     evaluate: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
     epsilon: float
-    central: bool = True
+    nearly_quadratic: bool = False
     kinked_hessians: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
 
 
@@ -130,9 +133,10 @@ def _descend(
         rounding = np.minimum(4 * objective.epsilon * np.abs(here.cost), 1e-3)
         goal, gain = np.maximum(TOLERANCE, rounding), _remaining_gain(here)
         # No verdict rests on an updated Hessian: it is measured where a search may end.
-        ending = (age > 0) & ((gain < goal) | (taken >= max_steps))
+        ending = (gain < goal) | _one_step_off(objective, here, gain) | (taken >= max_steps)
+        ending &= age > 0
         if (stale | ending).any():
-            _measure(objective, ids, here, ending, objective.central)
+            _measure(objective, ids, here, ending, central=not objective.nearly_quadratic)
             _measure(objective, ids, here, stale & ~ending, central=False)
             age[stale | ending], gain = 0, _remaining_gain(here)
         step, promise = _step_within(here, radius)
@@ -145,6 +149,10 @@ def _descend(
             # Where rounding or a corner stops progress, a negligible gain still marks a minimum.
             negligible = gain < np.maximum(0.05 if kinked else 1e-4, 100 * rounding)
             reached = (gain < 10 * goal) | (stopped & negligible)
+            last = (age == 0) & _one_step_off(objective, here, gain) & (promise > 0.99 * gain)
+            here.vector[last] += step[last]
+            here.cost[last] -= promise[last]
+            reached |= last
             verdict[reached] = Status.CONVERGED
             here.status = np.where((age == 0) & (reached | stopped), verdict, RUNNING)
         going = here.status == RUNNING
@@ -172,13 +180,18 @@ def _descend(
         stale = (age > 0) & (~trusted | (age > 10))
 
 
+def _one_step_off(objective: Objective, points: Points, gain: np.ndarray) -> np.ndarray:
+    smooth = objective.nearly_quadratic and not objective.kinked_hessians
+    return smooth & (gain < LAST_GAIN) & (points.curvatures[:, 0] > LAST_CURVATURE)
+
+
 def _measure(
     objective: Objective, ids: np.ndarray, points: Points, which: np.ndarray, central: bool
 ) -> None:
     """Measure the Hessians of some points in place, keeping the old ones where that fails."""
     if not which.any():
         return
-    ids, chosen = ids[which], points[which]
+    ids, chosen = (ids, points) if which.all() else (ids[which], points[which])
     if objective.kinked_hessians:
         hessians = objective.kinked_hessians(ids, chosen.vector)
     else:
