@@ -1,10 +1,13 @@
 """Special functions from elementary operations, so that all their derivatives are cheap too."""
 
+import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
 LOG_TWO_PI = math.log(2 * math.pi)
 _STIRLING_SERIES = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
@@ -38,7 +41,14 @@ def _polygamma_parts(x: Array, power: int) -> tuple[Array, Array, Array]:
     inverse, series = 1 / large, jnp.zeros_like(x)
     for n, coefficient in reversed(list(enumerate(_STIRLING_SERIES))):
         series = series * inverse**2 + coefficient * math.perm(2 * n + power, power)
-    skipped = sum((x + k) ** -power for k in range(_SERIES_FROM))
+    if power == 1:
+        # As one fraction: each division would be compiled on its own.
+        base = jnp.where(small, x, 1.0)
+        outer = base * (base + 7)
+        low, high = outer * (outer + 6), (outer + 10) * (outer + 12)
+        skipped = (4 * base + 14) * ((outer + 3) * high + (outer + 11) * low) / (low * high)
+    else:
+        skipped = sum((x + k) ** -power for k in range(_SERIES_FROM))
     return large, series * (-inverse) ** power * inverse, jnp.where(small, skipped, 0.0)
 
 
@@ -68,6 +78,7 @@ log_gamma.defjvps(lambda tangent, _, x: tangent * digamma(x))
 digamma.defjvps(lambda tangent, _, x: tangent * trigamma(x))
 
 
+@jax.custom_jvp
 @jax.jit
 def log_gamma_ratio(a: Array, b: Array) -> Array:
     """log Γ(a + b) − log Γ(a) − b log a, which keeps its accuracy as a grows and it nears 0."""
@@ -76,6 +87,26 @@ def log_gamma_ratio(a: Array, b: Array) -> Array:
     shifted = jnp.where(a < _SERIES_FROM, gap * jnp.log(bottom) - b * jnp.log(a), 0.0)
     leading = (top - 0.5) * jnp.log1p(gap / bottom) - gap + shifted
     return leading + _stirling_series(top) - _stirling_series(bottom) - top_excess + bottom_excess
+
+
+@jax.jit
+def _ratio_slope(a: Array, b: Array) -> Array:
+    """The derivative of ``log_gamma_ratio`` in a, with the large terms cancelled beforehand."""
+    (top, top_series, top_skipped), (bottom, series, skipped) = (
+        _polygamma_parts(x, 1) for x in (a + b, a)
+    )
+    share = jnp.where(a < _SERIES_FROM, top - bottom, b) / bottom
+    leading = jnp.log1p(share) - b / a + share / (2 * top)
+    return leading + (top_series - series) - (top_skipped - skipped)
+
+
+@functools.partial(log_gamma_ratio.defjvp, symbolic_zeros=True)
+def _ratio_jvp(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
+    a, b = primals
+    slopes = (lambda: _ratio_slope(a, b), lambda: digamma(a + b) - jnp.log(a))
+    pairs = zip(slopes, tangents, strict=True)
+    moves = [slope() * move for slope, move in pairs if not isinstance(move, SymbolicZero)]
+    return log_gamma_ratio(a, b), sum(moves[1:], moves[0])
 
 
 def log_beta(a: Array, b: Array) -> Array:

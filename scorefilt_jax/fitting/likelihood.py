@@ -125,7 +125,10 @@ def maximise(
 
 
 def _each(function: Callable[..., Any], *stacks: Any) -> Any:
-    return eqx.filter_vmap(function)(*stacks)
+    if len(jax.tree.leaves(eqx.filter(stacks, eqx.is_array))[0]) > 1:
+        return eqx.filter_vmap(function)(*stacks)
+    # Tracing through a vmap would take half as long again.
+    return member(function(*member(stacks, 0)), np.newaxis)
 
 
 def _pose(

@@ -24,6 +24,17 @@ def test_gamma_ratio_keeps_its_accuracy_near_zero():
     np.testing.assert_allclose(special.log_gamma_ratio(a, 3.0), exact, 1e-13, 1e-13)
 
 
+def test_gamma_ratio_has_accurate_derivatives():
+    a = np.geomspace(1e-3, 1e12, 100)
+    by_a, by_b = jax.jit(jax.vmap(jax.grad(special.log_gamma_ratio, (0, 1)), (0, None)))(a, 3.0)
+    # A fit moves log a, so it is a times the slope that must be accurate.
+    np.testing.assert_allclose(a * by_a, -1 / (a + 1) - 2 / (a + 2), 1e-12, 1e-13)
+    np.testing.assert_allclose(by_b, scipy.special.digamma(a + 3) - np.log(a), 1e-12, 1e-13)
+    bend = jax.jit(jax.vmap(jax.hessian(special.log_gamma_ratio), (0, None)))(a, 3.0)
+    exact = 2 - (a / (a + 1)) ** 2 - (a / (a + 2)) ** 2
+    np.testing.assert_allclose(a**2 * bend, exact, 1e-10, 1e-12)
+
+
 def test_small_matrix_algebra_matches_lapack():
     needs_pivoting, right = np.array([[0.0, 2, 1], [1, 0, 3], [4, 1, 0]]), np.array([1.0, -2, 3])
     stable = np.array([[0.9, 3.0, 0], [0, 0.5, 0.1], [0, 0, -0.99]])
