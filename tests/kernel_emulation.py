@@ -21,6 +21,11 @@ CUDA = """
 #define __global__
 static thread_local struct { long long x; } blockIdx, blockDim = {1}, threadIdx;
 template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
+template <class T> T erfinv(T p) {
+  double low = -7, high = 7, x;
+  for (int k = 0; k < 70; ++k) (erfc(x = (low + high) / 2) > 1 - (double)fabs(p) ? low : high) = x;
+  return copysign(x, p);
+}
 extern "C" void become(long long thread) { blockIdx.x = thread; }
 """
 

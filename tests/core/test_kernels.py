@@ -86,6 +86,19 @@ def test_operations_on_arrays_and_inner_loops_match(agrees):
     assert not agrees(over_rows(operations), RANDOM.normal(size=(9, 2, 3, 4)))
 
 
+def test_random_draws_are_the_same(agrees):
+    def draws(key):
+        first, second = jax.random.split(jax.random.fold_in(key, 3))
+        return [
+            jax.random.key_data(second),
+            jax.random.bits(first, (2, 2), np.uint32),
+            jax.random.normal(jax.random.wrap_key_data(jax.random.key_data(first))),
+            jax.random.gamma(second, 0.7),
+        ]
+
+    assert not agrees(jax.vmap(over_rows(draws)), jax.random.split(jax.random.key(0), (2, 20)))
+
+
 def test_nested_batches_reach_the_right_operands_in_either_direction(agrees):
     def smooth(weight, first, rows):
         def step(state, row):

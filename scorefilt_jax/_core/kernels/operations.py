@@ -1,10 +1,13 @@
 """JAX's operations on small arrays, as C expressions for each entry."""
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
+from scorefilt_jax._core.kernels import random
 
 C_TYPES = {
     "bool": "bool",
@@ -14,6 +17,7 @@ C_TYPES = {
     "uint64": "unsigned long long",
     "float32": "float",
     "float64": "double",
+    random.KEY: "unsigned long long",
 }
 
 PRELUDE = """
@@ -44,6 +48,7 @@ _FORMULAS = {
     "neg": "-{0}",
     "square": "{0} * {0}",
     "rsqrt": "rsqrt({0})",
+    "erf_inv": "erfinv({0})",
     "logistic": "1 / (1 + exp(-{0}))",
     "sign": "{0} > 0 ? 1 : {0} < 0 ? -1 : {0}",
     "is_finite": "isfinite({0})",
@@ -78,6 +83,8 @@ def c_type(dtype: Any) -> str:
 
 def literals(values: Any, dtype: Any) -> np.ndarray:
     """Exact C constants."""
+    if str(dtype) == random.KEY:
+        raise UnsupportedError("a constant key")
     name, values = c_type(dtype), np.asarray(values, dtype)
 
     def literal(value: Any) -> str:
@@ -94,7 +101,7 @@ def literals(values: Any, dtype: Any) -> np.ndarray:
 
 def formula(name: str, params: dict[str, Any], count: int, dtype: Any) -> str | None:
     """The format of an elementwise operation on ``count`` operands, or ``None`` for any other."""
-    floating = np.issubdtype(dtype, np.floating)
+    floating = str(dtype).startswith("float")
     match name:
         case "select_n":
             return "".join(f"{{0}} == {k} ? {{{k + 1}}} : " for k in range(count - 2)) + (
@@ -109,12 +116,14 @@ def formula(name: str, params: dict[str, Any], count: int, dtype: Any) -> str | 
             return "fabs({0})" if floating else "{0} < 0 ? -{0} : {0}"
         case "rem":
             return "fmod({0}, {1})" if floating else "{0} % {1}"
+        case "shift_right_logical" if str(dtype).startswith("uint"):
+            return "{0} >> {1}"
         case "not":
             return "!{0}" if dtype == np.bool_ else "~{0}"
     return _FORMULAS.get(name)
 
 
-def _broadcast(array: np.ndarray, shape: Any, broadcast_dimensions: Any, **_: Any) -> np.ndarray:
+def _broadcast(array: np.ndarray, shape: Any, broadcast_dimensions: Any) -> np.ndarray:
     sizes = dict(zip(broadcast_dimensions, array.shape, strict=True))
     return np.broadcast_to(array.reshape([sizes.get(i, 1) for i in range(len(shape))]), shape)
 
@@ -123,7 +132,7 @@ def _slice(array: np.ndarray, start_indices: Any, limit_indices: Any, strides: A
     return array[(*map(slice, start_indices, limit_indices, strides or [1] * array.ndim), ...)]
 
 
-def _reshape(array: np.ndarray, new_sizes: Any, dimensions: Any, **_: Any) -> np.ndarray:
+def _reshape(array: np.ndarray, new_sizes: Any, dimensions: Any) -> np.ndarray:
     return (array if dimensions is None else array.transpose(dimensions)).reshape(new_sizes)
 
 
@@ -139,7 +148,7 @@ def _pad(array: np.ndarray, filler: np.ndarray, padding_config: Any) -> np.ndarr
     return array
 
 
-def _iota(dtype: Any, shape: Any, dimension: int, **_: Any) -> np.ndarray:
+def _iota(dtype: Any, shape: Any, dimension: int) -> np.ndarray:
     return literals(np.indices(shape)[dimension], dtype)
 
 
@@ -162,6 +171,15 @@ REARRANGEMENTS: dict[str, Callable[..., Any]] = {
     "stop_gradient": lambda array: array,
     "optimization_barrier": lambda *arrays: list(arrays),
 }
+
+
+def rearranged(name: str, operands: list[np.ndarray], params: dict[str, Any]) -> Any:
+    options = {key: value for key, value in params.items() if "sharding" not in key}
+    try:
+        inspect.signature(REARRANGEMENTS[name]).bind(*operands, **options)
+    except TypeError as error:
+        raise UnsupportedError(f"{name} in a form that is new: {error}") from None
+    return REARRANGEMENTS[name](*operands, **options)
 
 
 def paired(left: np.ndarray, right: np.ndarray, dimension_numbers: Any) -> list[np.ndarray]:

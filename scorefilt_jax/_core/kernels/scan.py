@@ -18,7 +18,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from scorefilt_jax._core.kernels import launch, source
+from scorefilt_jax._core.kernels import launch, random, source
 from scorefilt_jax._core.kernels.operations import UnsupportedError
 
 # Where XLA runs the loop, short steps are unrolled so that several share a launch.
@@ -110,13 +110,15 @@ def _as_kernel(*operands: Array, loop: Loop) -> list[Array]:
             raise UnsupportedError("the lack of the package cuda-bindings")
         if not threads:
             raise UnsupportedError("an empty batch")
+        if any(str(result.aval.dtype) == random.KEY for result in loop.step.outvars):
+            raise UnsupportedError("a key among its results")
         text = source.kernel(loop.step, loop.n_constants, loop.n_states, loop.reverse, loop.mapped)
     except UnsupportedError as cause:
         _log.info("a time loop runs step by step, not as one kernel, because of %s", cause)
         return _by_xla(*operands, loop=loop)
 
     inputs = [
-        jnp.moveaxis(operand, range(sum(axes)), range(-sum(axes), 0)).ravel()
+        _raw(jnp.moveaxis(operand, range(sum(axes)), range(-sum(axes), 0))).ravel()
         for operand, axes in zip(operands, loop.mapped, strict=True)
         if operand.size
     ]
@@ -131,6 +133,10 @@ def _as_kernel(*operands: Array, loop: Loop) -> list[Array]:
         jnp.moveaxis(result.reshape(shape + loop.batch), range(-levels, 0), range(levels))
         for result, shape in zip(flat, loop.shapes(), strict=True)
     ]
+
+
+def _raw(array: Array) -> Array:
+    return jax.random.key_data(array) if str(array.dtype) == random.KEY else array
 
 
 def _abstract(*_: Any, loop: Loop) -> list[Any]:

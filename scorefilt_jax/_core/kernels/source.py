@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from scorefilt_jax._core.kernels import operations
+from scorefilt_jax._core.kernels import operations, random
 from scorefilt_jax._core.kernels.operations import UnsupportedError, c_type, literals
 
 NAME = "time_loop"
@@ -94,7 +95,7 @@ class Writer:
 
         for equation in jaxpr.eqns:
             results = self._apply(equation, [read(atom) for atom in equation.invars])
-            results = results if equation.primitive.multiple_results else [results]
+            results = results if isinstance(results, list) else [results]
             for variable, result in zip(equation.outvars, results, strict=True):
                 known[variable] = np.asarray(result, object).reshape(variable.aval.shape)
         return [read(atom) for atom in jaxpr.outvars]
@@ -102,26 +103,28 @@ class Writer:
     def _apply(self, equation: Any, operands: list[Entries]) -> Any:
         name, params, results = equation.primitive.name, equation.params, equation.outvars
         if name in operations.REARRANGEMENTS:
-            return operations.REARRANGEMENTS[name](*operands, **params)
+            return operations.rearranged(name, operands, params)
         if name in _CALLS:
             return self.run(params.get("call_jaxpr", params.get("jaxpr")), operands)
         match name:
             case "call_with_derivative":
-                shapes = (atom.aval for atom in equation.invars)
-                return self.run(jax.make_jaxpr(params["function"])(*shapes), operands)
+                return self._inline(params["function"], equation, operands)
+            case "random_gamma":
+                return self._inline(partial(equation.primitive.impl, **params), equation, operands)
             case "while":
                 return self._while(operands, results, **params)
             case "scan":
                 return self._scan(operands, equation)
             case "cond":
                 return self._cond(operands, results, params["branches"])
-        if equation.primitive.multiple_results:
+        if len(results) != 1:
             raise UnsupportedError(name)
 
         dtype = results[0].aval.dtype
-        c_type(dtype)
         if formula := operations.formula(name, params, len(operands), dtype):
             return self.compute(formula, dtype, *operands)
+        if found := random.translation(name, params, operands):
+            return self.compute(found[0], dtype, *found[1:])
         if name in operations.REDUCTIONS:
             return self._reduce(name, operands[0], params["axes"], dtype)
         match name:
@@ -135,6 +138,9 @@ class Writer:
             case "dynamic_slice":
                 return self._dynamic_slice(operands[0], operands[1:], params["slice_sizes"], dtype)
         raise UnsupportedError(name)
+
+    def _inline(self, function: Any, equation: Any, operands: list[Entries]) -> list[Entries]:
+        return self.run(jax.make_jaxpr(function)(*(a.aval for a in equation.invars)), operands)
 
     def _reduce(self, name: str, array: Entries, axes: Any, dtype: Any) -> Entries:
         operation, identity = operations.REDUCTIONS[name]
@@ -219,8 +225,7 @@ class Writer:
         return state + stacks
 
     def _cond(self, operands: list[Entries], results: Any, branches: Any) -> list[Entries]:
-        zeros = [literals(np.zeros(result.aval.shape), result.aval.dtype) for result in results]
-        targets = self.copies(zeros, results)
+        targets = self.copies([np.full(r.aval.shape, "0", object) for r in results], results)
         for k, branch in enumerate(branches):
             with self.block(f"if ({operands[0].item()} == {k})"):
                 self.assign(targets, self.run(branch, operands[1:]), results)
@@ -289,5 +294,13 @@ def kernel(
     ]
     signature = f'extern "C" __global__ void {NAME}({", ".join(parameters)}) {{'
     return "\n".join(
-        [operations.PRELUDE, signature, *setup, *writer.before_loop, *writer.lines, "}\n"]
+        [
+            operations.PRELUDE,
+            random.PRELUDE,
+            signature,
+            *setup,
+            *writer.before_loop,
+            *writer.lines,
+            "}\n",
+        ]
     )
