@@ -157,14 +157,14 @@ class PositiveDefinite(Constraint):
 
     def constrain(self, free: Array) -> Array:
         size = int(np.sqrt(2 * len(free)))
-        factor = jnp.eye(size, dtype=free.dtype).at[np.tril_indices(size, -1)].set(free[size:])
+        factor = jnp.eye(size, dtype=free.dtype) + linalg.from_below_diagonal(free[size:], size)
         factor *= (jnp.exp(free[:size] / 2) / jnp.sqrt(jnp.sum(factor**2, axis=1)))[:, None]
         return linalg.matmul(factor, factor.T)
 
     def unconstrain(self, value: Array) -> Array:
         factor = linalg.cholesky(value)
         factor /= linalg.diagonal(factor)[:, None]
-        below = factor[np.tril_indices(len(value), -1)]
+        below = linalg.below_diagonal(factor)
         return jnp.concatenate([jnp.log(linalg.diagonal(value)), below])
 
     def violation(self, value: np.ndarray) -> str | None:

@@ -30,6 +30,17 @@ def diagonal(matrices: Array) -> Array:
     return jax.lax.slice_in_dim(flat, 0, size * size, size + 1, axis=-1)
 
 
+def below_diagonal(matrix: Array) -> Array:
+    """The entries below the diagonal, row by row; by slices, like ``diagonal``."""
+    return jnp.concatenate([matrix[i, :i] for i in range(len(matrix))])
+
+
+def from_below_diagonal(entries: Array, size: int) -> Array:
+    """The matrix that has these entries below its diagonal, and zeros elsewhere."""
+    rows = [entries[i * (i - 1) // 2 : i * (i + 1) // 2] for i in range(size)]
+    return jnp.stack([jnp.pad(row, (0, size - len(row))) for row in rows])
+
+
 def cholesky(matrix: Array) -> Array:
     """The lower factor; it holds NaN if the matrix is not positive definite."""
     size = len(matrix)

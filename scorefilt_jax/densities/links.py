@@ -68,9 +68,7 @@ class Correlation(Constraint):
 
     def constrain(self, free: Array) -> Array:
         size = math.isqrt(2 * len(free)) + 1
-        # Slices, unlike an index array, have a gradient that compiles into the time loop.
-        rows = [free[i * (i - 1) // 2 : i * (i + 1) // 2] for i in range(size)]
-        half = jnp.stack([jnp.pad(row, (0, size - len(row))) for row in rows]) / 2
+        half = linalg.from_below_diagonal(free, size) / 2
         # The log of the share of each row's length that the columns before have left.
         left = linalg.matmul(
             math.log(2) + half - softplus(2 * half), jnp.tri(size, k=-1, dtype=half.dtype).T
@@ -82,8 +80,9 @@ class Correlation(Constraint):
     def unconstrain(self, value: Array) -> Array:
         factor = linalg.cholesky(value)
         after = linalg.matmul(factor**2, jnp.tri(len(value), k=-1, dtype=value.dtype))
-        below = np.tril_indices(len(value), -1)
-        return 2 * jnp.arcsinh(factor[below] / jnp.sqrt(after[below]))
+        return 2 * jnp.arcsinh(
+            linalg.below_diagonal(factor) / jnp.sqrt(linalg.below_diagonal(after))
+        )
 
     def violation(self, value: np.ndarray) -> str | None:
         valid = not PositiveDefinite().violation(value) and np.allclose(np.diagonal(value), 1)

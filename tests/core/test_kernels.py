@@ -93,7 +93,7 @@ def test_random_draws_are_the_same(agrees):
             jax.random.key_data(second),
             jax.random.bits(first, (2, 2), np.uint32),
             jax.random.normal(jax.random.wrap_key_data(jax.random.key_data(first))),
-            jax.random.gamma(second, 0.7),
+            jax.random.exponential(second),
         ]
 
     assert not agrees(jax.vmap(over_rows(draws)), jax.random.split(jax.random.key(0), (2, 20)))

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import jax
@@ -15,7 +14,8 @@ from scorefilt_jax._core.kernels.operations import UnsupportedError, c_type, lit
 
 NAME = "time_loop"
 # A longer step compiles slowly, and has enough work in its matrices for XLA's own kernels.
-MOST_STATEMENTS = 20_000
+# A call of exp or the like grows into many.
+MOST_STATEMENTS, STATEMENTS_A_CALL = 16_000, 40
 # Short steps are unrolled to about this many statements, so that their rows are fetched early.
 UNROLLED_STATEMENTS, MOST_UNROLLED = 600, 16
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
@@ -32,15 +32,17 @@ class Writer:
         self.before_loop: list[str] = []
         self._named: dict[str, str] = {}
         self._changing: set[str] = set()
+        self._weight = 0
 
     @property
     def count(self) -> int:
         return len(self.lines) + len(self.before_loop)
 
-    def write(self, line: str) -> None:
-        if self.count > MOST_STATEMENTS:
+    def write(self, line: str, before_loop: bool = False) -> None:
+        self._weight += STATEMENTS_A_CALL if operations.CALL.search(line) else 1
+        if self._weight > MOST_STATEMENTS:
             raise UnsupportedError("a step this long")
-        self.lines.append(line)
+        (self.before_loop if before_loop else self.lines).append(line)
 
     @contextmanager
     def block(self, head: str) -> Iterator[None]:
@@ -59,7 +61,7 @@ class Writer:
             value = f"({kind})({formula.format(*entries, T=kind)})"
             if value not in self._named and self._changing.isdisjoint(entries):
                 self._named[value] = f"v{self.count}"
-                self.before_loop.append(f"{kind} v{self.count} = {value};")
+                self.write(f"{kind} v{self.count} = {value};", before_loop=True)
             elif value not in self._named:
                 self._named[value] = self._declare(kind, value)
             names[place] = self._named[value]
@@ -93,7 +95,7 @@ class Writer:
         def read(atom: Any) -> Entries:
             return literals(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else known[atom]
 
-        for equation in jaxpr.eqns:
+        for equation in _needed(jaxpr):
             results = self._apply(equation, [read(atom) for atom in equation.invars])
             results = results if isinstance(results, list) else [results]
             for variable, result in zip(equation.outvars, results, strict=True):
@@ -108,9 +110,8 @@ class Writer:
             return self.run(params.get("call_jaxpr", params.get("jaxpr")), operands)
         match name:
             case "call_with_derivative":
-                return self._inline(params["function"], equation, operands)
-            case "random_gamma":
-                return self._inline(partial(equation.primitive.impl, **params), equation, operands)
+                shapes = (atom.aval for atom in equation.invars)
+                return self.run(jax.make_jaxpr(params["function"])(*shapes), operands)
             case "while":
                 return self._while(operands, results, **params)
             case "scan":
@@ -138,9 +139,6 @@ class Writer:
             case "dynamic_slice":
                 return self._dynamic_slice(operands[0], operands[1:], params["slice_sizes"], dtype)
         raise UnsupportedError(name)
-
-    def _inline(self, function: Any, equation: Any, operands: list[Entries]) -> list[Entries]:
-        return self.run(jax.make_jaxpr(function)(*(a.aval for a in equation.invars)), operands)
 
     def _reduce(self, name: str, array: Entries, axes: Any, dtype: Any) -> Entries:
         operation, identity = operations.REDUCTIONS[name]
@@ -230,6 +228,16 @@ class Writer:
             with self.block(f"if ({operands[0].item()} == {k})"):
                 self.assign(targets, self.run(branch, operands[1:]), results)
         return targets
+
+
+def _needed(jaxpr: Any) -> list[Any]:
+    """The equations on which the results depend."""
+    wanted, kept = set(map(id, jaxpr.outvars)), []
+    for equation in reversed(jaxpr.eqns):
+        if not wanted.isdisjoint(map(id, equation.outvars)):
+            wanted.update(map(id, equation.invars))
+            kept.append(equation)
+    return kept[::-1]
 
 
 def kernel(
