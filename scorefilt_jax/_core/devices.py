@@ -12,6 +12,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from scorefilt_jax._core import loop
 
 _SPLIT = PartitionSpec("series")
+# JAX 0.10 still has XLA's older CPU code generator, which is as good here in half the time.
+_COMPILER_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 
 
 def _mesh() -> Mesh:
@@ -93,7 +95,7 @@ class Resident:
         return static.join(arrays)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1), compiler_options=_COMPILER_OPTIONS)
 def _compiled(function: Any, sharded: bool, tree: Any, rows: Any, options: Any) -> Any:
     def on_one_device(tree: Any, rows: Any, options: Any) -> Any:
         return _split(function(*tree[1].join(tree[0]), *rows, *options[1].join(options[0])))
