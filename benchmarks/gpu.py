@@ -1,6 +1,8 @@
 """On a GPU: the Poisson filter against a hand-written CUDA kernel, and large batches of fits."""
 
 import os
+from collections.abc import Callable
+from typing import Any
 
 # JAX would otherwise reserve most of the memory, and leave CuPy none.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -11,6 +13,7 @@ import numpy as np
 import scorefilt_jax as sf
 from benchmarks.harness import print_table, side_by_side
 from benchmarks.series import POISSON, poisson_counts
+from scorefilt_jax._core.threads import cores
 
 # A thread per series; time is the slow axis of y, so neighbouring threads read neighbours.
 KERNEL = """
@@ -70,19 +73,42 @@ def against_cuda(series: int = 65_536, rows: int = 5000) -> None:
     )
 
 
-def batches(fits: int = 10_000, robust_fits: int = 1000) -> None:
-    counts, random = poisson_counts(fits, 5000), np.random.default_rng(0)
-    walker = sf.kalman.DCRW(0.8, (0.1, 0.1), (0.4, 0.4))
-    keys = jax.random.split(jax.random.key(0), robust_fits)
-    tracks = np.array(jax.vmap(lambda key: sf.simulate(walker, 200, key=key).y)(keys))
-    tracks += 5 / np.sqrt(2) * (random.random((robust_fits, 200, 1)) < 0.1)
-    works = {
-        f"{fits} Poisson fits, T = 5000": lambda: sf.fit_many(POISSON, counts),
-        f"{robust_fits} robust fits, n = 200": lambda: sf.robust.fit_many(sf.kalman.DCRW(), tracks),
+def on_cpu(work: Callable[[], Any]) -> Callable[[], Any]:
+    def there() -> Any:
+        with jax.default_device("cpu"):
+            return work()
+
+    return there
+
+
+def fits() -> None:
+    counts = poisson_counts(10_000, 5000)
+    returns = np.sqrt(1 + counts[0]) * np.random.default_rng(1).standard_t(7, 5000)
+    keys = jax.random.split(jax.random.key(0), 1000)
+    tracks = np.asarray(jax.jit(jax.vmap(sf.robust.simulators.track))(keys).y)
+    works: dict[str, Callable[[], Any]] = {
+        "10,000 Poisson fits, T = 5000": lambda: sf.fit_many(
+            sf.ScoreFilter(POISSON.density), counts
+        ),
+        "1000 robust fits, n = 200": lambda: sf.robust.fit_many(sf.kalman.DCRW(), tracks),
+        "one Student-t fit, T = 5000": lambda: sf.fit(
+            sf.ScoreFilter(sf.densities.StudentT()), returns
+        ),
     }
-    timings = side_by_side(*works.values(), repeats=2)
-    rows = [[work, t.warm, t.compile] for work, t in zip(works, timings, strict=True)]
-    print_table("Batches of fits", ["work", "seconds", "compile, s"], rows)
+    rows = []
+    for name, work in works.items():
+        gpu, cpu = side_by_side(work, on_cpu(work), repeats=2)
+        converged = np.mean(work().converged)
+        rows.append([name, gpu.warm, cpu.warm, cpu.warm / gpu.warm, converged, gpu.compile])
+    header = [
+        "work",
+        "GPU, s",
+        f"{cores()} CPU cores, s",
+        "times faster",
+        "converged",
+        "compile, s",
+    ]
+    print_table("Fits", header, rows)
 
 
 def main() -> None:
@@ -90,7 +116,7 @@ def main() -> None:
         print("\nJAX sees no GPU, so the GPU benchmarks were not run.")
         return
     against_cuda()
-    batches()
+    fits()
     print(f"\nPeak device memory: {jax.devices()[0].memory_stats()['peak_bytes_in_use'] >> 20} MB")
 
 

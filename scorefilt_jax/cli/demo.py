@@ -99,7 +99,7 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         print(f"The Nile's level breaks in {', '.join(map(str, years[dam.breaks])) or 'no year'}.")
         found, false = np.sum(walk.outliers & bad), np.sum(walk.outliers & ~bad)
-        print(f"Of the track's {bad.sum()} shifted rows {found} are flagged, and {false} others.")
+        print(f"Flagged: {found} of the track's {bad.sum()} shifted rows, and {false} of the rest.")
         print(f"The figure is in {path}")
     if not converged:
         raise ValueError("a fit did not converge")

@@ -31,7 +31,7 @@ def test_the_demo_finds_the_dam_and_keeps_an_older_figure(command):
     assert status == 0
     assert out.count("converged") == 4
     assert "breaks in 1899." in out
-    assert "20 shifted rows 20 are flagged" in out
+    assert "20 of the track's 20 shifted rows" in out
     assert Path("scorefilt-demo.png").read_text() == "mine"
     assert Path("scorefilt-demo-2.png").read_bytes().startswith(b"\x89PNG")
 
