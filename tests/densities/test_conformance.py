@@ -1,6 +1,5 @@
 """What every family must satisfy. Each test compiles one function per family."""
 
-import os
 from types import SimpleNamespace
 
 import jax
@@ -11,6 +10,7 @@ from scipy import special, stats
 
 import scorefilt_jax as sf
 from scorefilt_jax import densities
+from tests import shards
 from tests.densities.cases import CASES, blank, build, panels, unknowns, vector_rule
 
 # One wrapper serves every zero-inflated family, so a count and an amount stand for them all.
@@ -56,14 +56,12 @@ NODES, DRAWS = 6400, 4000
 
 
 def in_shard(name, turn=0):
-    """SCOREFILT_TEST_SHARD=0 or 1 takes every other case."""
-    shard = os.environ.get("SCOREFILT_TEST_SHARD")
-    return shard is None or (list(CASES).index(name) + turn) % 2 == int(shard)
+    return shards.takes(list(CASES).index(name) + turn)
 
 
 def is_fitted(name, turn):
     """Fits are slow to compile, so the two shards together fit each family under one update."""
-    return "SCOREFILT_TEST_SHARD" not in os.environ or list(CASES).index(name) // 2 % 2 == turn
+    return shards.SHARD is None or list(CASES).index(name) // 2 % 2 == turn
 
 
 def sharded(cases):

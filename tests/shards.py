@@ -1,0 +1,31 @@
+"""How CI divides the tests between two versions of JAX, by SCOREFILT_TEST_SHARD=0 or 1."""
+
+import os
+
+SHARD = os.environ.get("SCOREFILT_TEST_SHARD")
+# These lean on JAX's internals, so they run in both shards.
+CORE = ("core/", "solvers/", "score/test_filter", "kalman/test_engine")
+# These are divided case by case; the tests of other files share compiled code.
+ALTERNATING = ("test_docs", "test_notebooks")
+
+
+def is_core(item):
+    return any(part in item.path.as_posix() for part in CORE)
+
+
+def takes(turn):
+    """Whether this run has the case with this number."""
+    return SHARD is None or turn % 2 == int(SHARD)
+
+
+def chosen(items):
+    files = sorted({item.path for item in items})
+
+    def belongs(item):
+        if is_core(item) or item.path.stem == "test_conformance":  # which divides its own cases
+            return True
+        if item.path.stem in ALTERNATING:
+            return takes([other for other in items if other.path == item.path].index(item))
+        return takes(files.index(item.path))
+
+    return [item for item in items if belongs(item)]
