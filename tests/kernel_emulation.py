@@ -64,7 +64,6 @@ def kernels():
     # Naming the device also keeps what is traced here apart from what the CPU's paths traced.
     with pytest.MonkeyPatch.context() as patch, jax.default_device(jax.devices()[0]):
         patch.setattr(loop, "on_cpu", lambda: False)
-        patch.setattr(launch, "is_available", lambda: True)
         patch.setattr(launch, "launch", launch_on_cpu)
         mlir.register_lowering(scan._scan, mlir.lower_fun(scan._as_kernel), platform="cpu")
         yield

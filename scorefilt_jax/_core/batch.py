@@ -197,7 +197,7 @@ def take(models: Any, index: int) -> Any:
     """One model of a stack, on the device."""
     leaves, structure = jax.tree.flatten(models)
     arrays = iter(jax.device_put([np.asarray(a)[index, ...] for a in leaves if eqx.is_array(a)]))
-    return structure.unflatten(next(arrays) if eqx.is_array(leaf) else leaf for leaf in leaves)
+    return jax.tree.unflatten(structure, [next(arrays) if eqx.is_array(a) else a for a in leaves])
 
 
 def _place(joined: Any, result: Any, indices: np.ndarray, count: int) -> Any:

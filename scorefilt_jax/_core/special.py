@@ -48,7 +48,7 @@ def _polygamma_parts(x: Array, power: int) -> tuple[Array, Array, Array]:
         low, high = outer * (outer + 6), (outer + 10) * (outer + 12)
         skipped = (4 * base + 14) * ((outer + 3) * high + (outer + 11) * low) / (low * high)
     else:
-        skipped = sum((x + k) ** -power for k in range(_SERIES_FROM))
+        skipped = sum(((x + k) ** -power for k in range(1, _SERIES_FROM)), x**-power)
     return large, series * (-inverse) ** power * inverse, jnp.where(small, skipped, 0.0)
 
 

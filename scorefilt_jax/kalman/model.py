@@ -226,4 +226,4 @@ def _system(model: StateSpaceModel, x: Any) -> System:
 
 
 def _free_vector(model: StateSpaceModel, fixed: frozenset[str]) -> Array:
-    return jnp.zeros(Coordinates(model, model.constraints(), fixed).size)
+    return jnp.zeros(Coordinates(model, dict(model.constraints()), fixed).size)

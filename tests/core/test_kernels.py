@@ -11,6 +11,7 @@ from jax import lax
 
 import scorefilt_jax as sf
 from scorefilt_jax._core import loop, recurrence
+from scorefilt_jax._core.kernels import launch
 from tests.kernel_emulation import kernels
 
 pytestmark = pytest.mark.skipif(
@@ -113,6 +114,12 @@ def test_nested_batches_reach_the_right_operands_in_either_direction(agrees):
 
 def test_a_step_that_cannot_be_translated_still_runs_and_says_why(agrees):
     assert "sort" in agrees(jax.vmap(over_rows(jnp.sort)), RANDOM.normal(size=(2, 5, 3)))[0]
+
+
+def test_kernels_are_not_used_where_a_trial_goes_wrong(monkeypatch):
+    monkeypatch.setattr(launch, "launch", lambda source, threads, inputs, outputs: inputs)
+    with pytest.warns(RuntimeWarning, match="slowly.*wrong answer"):
+        assert not launch.works.__wrapped__()
 
 
 def poisson(values, y):

@@ -1,13 +1,15 @@
 """Compiling CUDA source, and calling it from inside a JAX program."""
 
 import functools
-import importlib.util
 import json
 import re
+import warnings
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
 from scorefilt_jax._core.kernels.source import NAME
@@ -16,8 +18,38 @@ from scorefilt_jax._core.kernels.source import NAME
 THREADS = 32
 
 
-def is_available() -> bool:
-    return all(map(importlib.util.find_spec, ["cuda", "cuda.bindings"]))
+_TRIAL = f"""
+extern "C" __global__ void {NAME}(const int* a, const int* b, int* sum, int* difference) {{
+  int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < {3 * THREADS}) sum[i] = a[i] + b[i], difference[i] = a[i] - b[i];
+}}
+"""
+
+
+@functools.cache
+def works() -> bool:
+    """Whether a trial kernel gives the right answer; a warning says why not.
+
+    XLA does not promise to keep this way of calling a kernel, and a driver may refuse the code.
+    """
+    a = np.arange(3 * THREADS, dtype=np.int32)
+    outputs = [jax.ShapeDtypeStruct(a.shape, a.dtype)] * 2
+    trial = jax.jit(lambda *inputs: launch(_TRIAL, len(a), inputs, outputs))
+    try:
+        # Another thread is outside whatever this one is tracing.
+        with ThreadPoolExecutor(1) as pool:
+            found = pool.submit(lambda: np.array(trial(a, 2 * a))).result()
+        if not np.array_equal(found, [3 * a, -a]):
+            raise RuntimeError("a trial kernel gave a wrong answer")
+    except (ImportError, RuntimeError) as error:
+        warnings.warn(
+            f"time loops will run slowly on the GPU, step by step: {error}. Fast ones need the "
+            'packages of the extra "cuda"',
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return False
+    return True
 
 
 def launch(source: str, threads: int, inputs: Sequence[Array], outputs: Sequence[Any]) -> Any:

@@ -131,7 +131,8 @@ def _broadcast(array: np.ndarray, shape: Any, broadcast_dimensions: Any) -> np.n
 
 
 def _slice(array: np.ndarray, start_indices: Any, limit_indices: Any, strides: Any) -> np.ndarray:
-    return array[(*map(slice, start_indices, limit_indices, strides or [1] * array.ndim), ...)]
+    spans: Any = (*map(slice, start_indices, limit_indices, strides or [1] * array.ndim), ...)
+    return array[spans]
 
 
 def _reshape(array: np.ndarray, new_sizes: Any, dimensions: Any) -> np.ndarray:

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
 
 from scorefilt_jax._core.kernels import launch, random, source
@@ -99,15 +99,15 @@ def _by_xla(*operands: Array, loop: Loop) -> list[Array]:
 
 
 def _count_operations(jaxpr: Any) -> int:
-    inner = (j for e in jaxpr.eqns for j in jax.extend.core.jaxprs_in_params(e.params))
+    inner = (j for e in jaxpr.eqns for j in jaxprs_in_params(e.params))
     return len(jaxpr.eqns) + sum(map(_count_operations, inner))
 
 
 def _as_kernel(*operands: Array, loop: Loop) -> list[Array]:
     threads, levels = math.prod(loop.batch), len(loop.batch)
     try:
-        if not launch.is_available():
-            raise UnsupportedError("the lack of the package cuda-bindings")
+        if not launch.works():
+            raise UnsupportedError("this installation")
         if not threads:
             raise UnsupportedError("an empty batch")
         if any(str(result.aval.dtype) == random.KEY for result in loop.step.outvars):
@@ -163,7 +163,8 @@ def _jvp(operands: Sequence[Array], tangents: Any, *, loop: Loop) -> Any:
     def run(moved: dict[int, Array]) -> list[Array]:
         return _by_xla(*(moved.get(k, operand) for k, operand in enumerate(operands)), loop=loop)
 
-    results, slopes = jax.jvp(run, *[({k: v[k] for k in moving},) for v in (operands, tangents)])
+    at, along = ({k: values[k] for k in moving} for values in (operands, tangents))
+    results, slopes = jax.jvp(run, (at,), (along,))
     return results, [
         ad.Zero(jax.typeof(slope)) if slope.dtype == jax.dtypes.float0 else slope
         for slope in slopes

@@ -93,7 +93,8 @@ class Writer:
             known[variable] = literals(value, variable.aval.dtype)
 
         def read(atom: Any) -> Entries:
-            return literals(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else known[atom]
+            dtype = atom.aval.dtype
+            return literals(atom.val, dtype) if isinstance(atom, Literal) else known[atom]
 
         for equation in _needed(jaxpr):
             results = self._apply(equation, [read(atom) for atom in equation.invars])
@@ -130,7 +131,7 @@ class Writer:
             return self._reduce(name, operands[0], params["axes"], dtype)
         match name:
             case "dot_general":
-                factors = operations.paired(*operands, params["dimension_numbers"])
+                factors = operations.paired(operands[0], operands[1], params["dimension_numbers"])
                 return self._reduce(
                     "reduce_sum", self.compute("{0} * {1}", dtype, *factors), [-1], dtype
                 )
@@ -276,7 +277,7 @@ def kernel(
     writer.write("if (rest) return;")
     for k, axes in enumerate(mapped):
         lane, stride = "0", "1"
-        for level in np.flatnonzero(axes):
+        for level in np.flatnonzero(axes).tolist():
             lane, stride = f"({lane}) * size{level} + at{level}", f"{stride} * size{level}"
         writer.write(f"long long lane{k} = {lane}, stride{k} = {stride};")
 
