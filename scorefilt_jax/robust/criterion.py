@@ -113,13 +113,6 @@ def unit_free_deviance(point: Point, reference: Array) -> Array:
     return point.deviance + jnp.sum(jnp.where(point.events.outliers, reference, 0.0))
 
 
-def own_reference(problem: Problem, point: Point) -> Array:
-    """A reference (n,) that needs no first fit: each outlier pays for its own size."""
-    widths = jnp.maximum(problem.widths, 1)
-    excess = jnp.maximum(point.distances / (widths + TYPICAL_SHIFT**2), 1)
-    return row_reference(problem, point.spreads) + widths * jnp.log(excess)
-
-
 def is_crowded(problem: Problem, events: Events) -> Array:
     """Whether half the rows are flagged, so that good and bad can no longer be told apart."""
     return 2 * jnp.sum(events.outliers) >= problem.n_observed

@@ -93,6 +93,12 @@ class Point(NamedTuple):
     means: Array
 
 
+def is_rounded(y: Array) -> Array:
+    """Whether each series (p,) often repeats its last value."""
+    ties = jnp.sum(y == previous_observed(y), axis=0)
+    return ties > TIED_SHARE * jnp.sum(~jnp.isnan(y), axis=0)
+
+
 def resolution(y: Array) -> Array:
     """The least step variance (p,) to allow for rounded data; zero for other data.
 
@@ -101,9 +107,8 @@ def resolution(y: Array) -> Array:
     one value gets none: there the exact fit is the truth, and is reported as degenerate.
     """
     observed = jnp.sum(~jnp.isnan(y), axis=0)
-    rounded = jnp.sum(y == previous_observed(y), axis=0) > TIED_SHARE * observed
     still = 2 * jnp.sum(y == jnp.nanmedian(y, axis=0), axis=0) > observed
-    return jnp.where(rounded & ~still, step_variance(y) * SQUARED_NORMAL_MEDIAN / 4, 0.0)
+    return jnp.where(is_rounded(y) & ~still, step_variance(y) * SQUARED_NORMAL_MEDIAN / 4, 0.0)
 
 
 def rival_kinds(system: System, directions: Array) -> Array:

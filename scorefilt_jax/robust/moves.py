@@ -93,11 +93,23 @@ def flip(
     return Events(outliers ^ changed[:, 0], sizes), changed
 
 
-def trim(problem: Problem, point: Point, flaggable: Array, share: Array) -> Events:
-    """Flag the ``share`` of rows furthest from their predictions, and no breaks."""
+def _ranked(problem: Problem, point: Point, flaggable: Array, share: Array | float) -> tuple[Array, Array]:
+    """Each row's distance for each coordinate, and the distance that ``share`` of rows exceed."""
     distances = jnp.where(flaggable & (point.distances > 0), point.distances / problem.widths, 0.0)
     kept = len(distances) - 1 - jnp.floor(share * problem.n_observed).astype(int)
-    return Events(distances > jnp.sort(distances)[kept], jnp.zeros_like(point.events.sizes))
+    return distances, jnp.sort(distances)[kept]
+
+
+def trim(problem: Problem, point: Point, flaggable: Array, share: Array) -> Events:
+    """Flag the ``share`` of rows furthest from their predictions, and no breaks."""
+    distances, limit = _ranked(problem, point, flaggable, share)
+    return Events(distances > limit, jnp.zeros_like(point.events.sizes))
+
+
+def keep_gross(problem: Problem, point: Point, flaggable: Array) -> Events:
+    """Keep only the flags on rows far beyond four fifths of the rest, and no breaks."""
+    distances, limit = _ranked(problem, point, flaggable, 0.2)
+    return Events(point.events.outliers & (distances > 5 * limit), jnp.zeros_like(point.events.sizes))
 
 
 def _trouble(events: Events) -> Array:

@@ -18,6 +18,7 @@ class Begin(enum.IntEnum):
     WIDENED = 5
     CLEARED = 6
     CROSSED = 7
+    GROSS = 8
 
 
 class Then(enum.IntEnum):
@@ -26,7 +27,7 @@ class Then(enum.IntEnum):
     NOTHING = 0
     REFERENCE = 1
     COMPETE = 2
-    CHALLENGE = 3
+    EXAMINE = 3
     PATH = 4
     FINISH = 5
     REPORT = 6
@@ -51,6 +52,7 @@ class Stage(NamedTuple):
         discount: The share of its price that a break pays.
         flexibility: A factor on the state noise. A stiff smoother exposes runs of outliers.
         share: The share of rows to trim.
+        suspects: Whether to trim the suspects instead, if they are some but under half the rows.
         limit: The most passes of the filter.
     """
 
@@ -64,6 +66,7 @@ class Stage(NamedTuple):
     discount: Any = 1.0
     flexibility: Any = 1.0
     share: Any = 0.3
+    suspects: Any = False
     limit: Any = 200
 
 
@@ -76,29 +79,20 @@ _MERGE = [_free(BEST, Begin.LAST, Then.NOTHING, tolerance=HELD), _free(BEST, Beg
 
 
 def _first_fit() -> list[Stage]:
-    """Remove gross outliers, fit to the closest 70% of rows, then let good rows back in."""
+    """Remove gross outliers, fit to the closest 70% of rows, then let good rows back in.
+
+    If the Gaussian fit to all but the gross outliers leaves suspects, they are the rows to trim.
+    """
     return [
         Stage(START, Begin.NONE, Then.REFERENCE),
         Stage(LAST, Begin.NONE, flags=True, surcharge=0.0, limit=8),
-        Stage(LAST, Begin.TRIMMED, tolerance=1.0),
-        Stage(LAST, Begin.TRIMMED, tolerance=1.0),
+        Stage(LAST, Begin.GROSS, Then.EXAMINE, tolerance=1.0, breaks=True, limit=30),
+        Stage(LAST, Begin.TRIMMED, tolerance=1.0, suspects=True),
+        Stage(LAST, Begin.TRIMMED, tolerance=1.0, suspects=True),
         Stage(LAST, Begin.NONE, Then.REFERENCE),
         _free(LAST, Begin.LAST, surcharge=3.0, breaks=False),
         Stage(BEST, Begin.NONE, Then.REFERENCE),
         _free(BEST, Begin.BEST),
-    ]
-
-
-def _challenge() -> list[Stage]:
-    """Look for a close-fitting minority, which a first fit that has broken down would miss."""
-    return [
-        Stage(BEST, Begin.BEST),
-        *(Stage(LAST, Begin.TRIMMED, tolerance=1.0, share=share) for share in (0.5, 0.7, 0.8, 0.8)),
-        Stage(LAST, Begin.NONE, Then.REFERENCE),
-        _free(LAST, Begin.LAST, Then.NOTHING, surcharge=3.0, breaks=False, limit=30),
-        Stage(LAST, Begin.NONE, Then.REFERENCE),
-        _free(LAST, Begin.LAST, Then.CHALLENGE, surcharge=1.0, limit=30),
-        Stage(BEST, Begin.NONE, Then.REFERENCE),
     ]
 
 
@@ -130,7 +124,7 @@ def plan(n_starts: int, n_penalties: int) -> Stage:
         Stage(LAST, Begin.TRIMMED, tolerance=1.0, share=0.45),
         _free(LAST, Begin.LAST),
         *_MERGE,
-        *_challenge(),
+        Stage(BEST, Begin.NONE, Then.REFERENCE),
         *_improvements(),
         *(_free(START + i, Begin.BEST, limit=30) for i in range(1, n_starts)),
         *[_free(BEST, Begin.BEST, Then.PATH, tolerance=CLOSE, limit=1000)] * n_penalties,

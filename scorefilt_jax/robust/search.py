@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from scorefilt_jax._core import loop
 from scorefilt_jax._core.status import Status
 from scorefilt_jax.kalman.passes import Smoothed
-from scorefilt_jax.robust import criterion, moves
+from scorefilt_jax.robust import criterion, majority, moves
 from scorefilt_jax.robust.descent import Descent, Rules, blank, descend, pick
 from scorefilt_jax.robust.evidence import Events, Point, Problem
 from scorefilt_jax.robust.plan import START, Stage, Then, plan
@@ -17,8 +18,8 @@ from scorefilt_jax.solvers import quasi_newton
 
 # Fits on the path whose scores are this close are the same fit; the smaller λ is reported.
 TIE = 0.01
-# A challenger must win by this much deviance a row, and by a little more in a short series.
-CHALLENGE_MARGIN = 0.5
+# A λ² this high switches flagging off, and with it the test for a majority of outliers.
+NO_FLAGGING = 1e4
 
 
 class Solution(NamedTuple):
@@ -52,6 +53,7 @@ class Search(NamedTuple):
     selected: Array
     score: Array
     reference: Array
+    suspects: Array
     smoothed: Smoothed
 
 
@@ -60,24 +62,25 @@ def _is_sound(solution: Solution) -> Array:
     return (solution.status != Status.DEGENERATE) & (solution.status != Status.NO_FINITE_START)
 
 
-def _is_eligible(problem: Problem, solution: Solution, best: Solution) -> Array:
-    """Only a challenge can establish that half the rows are bad."""
-    crowded, known = (criterion.is_crowded(problem, s.point.events) for s in (solution, best))
-    return _is_sound(solution) & (known | ~crowded)
+def _is_eligible(problem: Problem, solution: Solution, state: Search) -> Array:
+    """A solution must flag under half the rows, and may not give suspects back to the noise."""
+
+    def keeps(solution: Solution) -> Array:
+        flagged = solution.point.events.outliers & state.suspects
+        return 2 * jnp.sum(flagged) >= jnp.sum(state.suspects)
+
+    crowded = criterion.is_crowded(problem, solution.point.events)
+    return _is_sound(solution) & ~crowded & (keeps(solution) | ~keeps(state.best))
 
 
-def _wins(problem: Problem, new: Solution, best: Solution, reference: Array, then: Array) -> Array:
-    """Whether a stage's result replaces the best solution."""
-    challenge = then == Then.CHALLENGE
+def _wins(problem: Problem, new: Solution, state: Search) -> Array:
+    """Whether a solution is better than the best so far."""
 
     def rank(solution: Solution) -> Array:
-        own = jnp.where(challenge, criterion.own_reference(problem, solution.point), reference)
-        value = criterion.unit_free_deviance(solution.point, own) + solution.charge
+        value = criterion.unit_free_deviance(solution.point, state.reference) + solution.charge
         return jnp.where(_is_sound(solution) & ~jnp.isnan(value), value, jnp.inf)
 
-    margin = jnp.where(challenge, CHALLENGE_MARGIN * (problem.n_observed + 40), moves.SMALLEST_GAIN)
-    enters = challenge | ((then == Then.COMPETE) & _is_eligible(problem, new, best))
-    return enters & (rank(new) < rank(best) - margin)
+    return _is_eligible(problem, new, state) & (rank(new) < rank(state.best) - moves.SMALLEST_GAIN)
 
 
 def _begin(problem: Problem, state: Search, stage: Stage, rates: Array, flaggable: Array) -> Events:
@@ -89,17 +92,24 @@ def _begin(problem: Problem, state: Search, stage: Stage, rates: Array, flaggabl
         savings = solution.run_savings + naming * (solution.run_savings > 0)
         return solution.point.row_deviances + prices.of_rows(solution.point.events) - savings
 
+    def trimmed() -> Events:
+        events = moves.trim(problem, last, flaggable, stage.share)
+        suspected = events._replace(outliers=state.suspects)
+        usable = stage.suspects & jnp.any(state.suspects)
+        return loop.select(usable & ~criterion.is_crowded(problem, suspected), suspected, events)
+
     options = [
         problem.no_events,
         lambda: last.events,
         lambda: best.events,
         lambda: state.chosen.point.events,
-        lambda: moves.trim(problem, last, flaggable, stage.share),
+        trimmed,
         lambda: moves.widen(best.events, flaggable),
         lambda: moves.clear(best.events),
         lambda: moves.cross(
             problem, best.events, last.events, costs(state.best) - costs(state.last)
         ),
+        lambda: moves.keep_gross(problem, last, flaggable),
     ]
     return jax.lax.switch(stage.begin, options)
 
@@ -163,15 +173,21 @@ def search(
         new = Solution(point, end.curvature.inverse, rates, savings, charge, end.status)
 
         refers = stage.then == Then.REFERENCE
-        wins = _wins(problem, new, state.best, reference, stage.then)
+        examines = stage.then == Then.EXAMINE
+        suspects = jax.lax.cond(
+            examines,
+            lambda: majority.suspects(problem, point, starts[0], end.smoothed.covariance[0]),
+            lambda: state.suspects,
+        )
+        wins = (stage.then == Then.COMPETE) & _wins(problem, new, state)
         # The loser of a contest carries on, as it may be the better in places.
-        last = pick(wins, state.best, pick(refers, state.last, new))
+        last = pick(wins, state.best, pick(refers | examines, state.last, new))
 
         value = criterion.unit_free_deviance(point, reference)
         value += jnp.where(use_bic, charges.bic, charges.default)
         miss = jnp.abs(jnp.sum(point.events.outliers) - share * problem.n_observed)
         score = jnp.where(jnp.isnan(share), value, miss)
-        score = jnp.where(_is_eligible(problem, new, state.best), score, jnp.inf)
+        score = jnp.where(_is_eligible(problem, new, state), score, jnp.inf)
         selected = (stage.then == Then.PATH) & ((place == 0) | (score < state.score - TIE))
         state = Search(
             last,
@@ -180,6 +196,7 @@ def search(
             jnp.where(selected, place, state.selected),
             jnp.where(selected, score, state.score),
             jnp.where(refers, criterion.row_reference(problem, point.spreads), reference),
+            suspects & (penalties[0] < NO_FLAGGING),
             end.smoothed,
         )
         n_breaks = jnp.sum(jnp.any(point.events.breaks, axis=1))
@@ -197,8 +214,12 @@ def search(
     nothing = Solution(
         point, inverse, jnp.zeros(2, y.dtype), point.spreads, nan, jnp.int32(Status.NO_FINITE_START)
     )
-    first = Search(nothing, nothing, nothing, jnp.int32(0), nan, point.spreads, smoothed)
+    none = point.events.outliers
+    first = Search(nothing, nothing, nothing, jnp.int32(0), nan, point.spreads, none, smoothed)
     places = np.maximum(np.arange(len(stages.then), dtype=np.int32) - int(on_path[0]), 0)
     state, records = jax.lax.scan(advance, first, jax.tree.map(jnp.asarray, (stages, places)))
+    outvoted = majority.is_outvoted(problem, state.suspects, state.chosen.point.events.outliers)
+    status = jnp.where(outvoted, Status.TOO_MANY_OUTLIERS, state.chosen.status)
+    state = state._replace(chosen=state.chosen._replace(status=status))
     path = jnp.where(np.arange(len(penalties)) == state.selected, -2, on_path)
     return state, jax.tree.map(lambda rows: rows[path], records)

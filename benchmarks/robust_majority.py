@@ -1,0 +1,103 @@
+"""How often the default robust fit refuses data that are mostly bad, and data that are good.
+
+Usage: python -m benchmarks.robust_majority [--series N] [--seed N]
+"""
+
+import argparse
+import functools
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+from scipy.signal import lfilter
+
+import scorefilt_jax as sf
+from benchmarks.harness import print_table
+
+SEED = 1618
+NOISE, STEP = 0.4**0.5, 0.1**0.5
+# Columns, rows, and the share of rows that are missing.
+SETTINGS = {
+    "track 50": (2, 50, 0.0),
+    "track 200": (2, 200, 0.0),
+    "track 200, gaps": (2, 200, 0.2),
+    "track 2000": (2, 2000, 0.0),
+    "level 50": (1, 50, 0.0),
+    "level 200": (1, 200, 0.0),
+    "level 200, gaps": (1, 200, 0.2),
+    "level 2000": (1, 2000, 0.0),
+}
+Design = Callable[[np.random.Generator, np.ndarray], np.ndarray]
+
+
+def _unit(draws: np.ndarray) -> np.ndarray:
+    return draws / np.linalg.norm(draws, axis=1, keepdims=True)
+
+
+# Shifts of root mean square length 1.
+SHIFTS = {
+    "ring": lambda rng, n, p: _unit(rng.normal(size=(n, p))),
+    "Gaussian": lambda rng, n, p: rng.normal(size=(n, p)) / p**0.5,
+    "box": lambda rng, n, p: rng.uniform(-1, 1, (n, p)) * (3 / p) ** 0.5,
+    "one way": lambda rng, n, p: _unit(rng.normal(size=(1, p))),
+    "one side": lambda rng, n, p: _unit(rng.normal(size=(1, p))) * rng.uniform(0.5, 1.4, (n, 1)),
+}
+
+
+def shifted(
+    kind: str, share: float, length: float, rng: np.random.Generator, signal: np.ndarray
+) -> np.ndarray:
+    n, p = signal.shape
+    bad = rng.permutation(n)[:, None] < round(share * n)
+    return rng.normal(signal, NOISE) + bad * length * SHIFTS[kind](rng, n, p)
+
+
+def _noise(name: str, *arguments: float, scale: float = 1.0) -> Design:
+    return lambda rng, signal: signal + scale * getattr(rng, name)(*arguments, size=signal.shape)
+
+
+def _seasonal(pattern: np.ndarray) -> Design:
+    return lambda rng, signal: rng.normal(signal + np.resize(pattern, (len(signal), 1)), NOISE)
+
+
+def _counts(mean: float) -> Design:
+    return lambda rng, signal: 1.0 * rng.poisson(mean * np.exp(0.3 * signal / signal.std()))
+
+
+GOOD: dict[str, list[Design]] = {
+    "Gaussian noise": [_noise("normal", 0, 1, scale=scale) for scale in (0.1, NOISE, 5)],
+    "10% to 30% shifted": [
+        functools.partial(shifted, kind, share, length)
+        for kind in SHIFTS
+        for share, length in ((0.1, 3), (0.2, 5), (0.3, 9))
+    ],
+    "40% shifted": [
+        functools.partial(shifted, kind, 0.4, length) for kind in SHIFTS for length in (5, 9, 30)
+    ],
+    "Student's t noise": [_noise("standard_t", df, scale=s) for df in (1, 2, 4) for s in (1, 5)],
+    "Laplace noise": [_noise("laplace", 0, 1, scale=scale) for scale in (NOISE, 5, 20)],
+    "uniform noise": [_noise("uniform", -1, 1, scale=scale) for scale in (1, 5, 30)],
+    "exponential noise": [_noise("exponential", 1, scale=scale) for scale in (1, 5, 20)],
+    "lognormal noise": [_noise("lognormal", 0, 1, scale=scale) for scale in (1, 5)],
+    "rounded": [
+        lambda rng, signal, step=step: step * np.round(rng.normal(signal, NOISE) / step)
+        for step in (0.3, 1, 2)
+    ],
+    "counts": [_counts(mean) for mean in (2, 10, 100)],
+    "unmodelled seasonal": [
+        _seasonal(size * np.cos(2 * np.pi * np.arange(period) / period))
+        for period in (2, 3, 4, 12)
+        for size in (3, 10)
+    ],
+}
+
+
+def draw(
+    design: Design, rng: np.random.Generator, p: int, n: int, missing: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """A series and its signal: a correlated random walk in two columns, or a level in one."""
+    memory = [1, -1.8, 0.8] if p == 2 else [1, -1]
+    signal = lfilter([1], memory, rng.normal(scale=STEP, size=(n, p)), axis=0)
+    signal -= signal.mean(axis=0)
+    lost = (rng.random((n, 1)) < missing) | (rng.random((n, p)) < missing / 4)
+    return np.where(lost, np.nan, design(rng, signal)), signal
