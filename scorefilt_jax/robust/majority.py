@@ -12,41 +12,44 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core import linalg, loop
+from scorefilt_jax._core import loop
 from scorefilt_jax.kalman import passes
 from scorefilt_jax.kalman.algebra import diagonal, inverse_root, product
-from scorefilt_jax.kalman.starts import previous_observed
 from scorefilt_jax.kalman.system import observed_part
 from scorefilt_jax.robust import mixture
-from scorefilt_jax.robust.evidence import Point, Problem, break_covariance, is_rounded, without_rows
+from scorefilt_jax.robust.descent import Descent, pick
+from scorefilt_jax.robust.evidence import Problem, break_covariance, without_rows
 from scorefilt_jax.robust.mixture import Mixture, Series
 
 # The most that one component's variance may exceed the other's: freely, and in ordinary noise.
 CONTRAST, ORDINARY_CONTRAST = 1000.0, 10.0
 # The same for the distance between their means, over the sum of their standard deviations.
 SEPARATION, ORDINARY_SEPARATION = 12.0, 1.6
+# The most that the variance of a ring may exceed that of the scatter about it.
 THINNEST_RING = 100.0
-# Of two components whose variances are closer than this, the one with more rows is the good one.
-ALIKE = 4.0
+# Of two components side by side whose variances are closer than this, the larger is the good one.
+ALIKE = 5.0
 # The free fit must win by this much deviance, and by this much more for each value.
 MARGIN, MARGIN_PER_VALUE = 12.0, 0.005
 NEARLY_HALF, DISAGREEMENT = 0.45, 0.15
-CANDIDATES, FEWEST_ROUNDS, ROUNDS, DIRECTIONS = 24, 2, 12, 64
-# A mixture is a place in a unit cube. This one is the Gaussian fit itself.
-GAUSSIAN = 0.5, 0.0, 0.0, 0.5, 3**-0.5, 0.0
+CANDIDATES, FEWEST_ROUNDS, ROUNDS = 24, 2, 12
+# A mixture is a place in a unit cube, whose axes give its share of rows, contrast, thinness or
+# separation, whole variance, and two factors on the state noise. This one is the Gaussian fit.
+GAUSSIAN = np.array([0.5, 0.0, 0.0, 0.5, 3**-0.5, 0.0])
+CENTRED, SIDEWAYS, ORDINARY = range(3)
 
 
 class Trial(NamedTuple):
-    """A mixture, its deviance, and each row's log odds for its second component."""
+    """A mixture's deviance, kind and place, and each row's log odds for its second component."""
 
     deviance: Array
-    place: Array
     sideways: Array
+    place: Array
     log_odds: Array
 
 
-def _in_noise_units(problem: Problem, point: Point, start: Array, spread: Array) -> Series:
-    to_model = problem.coordinates.to_model
+def _in_noise_units(problem: Problem, fit: Descent, start: Array) -> Series:
+    point, to_model, spread = fit.point, problem.coordinates.to_model, fit.smoothed.covariance[0]
     system = to_model(point.vector).system(problem.x).looking_ahead()
     spare = to_model(start).system(problem.x).state_covariance
     y = without_rows(problem.y, point.events.outliers)
@@ -66,27 +69,21 @@ def _in_noise_units(problem: Problem, point: Point, start: Array, spread: Array)
 
 
 def _shape(residuals: Array, seen: Array) -> tuple[Array, Array]:
-    """The residuals' correlation, and a standard deviation along their least Gaussian direction."""
+    """The residuals' correlation, and one standard deviation along a line that may split them.
+
+    The line follows the least Gaussian series and those that move with it.
+    """
+    if residuals.shape[1] == 1:
+        return jnp.ones((1, 1), seen.dtype), jnp.ones(1, seen.dtype)
     moments = residuals.T @ residuals
-    scale = jax.lax.rsqrt(diagonal(moments))
-    correlation = moments * scale[:, None] * scale
-    if len(scale) == 1:
-        return correlation, correlation[0]
-    root = inverse_root(correlation)[0]
-    whole = jnp.prod(seen, axis=1)
-    white = whole[:, None] * (residuals * scale) @ root.T
-    directions = white[jnp.nonzero(whole, size=DIRECTIONS)[0]]
-    along = white @ directions.T
-    second, third, fourth = (jnp.sum(along**k, axis=0) / jnp.sum(whole) for k in (2, 3, 4))
+    second = diagonal(moments)
+    correlation = moments * jax.lax.rsqrt(second[:, None] * second)
+    count, third, fourth = jnp.sum(jnp.stack([seen, residuals**3, residuals**4]), axis=1)
     # Kurtosis less squared skewness is 3 for a Gaussian, and 1 for two points.
-    oddness = jnp.abs(jnp.log((fourth / second**2 - third**2 / second**3) / 3))
-    best = directions[jnp.argmax(jnp.where(oddness > 0, oddness, 0.0))]
-    return correlation, correlation @ root.T @ best * jax.lax.rsqrt(best @ best)
-
-
-def _contrast(place: Array, sideways: Array) -> Array:
-    """The second component's variance over the first's."""
-    return CONTRAST ** jnp.where(sideways, 2 * place[1] - 1, place[1])
+    flatness = count * (fourth - third**2 / second) / (3 * second**2)
+    weights = correlation[jnp.argmax(flatness + 1 / flatness)]
+    line = product(correlation, weights)
+    return correlation, line * jax.lax.rsqrt(product(weights, line))
 
 
 def _share(place: Array) -> Array:
@@ -96,135 +93,130 @@ def _share(place: Array) -> Array:
 def _made_ordinary(place: Array, sideways: Array) -> Array:
     """The nearest mixture that ordinary noise could have."""
     reach = math.log(ORDINARY_CONTRAST, CONTRAST)
-    low, high = jnp.where(sideways, jnp.array([1 - reach, 1 + reach]) / 2, jnp.array([0, reach]))
-    place = place.at[1].set(jnp.clip(place[1], low, high))
+    contrast = jnp.where(
+        sideways, jnp.clip(place[1], (1 - reach) / 2, (1 + reach) / 2), jnp.minimum(place[1], reach)
+    )
     # A flat top takes a ring, with plenty of rows inside it.
-    thinness = jnp.log(4 + 10 * _share(place)) / (place[1] * math.log(CONTRAST))
-    separation = math.log(1 + ORDINARY_SEPARATION, 1 + SEPARATION)
-    return place.at[2].min(jnp.where(sideways, separation, thinness))
+    thinness = jnp.log(4 + 10 * _share(place)) / (contrast * math.log(CONTRAST))
+    limit = jnp.where(sideways, math.log(1 + ORDINARY_SEPARATION, 1 + SEPARATION), thinness)
+    axes = np.arange(len(place))
+    return jnp.where(axes == 1, contrast, jnp.minimum(place, jnp.where(axes == 2, limit, 1)))
 
 
 def _mixture(place: Array, sideways: Array, shape: tuple[Array, Array]) -> Mixture:
-    """The components share a centre, or lie ``sideways`` and differ along one direction only."""
-    share, contrast = _share(place), _contrast(place, sideways)
-    thinness = jnp.minimum(contrast, THINNEST_RING) ** place[2]
-    scatter = jnp.where(sideways, contrast, contrast / thinness)
-    apart = jnp.where(sideways, ((1 + SEPARATION) ** place[2] - 1) * (1 + jnp.sqrt(contrast)), 0.0)
-    whole = share + (1 - share) * (contrast + share * apart**2)
-    unit = 2 ** (2 * place[3] - 1) / whole
-
-    correlation, direction = shape
-    varying = jnp.where(sideways, direction[:, None] * direction, correlation)
+    """The components share a centre, or lie ``sideways`` and differ along one line only."""
+    share = _share(place)
+    log_contrast = math.log(CONTRAST) * jnp.where(sideways, 2 * place[1] - 1, place[1])
+    log_most = jnp.where(
+        sideways, math.log(1 + SEPARATION), jnp.minimum(log_contrast, math.log(THINNEST_RING))
+    )
+    # One exponential compiles sooner than several.
+    logs = log_contrast / 2, log_most * place[2], math.log(2) * (2 * place[3] - 1)
+    ratio, extent, whole = jnp.exp(jnp.stack(logs))
+    contrast = ratio**2
+    scatter = contrast / jnp.where(sideways, 1, extent)
+    apart = jnp.where(sideways, (extent - 1) * (1 + ratio), 0.0)
+    deviation = jnp.sqrt(whole / (share + (1 - share) * (contrast + share * apart**2)))
+    unit, (correlation, line) = deviation**2, shape
+    varying = jnp.where(sideways, line[:, None] * line, correlation)
+    second = np.array([False, True])
     return Mixture(
-        jnp.log(jnp.stack([share, 1 - share])),
-        (share - jnp.array([1, 0]))[:, None] * apart * jnp.sqrt(unit) * direction,
-        correlation - varying + jnp.stack([unit, unit * scatter])[:, None, None] * varying,
+        jnp.log(jnp.where(second, 1 - share, share)),
+        jnp.where(second, share, share - 1)[:, None] * apart * deviation * line,
+        correlation + (unit * jnp.where(second, scatter, 1) - 1)[:, None, None] * varying,
         unit * (contrast - scatter) * correlation,
-        3 * jnp.stack([place[4] ** 2, unit * jnp.minimum(contrast, 1) * place[5] ** 3]),
+        3 * jnp.where(second, unit * jnp.minimum(contrast, 1) * place[5] ** 3, place[4] ** 2),
     )
 
 
 def _contest(series: Series, shape: tuple[Array, Array], margin: Array) -> tuple[Trial, Array]:
     """The best free mixture, and the deviance of the best ordinary one of its kind.
 
-    The cross-entropy method searches the centred kind, the sideways kind, then the ordinary. Its
-    draws are fixed. A search stops early once it is unlikely to change the verdict.
+    The cross-entropy method, with fixed draws, searches the centred kind, the sideways kind and
+    then the ordinary. Each search stops once it is unlikely to change the verdict.
     """
     dtype = series.y.dtype
     run = passes.compiled(mixture.run, series.system)
-    draws = np.random.default_rng(0).normal(size=(ROUNDS, CANDIDATES // 2, len(GAUSSIAN)))
-    draws = jnp.asarray(np.concatenate([draws, -draws], axis=1), dtype)
-    elite = np.maximum(np.log((CANDIDATES / 4 + 0.5) / np.arange(1, CANDIDATES + 1)), 0)
-    elite = jnp.asarray(elite / elite.sum(), dtype)
-    gaussian = jnp.asarray(GAUSSIAN, dtype)
-    middle, worst = jnp.full_like(gaussian, 0.5), jnp.asarray(jnp.inf, dtype)
-    nothing = Trial(worst, gaussian, jnp.asarray(False), series.seen[:, 0])
+    half = np.random.default_rng(0).normal(size=(ROUNDS, CANDIDATES // 2, len(GAUSSIAN)))
+    draws = jnp.asarray(np.concatenate([half, -half], axis=1), dtype)
+    ranks = np.maximum(np.log((CANDIDATES / 4 + 0.5) / np.arange(1, CANDIDATES + 1)), 0)
+    elite, gaussian = jnp.asarray(ranks / ranks.sum(), dtype), jnp.asarray(GAUSSIAN, dtype)
 
-    def search(carry: tuple[Trial, Array], task: Array) -> tuple[Any, None]:
-        free, plain = carry
-        ordinary = task == 2
-        sideways = jnp.where(ordinary, free.sideways, task == 1)
+    def improve(state: Any) -> Any:
+        task, turn, free, plain, best, (centre, width) = state
+        ordinary, opening = task == ORDINARY, (task == CENTRED) & (turn == 0)
+        sideways = jnp.where(ordinary, free.sideways, task == SIDEWAYS)
+        centre = jnp.where(turn > 0, centre, jnp.where(ordinary, free.place, 0.5))
+        width = jnp.where(turn > 0, width, jnp.where(ordinary, 0.2, 0.35))
+        places = jnp.clip(centre + width * draws[turn], 0, 1)
+        places = jnp.where(opening & (np.arange(CANDIDATES) == 0)[:, None], gaussian, places)
+        places = jnp.where(ordinary, jax.vmap(_made_ordinary, (0, None))(places, sideways), places)
+        mixtures = jax.vmap(_mixture, (0, None, None))(places, sideways, shape)
+        deviances, log_odds = loop.each(lambda one: run(series, one), mixtures)
 
-        def improve(state: Any) -> Any:
-            turn, best, plain, centre, width = state
-            places = jnp.clip(centre + width * draws[turn], 0, 1)
-            opening = (task == 0) & (turn == 0)
-            places = jnp.where(opening & (jnp.arange(CANDIDATES) == 0)[:, None], gaussian, places)
-            held = jax.vmap(_made_ordinary, (0, None))(places, sideways)
-            places = jnp.where(ordinary, held, places)
-            mixtures = jax.vmap(_mixture, (0, None, None))(places, sideways, shape)
-            deviances, log_odds = loop.each(lambda one: run(series, one), mixtures)
-            deviances = jnp.where(jnp.isfinite(deviances), deviances, jnp.inf)
-            weights = elite[jnp.sum(deviances[:, None] > deviances, axis=1)]
-            weights /= jnp.sum(weights)
-            top = jnp.argmin(deviances)
-            trial = Trial(deviances[top], places[top], sideways, log_odds[top])
-            return (
-                turn + 1,
-                loop.select(trial.deviance < best.deviance, trial, best),
-                jnp.where(opening, deviances[0], plain),
-                weights @ places,
-                jnp.sqrt(0.3 * width**2 + 0.6 * weights @ (places - centre) ** 2),
-            )
+        deviances, order = jax.lax.sort_key_val(
+            jnp.where(jnp.isfinite(deviances), deviances, jnp.inf), jnp.arange(CANDIDATES)
+        )
+        places = places[order]
+        trial = Trial(deviances[0], sideways, places[0], log_odds[order[0]])
+        free = pick(~ordinary & (trial.deviance < free.deviance), trial, free)
+        best = jnp.where(turn > 0, jnp.minimum(best, trial.deviance), trial.deviance)
+        plain = jnp.where(opening, deviances[jnp.argmin(order)], plain)
+        plain = jnp.where(ordinary, jnp.minimum(plain, best), plain)
+        # A free search must gain on the Gaussian fit, and catch up with the other free one.
+        later, lead = turn + 1 - FEWEST_ROUNDS, plain - free.deviance
+        hope = jnp.maximum(margin * jnp.minimum(later / 4, 1), lead * later / ROUNDS)
+        promising = (later < 0) | (best < plain - hope)
+        undecided = lead > margin
+        close = (later < 2) | (lead < 3 * margin + 0.1 * jnp.sum(series.seen))
+        goes_on = (turn + 1 < ROUNDS) & jnp.where(ordinary, undecided & close, promising)
+        following = jnp.where((task == SIDEWAYS) & ~undecided, ORDINARY + 1, task + 1)
+        cloud = elite @ places, jnp.sqrt(0.3 * width**2 + 0.6 * elite @ (places - centre) ** 2)
+        task, turn = jnp.where(goes_on, task, following), jnp.where(goes_on, turn + 1, 0)
+        return task, turn, free, plain, best, cloud
 
-        def goes_on(state: Any) -> Array:
-            turn, best, plain = state[:3]
-            hope = margin * jnp.minimum((turn - FEWEST_ROUNDS) / 4, 1)
-            promising = (turn < FEWEST_ROUNDS) | (best.deviance < plain - hope)
-            undecided = jnp.minimum(best.deviance, plain) > free.deviance + margin
-            return (turn < ROUNDS) & jnp.where(ordinary, undecided, promising)
-
-        centre = jnp.where(ordinary, _made_ordinary(free.place, sideways), middle)
-        first = 0, nothing, plain, centre, jnp.where(ordinary, 0.4, 0.7) * middle
-        _, best, plain, _, _ = jax.lax.while_loop(goes_on, improve, first)
-        better = ~ordinary & (best.deviance < free.deviance)
-        plain = jnp.where(ordinary, jnp.minimum(plain, best.deviance), plain)
-        return (loop.select(better, best, free), plain), None
-
-    return jax.lax.scan(search, (nothing, worst), jnp.arange(3))[0]
+    worst = jnp.asarray(jnp.inf, dtype)
+    nothing = Trial(worst, jnp.asarray(False), gaussian, jnp.zeros(len(series.y), dtype))
+    first = CENTRED, 0, nothing, worst, worst, (gaussian, gaussian)
+    return jax.lax.while_loop(lambda state: state[0] <= ORDINARY, improve, first)[2:4]
 
 
 def _is_periodic(residuals: Array, seen: Array) -> Array:
     """Whether the residuals repeat at some lag, as a season that the model lacks makes them."""
     n = len(residuals)
-    spectra = jnp.fft.rfft(jnp.stack([residuals, seen]), 2 * n, axis=1)
-    sums, pairs = jnp.fft.irfft(spectra.real**2 + spectra.imag**2, axis=1)[:, : n // 2 + 1]
-    # The sum at a lag, in units of the variance, against both its size and its sampling error.
+    spectra = jnp.fft.rfft(jnp.stack([residuals.T, seen.T]), 2 * n)
+    sums, pairs = jnp.fft.irfft(spectra * spectra.conj())
+    # A correlation must be large, and large beside its sampling error.
     needed = jnp.maximum(0.5 * pairs, 4 * jnp.sqrt(jnp.maximum(pairs, 1)))
-    return jnp.any((sums * pairs[0] > needed * sums[0])[2:])
+    return jnp.any((sums * pairs[:, :1] > needed * sums[:, :1])[:, 2 : n // 2 + 1])
 
 
-def suspects(problem: Problem, point: Point, start: Array, spread: Array) -> Array:
+def suspects(problem: Problem, fit: Descent, start: Array) -> Array:
     """The rows (n,) that a Gaussian fit flagged or mistook for noise; none if it mistook none.
 
     Args:
         problem: The series.
-        point: The fit, with only gross outliers flagged.
+        fit: The fit, with only gross outliers flagged.
         start: Free parameters whose state noise can stand in if the fit's has vanished.
-        spread: The fit's covariance of the first state.
     """
-    series = _in_noise_units(problem, point, start, spread)
-    residuals = series.y - jax.vmap(linalg.matmul)(series.observation, point.means)
+    series = _in_noise_units(problem, fit, start)
+    residuals = series.y - jax.vmap(product)(series.observation, fit.point.means)
     margin = MARGIN + MARGIN_PER_VALUE * jnp.sum(series.seen)
-    shape = _shape(residuals, series.seen)
-    free, ordinary = _contest(series, shape, margin)
+    free, ordinary = _contest(series, _shape(residuals, series.seen), margin)
 
-    used = jnp.any(series.seen > 0, axis=1)
-    second = used & (free.log_odds > 0)
+    observed = problem.widths > 0
+    used, second = observed & ~fit.point.events.outliers, free.log_odds > 0
     # A variance that is small beside the whole is poorly known.
-    covariances = _mixture(free.place, free.sideways, shape).covariances
-    along = linalg.solve_definite(*shape)
-    variances = jnp.einsum("i,kij,j->k", along, covariances, along) + 0.05
-    contrast = variances[1] / variances[0]
-    alike = free.sideways & (contrast < ALIKE) & (contrast > 1 / ALIKE)
-    swapped = jnp.where(alike, 2 * jnp.sum(second) > jnp.sum(used), free.sideways & (contrast < 1))
-    good = used & (second == swapped)
+    unit = jnp.ones((1, 1), residuals.dtype)
+    variances = _mixture(free.place, jnp.asarray(True), (unit, unit[0])).covariances.ravel() + 0.05
+    alike = (variances[0] < ALIKE * variances[1]) & (variances[1] < ALIKE * variances[0])
+    more = jnp.sum(jnp.where(used, 2 * second - 1, 0)) > 0
+    good = used & (second == (free.sideways & jnp.where(alike, more, variances[1] < variances[0])))
     # Rows that fit closely by holding one exact value are rounded or stuck, not accurate.
-    kept = without_rows(problem.y, ~good)
-    tied = 2 * jnp.sum(kept == previous_observed(kept)) > jnp.sum(~jnp.isnan(kept))
-    explained = tied | jnp.any(is_rounded(problem.y)) | _is_periodic(residuals, series.seen)
-    found = (ordinary > free.deviance + margin) & ~explained
-    return found & ~good & (problem.widths > 0)
+    votes = jnp.where(problem.y[1:] == problem.y[:-1], 1, -1)
+    tied = jnp.sum(jnp.where((good[1:] & good[:-1])[:, None], votes, 0)) > 0
+    explained = tied | problem.rounded | _is_periodic(residuals, series.seen)
+    return (ordinary > free.deviance + margin) & ~explained & observed & ~good
 
 
 def is_outvoted(problem: Problem, suspects: Array, outliers: Array) -> Array:

@@ -12,6 +12,8 @@ from scorefilt_jax.robust.evidence import Events, Point, Problem
 INDEPENDENT = 4
 # After this many rows on which two solutions agree, their filters agree too.
 FORGOTTEN = 10
+# A gross outlier's squared distance is this many times the largest among ordinary rows.
+GROSS = 5.0
 SMALLEST_GAIN = 1e-3
 SMALLEST_RESIZING_GAIN = 0.2
 
@@ -93,23 +95,16 @@ def flip(
     return Events(outliers ^ changed[:, 0], sizes), changed
 
 
-def _ranked(problem: Problem, point: Point, flaggable: Array, share: Array | float) -> tuple[Array, Array]:
-    """Each row's distance for each coordinate, and the distance that ``share`` of rows exceed."""
+def trim(problem: Problem, point: Point, flaggable: Array, share: Array, gross: Array) -> Events:
+    """Flag the ``share`` of rows furthest from their predictions, and no breaks.
+
+    With ``gross``, flag only those that are flagged already and lie far beyond all the rest.
+    """
     distances = jnp.where(flaggable & (point.distances > 0), point.distances / problem.widths, 0.0)
     kept = len(distances) - 1 - jnp.floor(share * problem.n_observed).astype(int)
-    return distances, jnp.sort(distances)[kept]
-
-
-def trim(problem: Problem, point: Point, flaggable: Array, share: Array) -> Events:
-    """Flag the ``share`` of rows furthest from their predictions, and no breaks."""
-    distances, limit = _ranked(problem, point, flaggable, share)
-    return Events(distances > limit, jnp.zeros_like(point.events.sizes))
-
-
-def keep_gross(problem: Problem, point: Point, flaggable: Array) -> Events:
-    """Keep only the flags on rows far beyond four fifths of the rest, and no breaks."""
-    distances, limit = _ranked(problem, point, flaggable, 0.2)
-    return Events(point.events.outliers & (distances > 5 * limit), jnp.zeros_like(point.events.sizes))
+    limit = jnp.sort(distances)[kept] * jnp.where(gross, GROSS, 1.0)
+    outliers = (distances > limit) & (point.events.outliers | ~gross)
+    return Events(outliers, jnp.zeros_like(point.events.sizes))
 
 
 def _trouble(events: Events) -> Array:

@@ -20,6 +20,7 @@ from scorefilt_jax.robust.criterion import outlier_cost
 from scorefilt_jax.robust.evidence import (
     Problem,
     break_covariance,
+    is_rounded,
     resolution,
     rival_kinds,
     with_breaks,
@@ -108,6 +109,7 @@ def estimate(
     rivals = rival_kinds(coordinates.to_model(starts[0]).system(x), directions)
     limits = settings.break_spacing, collapse_floor(rows), resolution(rows)
     problem = Problem(coordinates, model.centred(y), x, directions, rivals, *limits)
+    problem = problem._replace(rounded=jnp.any(is_rounded(rows)))
     grid = settings.grid(rows.shape[1])
     share = as_parameter(jnp.nan if settings.share is None else settings.share)
     found, records = search(problem, rows, starts, grid, settings.use_bic, share)

@@ -18,7 +18,6 @@ class Begin(enum.IntEnum):
     WIDENED = 5
     CLEARED = 6
     CROSSED = 7
-    GROSS = 8
 
 
 class Then(enum.IntEnum):
@@ -52,6 +51,7 @@ class Stage(NamedTuple):
         discount: The share of its price that a break pays.
         flexibility: A factor on the state noise. A stiff smoother exposes runs of outliers.
         share: The share of rows to trim.
+        gross: Whether to trim only those of them that are flagged and far beyond the rest.
         suspects: Whether to trim the suspects instead, if they are some but under half the rows.
         limit: The most passes of the filter.
     """
@@ -66,6 +66,7 @@ class Stage(NamedTuple):
     discount: Any = 1.0
     flexibility: Any = 1.0
     share: Any = 0.3
+    gross: Any = False
     suspects: Any = False
     limit: Any = 200
 
@@ -86,7 +87,7 @@ def _first_fit() -> list[Stage]:
     return [
         Stage(START, Begin.NONE, Then.REFERENCE),
         Stage(LAST, Begin.NONE, flags=True, surcharge=0.0, limit=8),
-        Stage(LAST, Begin.GROSS, Then.EXAMINE, tolerance=1.0, breaks=True, limit=30),
+        Stage(LAST, Begin.TRIMMED, Then.EXAMINE, 1.0, breaks=True, share=0.2, gross=True, limit=30),
         Stage(LAST, Begin.TRIMMED, tolerance=1.0, suspects=True),
         Stage(LAST, Begin.TRIMMED, tolerance=1.0, suspects=True),
         Stage(LAST, Begin.NONE, Then.REFERENCE),

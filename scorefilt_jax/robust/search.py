@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core import loop
 from scorefilt_jax._core.status import Status
 from scorefilt_jax.kalman.passes import Smoothed
 from scorefilt_jax.robust import criterion, majority, moves
@@ -93,10 +92,10 @@ def _begin(problem: Problem, state: Search, stage: Stage, rates: Array, flaggabl
         return solution.point.row_deviances + prices.of_rows(solution.point.events) - savings
 
     def trimmed() -> Events:
-        events = moves.trim(problem, last, flaggable, stage.share)
-        suspected = events._replace(outliers=state.suspects)
-        usable = stage.suspects & jnp.any(state.suspects)
-        return loop.select(usable & ~criterion.is_crowded(problem, suspected), suspected, events)
+        events = moves.trim(problem, last, flaggable, stage.share, stage.gross)
+        count = jnp.sum(state.suspects)
+        usable = stage.suspects & (count > 0) & (2 * count < problem.n_observed)
+        return events._replace(outliers=jnp.where(usable, state.suspects, events.outliers))
 
     options = [
         problem.no_events,
@@ -109,7 +108,6 @@ def _begin(problem: Problem, state: Search, stage: Stage, rates: Array, flaggabl
         lambda: moves.cross(
             problem, best.events, last.events, costs(state.best) - costs(state.last)
         ),
-        lambda: moves.keep_gross(problem, last, flaggable),
     ]
     return jax.lax.switch(stage.begin, options)
 
@@ -176,7 +174,7 @@ def search(
         examines = stage.then == Then.EXAMINE
         suspects = jax.lax.cond(
             examines,
-            lambda: majority.suspects(problem, point, starts[0], end.smoothed.covariance[0]),
+            lambda: majority.suspects(problem, end, starts[0]),
             lambda: state.suspects,
         )
         wins = (stage.then == Then.COMPETE) & _wins(problem, new, state)
