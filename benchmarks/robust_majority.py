@@ -1,20 +1,22 @@
 """How often the default robust fit refuses data that are mostly bad, and data that are good.
 
-Usage: python -m benchmarks.robust_majority [--series N] [--seed N]
+Usage: python -m benchmarks.robust_majority [--series N] [--settings NAME ...]
 """
 
 import argparse
 import functools
 import warnings
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from scipy.signal import lfilter
 
 import scorefilt_jax as sf
 from benchmarks.harness import print_table
+from scorefilt_jax._core.status import Status
 
-SEED = 1618
+SEED, SHARES, LENGTHS = 1618, (0.5, 0.6, 0.7, 0.8, 0.9), (5, 9, 30)
 NOISE, STEP = 0.4**0.5, 0.1**0.5
 # Columns, rows, and the share of rows that are missing.
 SETTINGS = {
@@ -49,7 +51,7 @@ def shifted(
 ) -> np.ndarray:
     n, p = signal.shape
     bad = rng.permutation(n)[:, None] < round(share * n)
-    return rng.normal(signal, NOISE) + bad * length * SHIFTS[kind](rng, n, p)
+    return rng.normal(signal, NOISE) + np.where(bad, length * SHIFTS[kind](rng, n, p), 0)
 
 
 def _noise(name: str, *arguments: float, scale: float = 1.0) -> Design:
@@ -79,6 +81,7 @@ GOOD: dict[str, list[Design]] = {
     "uniform noise": [_noise("uniform", -1, 1, scale=scale) for scale in (1, 5, 30)],
     "exponential noise": [_noise("exponential", 1, scale=scale) for scale in (1, 5, 20)],
     "lognormal noise": [_noise("lognormal", 0, 1, scale=scale) for scale in (1, 5)],
+    "χ² noise, 1 degree": [_noise("chisquare", 1, scale=scale) for scale in (1, 20)],
     "rounded": [
         lambda rng, signal, step=step: step * np.round(rng.normal(signal, NOISE) / step)
         for step in (0.3, 1, 2)
@@ -101,3 +104,78 @@ def draw(
     signal -= signal.mean(axis=0)
     lost = (rng.random((n, 1)) < missing) | (rng.random((n, p)) < missing / 4)
     return np.where(lost, np.nan, design(rng, signal)), signal
+
+
+def _sample(design: Design, setting: str, name: str, series: int) -> tuple[np.ndarray, np.ndarray]:
+    """Long series cost ten times as much, so there are a tenth as many."""
+    p, n, missing = SETTINGS[setting]
+    rng = np.random.default_rng([SEED, zlib.crc32(f"{setting} {name}".encode())])
+    count = series if n < 1000 else max(series // 10, 1)
+    ys, signals = zip(*(draw(design, rng, p, n, missing) for _ in range(count)), strict=True)
+    return np.array(ys), np.array(signals)
+
+
+def _fit(y: np.ndarray) -> sf.robust.RobustFit:
+    with warnings.catch_warnings(action="ignore", category=sf.ConvergenceWarning):
+        return sf.robust.fit(sf.kalman.DCRW() if y.shape[1] == 2 else sf.kalman.LocalLevel(), y)
+
+
+def _silently_wrong(kind: str, share: float, length: float, setting: str, series: int) -> int:
+    """The fits that converged, with 1.5 times the best error or twice the true noise."""
+    (ys, signals), (good_rows, _) = (
+        _sample(
+            functools.partial(shifted, kind, share, size),
+            setting,
+            f"{kind} {share} {length}",
+            series,
+        )
+        for size in (length, np.nan)
+    )
+    variances = STEP**2, NOISE**2
+    truth = (
+        sf.kalman.DCRW(0.8, *variances) if ys.shape[2] == 2 else sf.kalman.LocalLevel(*variances)
+    )
+    wrong = 0
+    for fit, signal, good in zip(map(_fit, ys), signals, good_rows, strict=True):
+        if fit.converged:
+            ours, best = (np.linalg.norm(f.fitted - signal) for f in (fit, sf.smooth(truth, good)))
+            wrong += ours > 1.5 * best or np.mean(fit.model.observation_variance) > 4 * NOISE**2
+    return int(wrong)
+
+
+def _refused(name: str, setting: str, series: int) -> str:
+    statuses = [
+        _fit(y).status
+        for index, design in enumerate(GOOD[name])
+        for y in _sample(design, setting, f"{name} {index}", series)[0]
+    ]
+    return f"{statuses.count(Status.TOO_MANY_OUTLIERS)}/{len(statuses)}"
+
+
+def main(series: int = 10, settings: Sequence[str] = tuple(SETTINGS)) -> None:
+    def counts(kind: str, length: float, setting: str) -> str:
+        # Past half, rows shifted one way are the same data as the rest shifted the other way.
+        shares = SHARES[:1] if kind == "one way" else SHARES
+        return " ".join(str(_silently_wrong(kind, s, length, setting, series)) for s in shares)
+
+    print_table(
+        f"Wrong fits marked as converged, of {series} (a tenth at 2000 rows), with 50% to 90% bad",
+        ["outliers", *settings],
+        [
+            [f"{kind}, {length}", *(counts(kind, length, setting) for setting in settings)]
+            for kind in SHIFTS
+            for length in LENGTHS
+        ],
+    )
+    print_table(
+        "Good series refused for too many outliers",
+        ["data", *settings],
+        [[name, *(_refused(name, setting, series) for setting in settings)] for name in GOOD],
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--series", type=int, default=10)
+    parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=tuple(SETTINGS))
+    main(**vars(parser.parse_args()))

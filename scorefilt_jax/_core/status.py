@@ -32,8 +32,8 @@ _MESSAGES = {
     Status.STEP_LIMIT: "the likelihood was still rising at the step limit",
     Status.STALLED: "no step improved the likelihood, yet its gradient is not zero",
     Status.NO_FINITE_START: "the likelihood is not finite at any starting value",
-    Status.TOO_MANY_OUTLIERS: "half the rows or more look like outliers, so the good rows "
-    "cannot be told from the bad",
+    Status.TOO_MANY_OUTLIERS: "about half the rows or more look like outliers, so the good "
+    "rows cannot be told from the bad",
     Status.FLAGS_UNSETTLED: "the flags were still changing after the published method's 50 passes",
     Status.HALF_FLAGGED: "every penalty flags half the rows. The published score includes the log "
     "of the forecast variance, so it does this to data in small units, such as metres; rescale "

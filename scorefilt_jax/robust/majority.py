@@ -4,6 +4,7 @@ It fits noise of two components twice: freely, and held to shapes that ordinary 
 Only if the free fit is far better are the rows of its wider component suspects.
 """
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ from scorefilt_jax.robust.mixture import Mixture, Series
 # The most that one component's variance may exceed the other's: freely, and in ordinary noise.
 CONTRAST, ORDINARY_CONTRAST = 1000.0, 10.0
 # The same for the distance between their means, over the sum of their standard deviations.
-SEPARATION, ORDINARY_SEPARATION = 12.0, 1.6
+SEPARATION, ORDINARY_SEPARATION, SKEWED_SEPARATION = 12.0, 1.6, 0.7
 # The most that the variance of a ring may exceed that of the scatter about it.
 THINNEST_RING = 100.0
 # Of two components side by side whose variances are closer than this, the larger is the good one.
@@ -93,9 +94,10 @@ def _share(place: Array) -> Array:
 def _made_ordinary(place: Array, sideways: Array) -> Array:
     """The nearest mixture that ordinary noise could have."""
     reach = math.log(ORDINARY_CONTRAST, CONTRAST)
-    contrast = jnp.where(
-        sideways, jnp.clip(place[1], (1 - reach) / 2, (1 + reach) / 2), jnp.minimum(place[1], reach)
-    )
+    # Skewed noise may have a sharp peak, if that lies at one side of the rest with no gap between.
+    skewed = place[2] > math.log(1 + SKEWED_SEPARATION, 1 + SEPARATION)
+    either_way = jnp.where(skewed, place[1], jnp.clip(place[1], (1 - reach) / 2, (1 + reach) / 2))
+    contrast = jnp.where(sideways, either_way, jnp.minimum(place[1], reach))
     # A flat top takes a ring, with plenty of rows inside it.
     thinness = jnp.log(4 + 10 * _share(place)) / (contrast * math.log(CONTRAST))
     limit = jnp.where(sideways, math.log(1 + ORDINARY_SEPARATION, 1 + SEPARATION), thinness)
@@ -129,6 +131,18 @@ def _mixture(place: Array, sideways: Array, shape: tuple[Array, Array]) -> Mixtu
     )
 
 
+def _openings() -> np.ndarray:
+    """The first round of each free search: the Gaussian fit, and the likely forms of trouble."""
+    centred = list(itertools.product((0.1, 0.25, 0.45, 0.7), (0.3, 0.55, 0.8), (0.0, 0.8)))
+    forms = (0.5, 0.55), (0.7, 0.5), (0.75, 0.0), (0.9, 0.0)
+    sideways = [(share, *form) for share in (0.2, 0.4, 0.65) for form in forms]
+    sideways += [(1 - share, 1 - contrast, apart) for share, contrast, apart in sideways]
+    places = np.tile([0, 0, 0, 0.5, 0.5, 0.2], (2, CANDIDATES, 1))
+    places[..., :3] = centred, sideways
+    places[0, 0] = GAUSSIAN
+    return places
+
+
 def _contest(series: Series, shape: tuple[Array, Array], margin: Array) -> tuple[Trial, Array]:
     """The best free mixture, and the deviance of the best ordinary one of its kind.
 
@@ -140,16 +154,16 @@ def _contest(series: Series, shape: tuple[Array, Array], margin: Array) -> tuple
     half = np.random.default_rng(0).normal(size=(ROUNDS, CANDIDATES // 2, len(GAUSSIAN)))
     draws = jnp.asarray(np.concatenate([half, -half], axis=1), dtype)
     ranks = np.maximum(np.log((CANDIDATES / 4 + 0.5) / np.arange(1, CANDIDATES + 1)), 0)
-    elite, gaussian = jnp.asarray(ranks / ranks.sum(), dtype), jnp.asarray(GAUSSIAN, dtype)
+    elite, openings = jnp.asarray(ranks / ranks.sum(), dtype), jnp.asarray(_openings(), dtype)
 
     def improve(state: Any) -> Any:
         task, turn, free, plain, best, (centre, width) = state
         ordinary, opening = task == ORDINARY, (task == CENTRED) & (turn == 0)
         sideways = jnp.where(ordinary, free.sideways, task == SIDEWAYS)
         centre = jnp.where(turn > 0, centre, jnp.where(ordinary, free.place, 0.5))
-        width = jnp.where(turn > 0, width, jnp.where(ordinary, 0.2, 0.35))
+        width = jnp.where(turn > 0, width, jnp.where(ordinary, 0.2, 0.3))
         places = jnp.clip(centre + width * draws[turn], 0, 1)
-        places = jnp.where(opening & (np.arange(CANDIDATES) == 0)[:, None], gaussian, places)
+        places = jnp.where((turn == 0) & ~ordinary, openings[jnp.int32(sideways)], places)
         places = jnp.where(ordinary, jax.vmap(_made_ordinary, (0, None))(places, sideways), places)
         mixtures = jax.vmap(_mixture, (0, None, None))(places, sideways, shape)
         deviances, log_odds = loop.each(lambda one: run(series, one), mixtures)
@@ -176,6 +190,7 @@ def _contest(series: Series, shape: tuple[Array, Array], margin: Array) -> tuple
         return task, turn, free, plain, best, cloud
 
     worst = jnp.asarray(jnp.inf, dtype)
+    gaussian = jnp.asarray(GAUSSIAN, dtype)
     nothing = Trial(worst, jnp.asarray(False), gaussian, jnp.zeros(len(series.y), dtype))
     first = CENTRED, 0, nothing, worst, worst, (gaussian, gaussian)
     return jax.lax.while_loop(lambda state: state[0] <= ORDINARY, improve, first)[2:4]

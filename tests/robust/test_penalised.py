@@ -43,11 +43,12 @@ def objective(model, fit, outliers=None):
 
 
 @pytest.mark.parametrize(
-    ("share", "every", "length"), [(0, 1, 5), (0.1, 1, 5), (0.3, 1, 5), (0.1, 2, 8)]
+    ("share", "every", "series"), [(0, 1, 7), (0.1, 1, 7), (0.3, 1, 7), (0.1, 2, 20)]
 )
-def test_it_smooths_as_well_as_one_who_knows_the_outliers_and_parameters(share, every, length):
+def test_it_smooths_as_well_as_one_who_knows_the_outliers_and_parameters(share, every, series):
+    """With half the rows missing, one missed outlier costs 10%, so the median takes more series."""
     ratios, false_flags = [], []
-    for y, signal, bad in (track(seed, share, length) for seed in range(7)):
+    for y, signal, bad in (track(seed, share) for seed in range(series)):
         y[np.arange(N) % every > 0] = np.nan
         fit = sf.robust.fit(MODEL, y)
         oracle = sf.smooth(TRUE_MODEL, np.where(bad[:, None], np.nan, y))
@@ -116,9 +117,60 @@ def test_fill_values_and_rounded_data_are_handled():
     assert fit.converged and fit.outliers.sum() <= 2
 
 
-def test_hopeless_data_do_not_pass_for_a_fit():
+def shifted(share, shifts):
+    y, signal, _ = track(6, share=0.0)
+    return y + (np.random.default_rng(7).permutation(N) < share * N)[:, None] * shifts, signal
+
+
+def with_gaps(y):
+    rng = np.random.default_rng(8)
+    return np.where((rng.random((N, 1)) < 0.2) | (rng.random((N, 2)) < 0.05), np.nan, y)
+
+
+def draws(name, *arguments):
+    return getattr(np.random.default_rng(9), name)(*arguments, size=(N, 2))
+
+
+MOSTLY_BAD = {
+    "60% by 5": track(5, 0.6, 5)[0],
+    "60% by 9, in other units": track(5, 0.6, 9)[0] * (1e-4, 1e3) + 5e5,
+    "80% by 9, with gaps": with_gaps(track(5, 0.8, 9)[0]),
+    "90% by 30": track(5, 0.9, 30)[0],
+    "70% by 9, in 50 rows": padded(track(5, 0.7, 9)[0][:50]),
+    "70% Gaussian": shifted(0.7, draws("normal", 0, 20))[0],
+    "70% in one column": shifted(0.7, draws("normal", 0, 30) * (1, 0))[0],
+    "80% over a box": shifted(0.8, draws("uniform", -35, 35))[0],
+    "half one way": shifted(0.5, (6, -7))[0],
+}
+ODD_NOISE = {
+    "Laplace": draws("laplace", 0, 10),
+    "uniform": draws("uniform", -20, 20),
+    "skewed": 10 * draws("chisquare", 1),
+    "alternating": np.resize([10, -10], (N, 1)),
+    "seasonal": np.resize([10, 0, -10, 0], (N, 1)),
+}
+
+
+@pytest.mark.parametrize("name", MOSTLY_BAD)
+def test_a_majority_of_outliers_does_not_pass_for_noise(name):
     with pytest.warns(sf.ConvergenceWarning, match="half the rows or more"):
-        assert not sf.robust.fit(MODEL, track(5, share=0.6, length=30)[0]).converged
+        assert not sf.robust.fit(MODEL, MOSTLY_BAD[name]).converged
+
+
+@pytest.mark.parametrize("name", ODD_NOISE)
+def test_noise_that_is_not_gaussian_does_not_pass_for_a_majority_of_outliers(name):
+    assert sf.robust.fit(MODEL, shifted(1.0, ODD_NOISE[name])[0]).converged
+
+
+def test_a_large_minority_shifted_one_way_is_flagged_unless_flagging_is_off():
+    y, signal = shifted(0.4, (6, -7))
+    fit = sf.robust.fit(MODEL, y)
+    assert fit.converged and error(fit.fitted, signal) < 0.8
+    classical = sf.robust.fit(MODEL, MOSTLY_BAD["90% by 30"], penalty=[1e3] * 6)
+    assert classical.converged and not classical.outliers.any()
+
+
+def test_hopeless_data_do_not_pass_for_a_fit():
     resting = np.ones((N, 2))
     resting[50] = 9
     with pytest.warns(sf.ConvergenceWarning, match="identical values"):
