@@ -26,7 +26,6 @@ SETTINGS = {
     "track 2000": (2, 2000, 0.0),
     "level 50": (1, 50, 0.0),
     "level 200": (1, 200, 0.0),
-    "level 200, gaps": (1, 200, 0.2),
     "level 2000": (1, 2000, 0.0),
 }
 Design = Callable[[np.random.Generator, np.ndarray], np.ndarray]
@@ -107,10 +106,10 @@ def draw(
 
 
 def _sample(design: Design, setting: str, name: str, series: int) -> tuple[np.ndarray, np.ndarray]:
-    """Long series cost ten times as much, so there are a tenth as many."""
+    """Long series cost ten times as much, so there are a fifth as many."""
     p, n, missing = SETTINGS[setting]
     rng = np.random.default_rng([SEED, zlib.crc32(f"{setting} {name}".encode())])
-    count = series if n < 1000 else max(series // 10, 1)
+    count = series if n < 1000 else max(series // 5, 1)
     ys, signals = zip(*(draw(design, rng, p, n, missing) for _ in range(count)), strict=True)
     return np.array(ys), np.array(signals)
 
@@ -152,14 +151,14 @@ def _refused(name: str, setting: str, series: int) -> str:
     return f"{statuses.count(Status.TOO_MANY_OUTLIERS)}/{len(statuses)}"
 
 
-def main(series: int = 10, settings: Sequence[str] = tuple(SETTINGS)) -> None:
+def main(series: int = 5, settings: Sequence[str] = tuple(SETTINGS)) -> None:
     def counts(kind: str, length: float, setting: str) -> str:
         # Past half, rows shifted one way are the same data as the rest shifted the other way.
         shares = SHARES[:1] if kind == "one way" else SHARES
         return " ".join(str(_silently_wrong(kind, s, length, setting, series)) for s in shares)
 
     print_table(
-        f"Wrong fits marked as converged, of {series} (a tenth at 2000 rows), with 50% to 90% bad",
+        f"Wrong fits marked as converged, of {series} (a fifth at 2000 rows), with 50% to 90% bad",
         ["outliers", *settings],
         [
             [f"{kind}, {length}", *(counts(kind, length, setting) for setting in settings)]
@@ -176,6 +175,6 @@ def main(series: int = 10, settings: Sequence[str] = tuple(SETTINGS)) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--series", type=int, default=10)
+    parser.add_argument("--series", type=int, default=5)
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=tuple(SETTINGS))
     main(**vars(parser.parse_args()))

@@ -49,24 +49,35 @@ class Trial(NamedTuple):
     log_odds: Array
 
 
-def _in_noise_units(problem: Problem, fit: Descent, start: Array) -> Series:
+def _in_noise_units(problem: Problem, fit: Descent, start: Array) -> tuple[Series, Array]:
+    """The series and the fit's residuals (n, p), which are zero where missing or flagged."""
     point, to_model, spread = fit.point, problem.coordinates.to_model, fit.smoothed.covariance[0]
     system = to_model(point.vector).system(problem.x).looking_ahead()
     spare = to_model(start).system(problem.x).state_covariance
     y = without_rows(problem.y, point.events.outliers)
 
-    def whitened(y: Array, row: dict) -> tuple[Array, Array]:
+    def whitened(y: Array, mean: Array, row: dict) -> tuple[Array, Array, Array]:
         target, observation, noise = observed_part(y, system.matrices(row))
         root = inverse_root(noise)[0]
-        return product(root, target), product(root, observation)
+        residual = target - product(observation, mean)
+        return product(root, target), product(root, observation), product(root, residual)
 
-    return Series(
-        *jax.vmap(whitened)(y, system.per_row()),
-        (~jnp.isnan(y)).astype(y.dtype),
-        system.replace(initial_mean=point.means[0], initial_covariance=2 * spread),
+    targets, observations, residuals = jax.vmap(whitened)(y, point.means, system.per_row())
+    seen = (~jnp.isnan(y)).astype(y.dtype)
+    # A noise variance that is held fixed has not grown to take in the outliers.
+    size = jnp.sqrt(jnp.sum(residuals**2, axis=0) / jnp.sum(seen, axis=0))
+    size = jnp.where(size > 1.25, size, 1.0)
+    series = Series(
+        targets / size,
+        observations / size[:, None],
+        seen,
+        system.replace(
+            initial_mean=point.means[0], initial_covariance=2 * jnp.max(size) ** 2 * spread
+        ),
         jnp.roll(break_covariance(problem.directions, point.events.sizes), -1, axis=0),
         spare.reshape(-1, *spread.shape).mean(axis=0),
     )
+    return series, residuals
 
 
 def _shape(residuals: Array, seen: Array) -> tuple[Array, Array]:
@@ -214,8 +225,7 @@ def suspects(problem: Problem, fit: Descent, start: Array) -> Array:
         fit: The fit, with only gross outliers flagged.
         start: Free parameters whose state noise can stand in if the fit's has vanished.
     """
-    series = _in_noise_units(problem, fit, start)
-    residuals = series.y - jax.vmap(product)(series.observation, fit.point.means)
+    series, residuals = _in_noise_units(problem, fit, start)
     margin = MARGIN + MARGIN_PER_VALUE * jnp.sum(series.seen)
     free, ordinary = _contest(series, _shape(residuals, series.seen), margin)
 

@@ -235,3 +235,6 @@ def test_a_target_share_with_fixed_parameters_and_no_breaks():
     fit = sf.robust.fit(sf.kalman.LocalLevel(), y, select=0.1, fixed=fixed, breaks=False)
     assert abs(fit.outliers.sum() - 10) <= 1 and not fit.breaks.any()
     assert fit.model.parameters() == fixed
+    y += 30 * rng.choice([-1, 1], 100) * (rng.permutation(100) < 40)
+    fit = sf.robust.fit(sf.kalman.LocalLevel(), y, select=0.42, fixed=fixed, breaks=False)
+    assert fit.converged and abs(fit.outliers.sum() - 42) <= 1
