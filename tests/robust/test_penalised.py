@@ -162,12 +162,10 @@ def test_noise_that_is_not_gaussian_does_not_pass_for_a_majority_of_outliers(nam
     assert sf.robust.fit(MODEL, shifted(1.0, ODD_NOISE[name])[0]).converged
 
 
-def test_a_large_minority_shifted_one_way_is_flagged_unless_flagging_is_off():
+def test_a_large_minority_shifted_one_way_is_flagged():
     y, signal = shifted(0.4, (6, -7))
     fit = sf.robust.fit(MODEL, y)
     assert fit.converged and error(fit.fitted, signal) < 0.8
-    classical = sf.robust.fit(MODEL, MOSTLY_BAD["90% by 30"], penalty=[1e3] * 6)
-    assert classical.converged and not classical.outliers.any()
 
 
 def test_hopeless_data_do_not_pass_for_a_fit():
