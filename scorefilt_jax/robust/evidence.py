@@ -41,7 +41,7 @@ class Problem(NamedTuple):
     Breaks of kinds that are ``rivals`` (kinds, kinds) fall on one row or ``spacing`` rows apart.
     ``floor`` (p,) is the step variance that counts as collapsed, and ``resolution`` (p,) the
     least one that the rounding of the data allows. ``prior`` gives a deviance for the free
-    parameters, which counts as part of the barrier.
+    parameters, which counts as part of the barrier. ``rounded`` says that values often repeat.
     """
 
     coordinates: Coordinates
@@ -53,6 +53,7 @@ class Problem(NamedTuple):
     floor: Array
     resolution: Array
     prior: Callable[[Array], Array] | None = None
+    rounded: Array | bool = False
 
     @property
     def widths(self) -> Array:
@@ -93,6 +94,12 @@ class Point(NamedTuple):
     means: Array
 
 
+def is_rounded(y: Array) -> Array:
+    """Whether each series (p,) often repeats its last value."""
+    ties = jnp.sum(y == previous_observed(y), axis=0)
+    return ties > TIED_SHARE * jnp.sum(~jnp.isnan(y), axis=0)
+
+
 def resolution(y: Array) -> Array:
     """The least step variance (p,) to allow for rounded data; zero for other data.
 
@@ -101,9 +108,8 @@ def resolution(y: Array) -> Array:
     one value gets none: there the exact fit is the truth, and is reported as degenerate.
     """
     observed = jnp.sum(~jnp.isnan(y), axis=0)
-    rounded = jnp.sum(y == previous_observed(y), axis=0) > TIED_SHARE * observed
     still = 2 * jnp.sum(y == jnp.nanmedian(y, axis=0), axis=0) > observed
-    return jnp.where(rounded & ~still, step_variance(y) * SQUARED_NORMAL_MEDIAN / 4, 0.0)
+    return jnp.where(is_rounded(y) & ~still, step_variance(y) * SQUARED_NORMAL_MEDIAN / 4, 0.0)
 
 
 def rival_kinds(system: System, directions: Array) -> Array:
