@@ -113,7 +113,7 @@ def maximise(
     spread = np.where(flat, 0.0, loadings / np.sqrt(np.maximum(best.curvatures[:, None, :], FLAT)))
     on_flat = np.sum(loadings**2 * flat, axis=2) >= 1e-4 * np.sum(loadings**2, axis=2)
     return Optimum(
-        model=jax.device_get(fitted),
+        model=jax.tree.map(lambda leaf: np.asarray(leaf) if eqx.is_array(leaf) else leaf, fitted),
         log_likelihood=-best.cost,
         status=status,
         steps=steps,
@@ -177,27 +177,28 @@ def _on_request(
     lanes = min(held, CPU_LANES) if loop.on_cpu() else min(max(room, held), most)
     capacity = -(-most // lanes) * lanes
 
+    # Spare lanes get a real vector, on which no inner solver spins.
+    spare = np.repeat(starts[::held, 0], capacity, axis=0)
+
     def evaluate(ids: np.ndarray, vectors: np.ndarray) -> Any:
-        # ``ids`` ascend, so each device's requests form one run.
-        device = ids // held
-        counts = np.bincount(device, minlength=problems.devices)
-        slots = device * capacity + np.arange(len(ids)) - (np.cumsum(counts) - counts)[device]
-        series = np.zeros(problems.devices * capacity, np.int32)
-        # Spare lanes get a real vector, on which no inner solver spins.
-        points = np.repeat(starts[::held, 0], capacity, axis=0)
+        counts, slots = np.array([len(ids)]), np.arange(len(ids))
+        if problems.devices > 1:
+            # ``ids`` ascend, so each device's requests form one run.
+            device = ids // held
+            counts = np.bincount(device, minlength=problems.devices)
+            slots += device * capacity - (np.cumsum(counts) - counts)[device]
+        series, points = np.zeros(len(spare), np.int32), spare.copy()
         series[slots], points[slots] = ids % held, vectors
         answers = problems.run(_answer, function, lanes, rows=(series, points, counts))
         return jax.tree.map(lambda answer: np.asarray(answer, dtype=float)[slots], answers)
 
     def on_all_cores(ids: np.ndarray, vectors: np.ndarray) -> Any:
+        if len(ids) == 1:
+            return evaluate(ids, vectors)
         size = -(-len(ids) // cores())
         parts = [slice(start, start + size) for start in range(0, len(ids), size)]
         answers = together(lambda part: evaluate(ids[part], vectors[part]), parts)
-        return (
-            answers[0]
-            if len(parts) == 1
-            else tuple(map(np.concatenate, zip(*answers, strict=True)))
-        )
+        return tuple(map(np.concatenate, zip(*answers, strict=True)))
 
     return on_all_cores if share else evaluate
 

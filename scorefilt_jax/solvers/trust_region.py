@@ -11,6 +11,7 @@ from typing import Self
 import numpy as np
 
 from scorefilt_jax._core.status import Status
+from scorefilt_jax.solvers.differences import Probes
 
 MOST_STARTS = 5
 FIRST_RADIUS = 2.0
@@ -18,6 +19,8 @@ TOLERANCE = 1e-8
 # With no more than this to gain, and this much curvature, the quadratic model of a long series
 # is right to the tolerance, so the last step needs no evaluation.
 LAST_GAIN, LAST_CURVATURE = 2e-5, 4.0
+# A step that promises no more than this usually ends there, so the Hessian is asked for with it.
+CLOSING_GAIN = 1e-3
 RUNNING = -1
 _DAMPING = np.append(0.7 ** np.arange(63.0), 1e-30)
 
@@ -133,13 +136,14 @@ def _descend(
         rounding = np.minimum(4 * objective.epsilon * np.abs(here.cost), 1e-3)
         goal, gain = np.maximum(TOLERANCE, rounding), _remaining_gain(here)
         # No verdict rests on an updated Hessian: it is measured where a search may end.
-        ending = (gain < goal) | _one_step_off(objective, here, gain) | (taken >= max_steps)
-        ending &= age > 0
+        ending = (gain < goal) | ((gain < LAST_GAIN) & _is_bowl(objective, here))
+        ending = (ending | (taken >= max_steps)) & (age > 0)
         if (stale | ending).any():
             _measure(objective, ids, here, ending, central=not objective.nearly_quadratic)
             _measure(objective, ids, here, stale & ~ending, central=False)
             age[stale | ending], gain = 0, _remaining_gain(here)
         step, promise = _step_within(here, radius)
+        newton = _is_bowl(objective, here) & (promise > 0.99 * gain)
 
         if not age.all():
             stalled = ~(promise > (1e-6 if kinked else 1e-11))
@@ -148,11 +152,10 @@ def _descend(
             stopped = stalled | (taken >= max_steps)
             # Where rounding or a corner stops progress, a negligible gain still marks a minimum.
             negligible = gain < np.maximum(0.05 if kinked else 1e-4, 100 * rounding)
-            reached = (gain < 10 * goal) | (stopped & negligible)
-            last = (age == 0) & _one_step_off(objective, here, gain) & (promise > 0.99 * gain)
+            last = (age == 0) & newton & (gain < LAST_GAIN)
             here.vector[last] += step[last]
             here.cost[last] -= promise[last]
-            reached |= last
+            reached = last | (gain < 10 * goal) | (stopped & negligible)
             verdict[reached] = Status.CONVERGED
             here.status = np.where((age == 0) & (reached | stopped), verdict, RUNNING)
         going = here.status == RUNNING
@@ -163,67 +166,77 @@ def _descend(
             if not going.any():
                 return steps
             here, rivals = here[going], rivals[going]
-            ids, live, radius, age, rounding, step, promise = (
-                values[going] for values in (ids, live, radius, age, rounding, step, promise)
+            ids, live, radius, age, rounding, step, promise, newton = (
+                a[going] for a in (ids, live, radius, age, rounding, step, promise, newton)
             )
 
-        cost, gradient = _finite(objective, ids, here.vector + step)
+        closing = newton & (promise < CLOSING_GAIN)
+        cost, gradient, hessians = _try(objective, ids, here, step, closing)
         quality = (here.cost - cost + rounding) / promise
         accepted, length = quality > 1e-4, np.sqrt((step**2).sum(axis=1))
         grown = np.where(quality > 0.6, np.maximum(radius, 2 * length), radius)
         radius = np.where(quality > 0.1, grown, np.where(age, length, length / 3))
         trusted = (np.abs(quality - 1.2) < 0.8) & (not kinked)
-        trusted = _update_hessians(here, trusted, step, gradient - here.gradient)
-        here.vector += np.where(accepted[:, None], step, 0.0)
-        here.cost[accepted], here.gradient[accepted] = cost[accepted], gradient[accepted]
+        trusted = _update_hessians(here, trusted & ~closing, step, gradient - here.gradient)
+        np.add(here.vector, step, out=here.vector, where=accepted[:, None])
+        np.copyto(here.cost, cost, where=accepted)
+        np.copyto(here.gradient, gradient, where=accepted[:, None])
         taken, age = taken + 1, age + accepted
+        if (measured := closing & accepted).any():
+            _adopt(here, measured, hessians[accepted[closing]])
+            age[measured] = 0
         stale = (age > 0) & (~trusted | (age > 10))
 
 
-def _one_step_off(objective: Objective, points: Points, gain: np.ndarray) -> np.ndarray:
+def _is_bowl(objective: Objective, points: Points) -> np.ndarray:
+    """Whether a short step from each point follows the quadratic model to the tolerance."""
     smooth = objective.nearly_quadratic and not objective.kinked_hessians
-    return smooth & (gain < LAST_GAIN) & (points.curvatures[:, 0] > LAST_CURVATURE)
+    return smooth & (points.curvatures[:, 0] > LAST_CURVATURE)
+
+
+def _try(
+    objective: Objective, ids: np.ndarray, points: Points, step: np.ndarray, closing: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The costs and gradients after a step, and the Hessians there of those that are closing."""
+    trials, size = points.vector + step, step.shape[1]
+    if not closing.any():
+        return *_finite(objective, ids, trials), np.empty((0, size, size))
+    probes = Probes.along(points.curvatures[closing], points.axes[closing], objective.epsilon)
+    counts = 1 + size * closing
+    firsts = np.cumsum(counts) - counts
+    vectors, others = trials.repeat(counts, axis=0), firsts[closing, None] + np.arange(1, size + 1)
+    vectors[others] += probes.moves
+    costs, gradients = _finite(objective, ids.repeat(counts), vectors)
+    changes = gradients[others] - gradients[firsts[closing], None]
+    return costs[firsts], gradients[firsts], probes.hessians(changes)
 
 
 def _measure(
     objective: Objective, ids: np.ndarray, points: Points, which: np.ndarray, central: bool
 ) -> None:
-    """Measure the Hessians of some points in place, keeping the old ones where that fails."""
+    """Measure the Hessians of some points in place."""
     if not which.any():
         return
-    ids, chosen = (ids, points) if which.all() else (ids[which], points[which])
+    ids, vectors = ids[which], points.vector[which]
     if objective.kinked_hessians:
-        hessians = objective.kinked_hessians(ids, chosen.vector)
-    else:
-        hessians = _differences(objective, ids, chosen, central)
-    usable = np.isfinite(hessians).all(axis=(1, 2))
-    which = np.flatnonzero(which)
+        _adopt(points, which, objective.kinked_hessians(ids, vectors))
+        return
+    count, size = vectors.shape
+    probes = Probes.along(points.curvatures[which], points.axes[which], objective.epsilon)
+    moves = np.concatenate([probes.moves, -probes.moves], axis=1) if central else probes.moves
+    vectors = (vectors[:, None] + moves).reshape(-1, size)
+    gradients = objective.evaluate(ids.repeat(moves.shape[1]), vectors)[1].reshape(count, -1, size)
+    changes = gradients - points.gradient[which, None]
+    if central:
+        changes = (changes[:, :size] - changes[:, size:]) / 2
+    _adopt(points, which, probes.hessians(changes))
+
+
+def _adopt(points: Points, which: np.ndarray, hessians: np.ndarray) -> None:
+    usable, which = np.isfinite(hessians).all(axis=(1, 2)), np.flatnonzero(which)
     points.curvatures[which[usable]], points.axes[which[usable]] = np.linalg.eigh(hessians[usable])
     # With no Hessian, nothing can show that the point is a minimum.
     points.curvatures[which[~usable]] = -1.0
-
-
-def _differences(
-    objective: Objective, ids: np.ndarray, points: Points, central: bool
-) -> np.ndarray:
-    """Hessians from differences of the exact gradient.
-
-    Each difference follows an axis of the last Hessian for a small fraction of a standard error,
-    so its accuracy does not depend on how the problem is scaled or conditioned.
-    """
-    count, size = points.vector.shape
-    lengths = 3 * objective.epsilon**0.25 / np.sqrt(np.maximum(np.abs(points.curvatures), 1.0))
-    moves = (points.axes * lengths[:, None, :]).mT
-    moves = np.concatenate([moves, -moves], axis=1) if central else moves
-    vectors = (points.vector[:, None] + moves).reshape(-1, size)
-    gradients = objective.evaluate(ids.repeat(moves.shape[1]), vectors)[1].reshape(count, -1, size)
-    change = gradients - points.gradient[:, None]
-    if central:
-        change = (change[:, :size] - change[:, size:]) / 2
-    along_axes = change @ points.axes / lengths[:, :, None]
-    # Each mixed derivative is measured twice; the longer move rounds less.
-    weights = lengths[:, :, None] ** 2 / (lengths[:, :, None] ** 2 + lengths[:, None, :] ** 2)
-    return points.axes @ (weights * along_axes + (weights * along_axes).mT) @ points.axes.mT
 
 
 def _update_hessians(
@@ -231,13 +244,17 @@ def _update_hessians(
 ) -> np.ndarray:
     """Apply the BFGS update in place to some points, and say where it was possible."""
     hessians = (points.axes * points.curvatures[:, None, :]) @ points.axes.mT
-    image = (hessians @ step[:, :, None])[:, :, 0]
-    observed, expected = (step * change).sum(axis=1), (step * image).sum(axis=1)
-    which = which & (observed > 0) & (expected > 0) & (points.curvatures[:, 0] > -1e-6)
-    hessians += change[:, :, None] * change[:, None, :] / observed[:, None, None]
-    hessians -= image[:, :, None] * image[:, None, :] / expected[:, None, None]
+    image, change = hessians @ step[:, :, None], change[:, :, None]
+    observed, expected = step[:, None] @ change, step[:, None] @ image
+    hessians += change * (change.mT / observed) - image * (image.mT / expected)
+    which = (
+        which & (np.minimum(observed, expected)[:, 0, 0] > 0) & (points.curvatures[:, 0] > -1e-6)
+    )
     which &= np.isfinite(hessians).all(axis=(1, 2))
-    points.curvatures[which], points.axes[which] = np.linalg.eigh(hessians[which])
+    if which.all():
+        points.curvatures, points.axes = np.linalg.eigh(hessians)
+    elif which.any():
+        points.curvatures[which], points.axes[which] = np.linalg.eigh(hessians[which])
     return which
 
 
@@ -255,6 +272,8 @@ def _remaining_gain(points: Points) -> np.ndarray:
     """What the quadratic model could still gain within a unit step along each axis."""
     slopes = np.abs(_along_axes(points, points.gradient))
     inside = slopes**2 / (2 * points.curvatures)
+    if (points.curvatures > np.maximum(slopes, 1e-4)).all():
+        return inside.sum(axis=1)
     gains = np.where(points.curvatures > slopes, inside, slopes + _downward(points) / 2)
     # Towards a bound the gain only shrinks by a constant factor a step, so less is asked there.
     fading = np.maximum(np.abs(points.curvatures), slopes) < 1e-4
@@ -271,8 +290,10 @@ def _step_within(points: Points, radius: np.ndarray) -> tuple[np.ndarray, np.nda
         fitting = (np.sum(steps**2, axis=2) <= radius[far, None] ** 2).sum(axis=1)
         step[far] = steps[np.arange(len(steps)), np.maximum(fitting - 1, 0)]
     # A saddle has no slope to follow, so leave it along the axis that curves down.
-    room = np.sqrt(np.maximum(radius**2 - (step[:, 1:] ** 2).sum(axis=1), 0.0))
-    step[:, 0] = np.where(_downward(points)[:, 0] > 0, np.copysign(room, -slopes[:, 0]), step[:, 0])
+    if points.curvatures.min() < 0:
+        room = np.sqrt(np.maximum(radius**2 - (step[:, 1:] ** 2).sum(axis=1), 0.0))
+        saddle = _downward(points)[:, 0] > 0
+        step[saddle, 0] = np.copysign(room, -slopes[:, 0])[saddle]
     promise = -(step * (slopes + points.curvatures * step / 2)).sum(axis=1)
     return (points.axes @ step[:, :, None])[:, :, 0], promise
 
