@@ -75,6 +75,7 @@ def volatility_rows() -> list[list[object]]:
         mine, peer = side_by_side(
             lambda model=model: sf.fit(model, returns).std_errors,
             lambda: arch_model(returns, vol="EGARCH", dist="t").fit(disp="off").std_err,
+            repeats=60,
         )
         assert sf.fit(model, returns).converged
         work = f"Student-t volatility fit with errors, S&P 500, {type(update).__name__.lower()}"

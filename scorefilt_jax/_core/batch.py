@@ -193,10 +193,14 @@ def member(stacked: Any, index: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf[index] if eqx.is_array(leaf) else leaf, stacked)
 
 
+# Several times faster than ``device_put`` for a few small arrays.
+_to_device = jax.jit(lambda arrays: arrays)
+
+
 def take(models: Any, index: int) -> Any:
     """One model of a stack, on the device."""
     leaves, structure = jax.tree.flatten(models)
-    arrays = iter(jax.device_put([np.asarray(a)[index, ...] for a in leaves if eqx.is_array(a)]))
+    arrays = iter(_to_device([np.asarray(a)[index, ...] for a in leaves if eqx.is_array(a)]))
     return jax.tree.unflatten(structure, [next(arrays) if eqx.is_array(a) else a for a in leaves])
 
 

@@ -50,6 +50,10 @@ def _split(tree: Any) -> tuple[list[Any], _Static]:
     return arrays, _Static(structure, tuple(constants))
 
 
+def _is_large_on_host(array: Any) -> bool:
+    return isinstance(array, np.ndarray) and array.size > 64
+
+
 def shapes_of(function: Callable[..., Any], *arguments: Any) -> Any:
     """``eqx.filter_eval_shape``, remembered: tracing costs far more than checking a series."""
     arrays, static = _split(arguments)
@@ -75,8 +79,9 @@ class Resident:
         self.devices = 1 if count % loop.device_count() else loop.device_count()
         if self.devices > 1:
             arrays = jax.device_put(arrays, NamedSharding(_mesh(), _SPLIT))
-        elif any(isinstance(array, np.ndarray) for array in arrays):
-            arrays = jax.device_put(arrays)
+        else:
+            # A compiled call takes in a small array several times faster than ``device_put``.
+            arrays = [jax.device_put(a) if _is_large_on_host(a) else a for a in arrays]
         self._arrays = arrays
 
     @property
