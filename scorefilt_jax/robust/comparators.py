@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from scorefilt_jax._core import loop
-from scorefilt_jax._core.batch import Batch, Series, member, split_series, stack, take
+from scorefilt_jax._core.batch import Batch, Series, split_series, stack
 from scorefilt_jax._core.devices import Resident
 from scorefilt_jax._core.model import SearchSpace
 from scorefilt_jax._core.space import Coordinates, inside
@@ -24,7 +24,7 @@ from scorefilt_jax.kalman.model import StateSpaceModel, as_columns, smooth_syste
 from scorefilt_jax.robust import huber
 from scorefilt_jax.robust.minimum import minimise
 from scorefilt_jax.robust.online import has_noise
-from scorefilt_jax.robust.result import RobustFit, assemble, shifts_of
+from scorefilt_jax.robust.result import RobustFit, assemble, first_of, shifts_of
 
 MOST_NEWTON_STEPS = 200
 
@@ -56,7 +56,7 @@ class Estimator(abc.ABC):
         status = Status(fits.status[0])
         if status in (Status.HALF_FLAGGED, Status.NO_GRID):
             raise ValueError(f"the {cls.name} method has no fit to select: {status.message}")
-        return replace(member(fits, 0), model=take(fits.model, 0))
+        return first_of(fits)
 
     def for_each(self, count: int) -> Sequence["Estimator"]:
         """This estimator with the options of each series of a batch."""

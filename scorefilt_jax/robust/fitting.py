@@ -5,12 +5,14 @@ from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 
 from scorefilt_jax._core import loop
 from scorefilt_jax._core.arrays import is_traced
-from scorefilt_jax._core.batch import Series
+from scorefilt_jax._core.batch import Series, stack
+from scorefilt_jax._core.devices import Resident
 from scorefilt_jax._core.model import Fixed, SearchSpace
 from scorefilt_jax._core.status import ConvergenceWarning
 from scorefilt_jax.fitting.preparation import Preparer
@@ -19,7 +21,7 @@ from scorefilt_jax.kalman.model import StateSpaceModel
 from scorefilt_jax.robust.comparators import Classical, Huber, Oracle, Trimmed
 from scorefilt_jax.robust.penalised import Settings, estimate
 from scorefilt_jax.robust.published import Published
-from scorefilt_jax.robust.result import RobustFit, RobustFits, as_given
+from scorefilt_jax.robust.result import RobustFit, RobustFits, as_given, first_of
 
 
 def _penalised(
@@ -31,7 +33,8 @@ def _penalised(
     **options: Any,
 ) -> RobustFit:
     settings = Settings(fixed=fixed, constraints=by_full_name(model, constraints), **options)
-    return estimate(model, y, x, settings)
+    fits = jax.device_get(Resident(stack([(model, y, x)], len(y))).run(estimate_stack, settings))
+    return first_of(fits)
 
 
 _RIVALS = {kind.name: kind for kind in (Published, Classical, Oracle, Huber, Trimmed)}

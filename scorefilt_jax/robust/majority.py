@@ -14,8 +14,9 @@ import numpy as np
 from jax import Array
 
 from scorefilt_jax._core import loop
+from scorefilt_jax._core.linalg import diagonal
 from scorefilt_jax.kalman import passes
-from scorefilt_jax.kalman.algebra import diagonal, inverse_root, product
+from scorefilt_jax.kalman.algebra import inverse_root, product
 from scorefilt_jax.kalman.system import observed_part
 from scorefilt_jax.robust import mixture
 from scorefilt_jax.robust.descent import Descent, pick

@@ -14,8 +14,9 @@ from jax import Array
 from scipy import special
 
 from scorefilt_jax._core import linalg, loop
+from scorefilt_jax._core.linalg import diagonal
 from scorefilt_jax.kalman import columns
-from scorefilt_jax.kalman.algebra import diagonal, product, sandwich, total
+from scorefilt_jax.kalman.algebra import product, sandwich, total
 from scorefilt_jax.kalman.system import System
 
 # Keeps the direction of a zero error, and of a ring with no radius, defined.

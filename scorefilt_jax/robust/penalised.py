@@ -100,7 +100,7 @@ def estimate(
     those of ``fit``, with the options gathered in ``settings``.
     """
     settings = settings or Settings()
-    model, y, x = model.prepare(y, x)
+    model, y, x = model.prepare(as_parameter(y), x)
     rows = as_columns(y)
     space = model.search_space(y, x) | settings.constraints
     coordinates = Coordinates(model, space, settings.fixed)

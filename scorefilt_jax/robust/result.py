@@ -223,6 +223,11 @@ class RobustFits:
         return f"<{len(self)} robust fits; {np.sum(self.converged)} converged>"
 
 
+def first_of(fits: RobustFit) -> RobustFit:
+    """The fit in a stack of one."""
+    return replace(member(fits, 0), model=take(fits.model, 0))
+
+
 def as_given(fit: RobustFit, y: Any, x: Any) -> RobustFit:
     """A finished fit as NumPy arrays, with the caller's data and the labels of a pandas input."""
     fit = replace(jax.device_get(replace(fit, y=None, x=None)), model=fit.model)
