@@ -61,6 +61,11 @@ def _seasonal(pattern: np.ndarray) -> Design:
     return lambda rng, signal: rng.normal(signal + np.resize(pattern, (len(signal), 1)), NOISE)
 
 
+def _spread(factor: Callable[[np.ndarray], np.ndarray]) -> Design:
+    """Gaussian noise whose size depends on the time, which runs from 0 to 1."""
+    return lambda rng, signal: rng.normal(signal, NOISE * factor(np.linspace([0], 1, len(signal))))
+
+
 def _counts(mean: float) -> Design:
     return lambda rng, signal: 1.0 * rng.poisson(mean * np.exp(0.3 * signal / signal.std()))
 
@@ -81,6 +86,11 @@ GOOD: dict[str, list[Design]] = {
     "exponential noise": [_noise("exponential", 1, scale=scale) for scale in (1, 5, 20)],
     "lognormal noise": [_noise("lognormal", 0, 1, scale=scale) for scale in (1, 5)],
     "χ² noise, 1 degree": [_noise("chisquare", 1, scale=scale) for scale in (1, 20)],
+    "changing variance": [
+        *(_spread(lambda t, k=k: np.where(t > 0.3, k, 1)) for k in (4, 6, 10)),
+        *(_spread(lambda t, k=k: k**t) for k in (10, 30)),
+        _spread(lambda t: np.where(t * 4 % 1 > 0.4, 8, 1)),
+    ],
     "rounded": [
         lambda rng, signal, step=step: step * np.round(rng.normal(signal, NOISE) / step)
         for step in (0.3, 1, 2)

@@ -141,9 +141,10 @@ def rows_at_once(model: Model, y: Any, x: Any) -> int:
     if loop.on_cpu():
         return CPU_CHUNK_ROWS
     memory = jax.local_devices(backend=loop.platform())[0].memory_stats() or {}
-    # A gradient keeps about eight matrices of this size for each row.
-    size = model.state_size(x) + y[0].size
-    return int(MEMORY_SHARE * memory.get("bytes_limit", 2**33) / (8 * size**2 * y.itemsize))
+    # For each row, a gradient keeps about eight matrices and four copies of the inputs.
+    numbers = 8 * (model.state_size(x) + y[0].size) ** 2
+    numbers += 4 * sum(inputs[0].size for inputs in jax.tree.leaves(x))
+    return int(MEMORY_SHARE * memory.get("bytes_limit", 2**33) / (numbers * y.itemsize))
 
 
 def _chunks(

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from scorefilt_jax._core import loop
+from scorefilt_jax._core import linalg, loop
 from scorefilt_jax._core.derivative import call_with_derivative
 from scorefilt_jax._core.recurrence import Step, is_long, recur
 
@@ -65,22 +65,27 @@ def _value_and_gradient(
     step: Step, term: Term, moving: Any, held: Any, rows: Any
 ) -> tuple[Array, Array]:
     vector, unravel = ravel_pytree(moving)
+    start, unravel_state = ravel_pytree(eqx.combine(moving, held)[1])
 
-    def along_each(function: Callable[..., Any], values: Any, slopes: Any) -> Any:
-        directions = jnp.eye(len(vector), dtype=vector.dtype)
-        return jax.vmap(
-            lambda *tangents: jax.jvp(function, (vector, values), tangents), out_axes=(None, 0)
-        )(directions, slopes)
-
-    def start(vector: Array, _: None) -> tuple[Any, Array]:
-        return eqx.combine(unravel(vector), held)[1], jnp.zeros((), vector.dtype)
+    def given(vector: Array) -> Any:
+        return eqx.combine(unravel(vector), held)
 
     def advance(carry: Any, row: Any) -> tuple[Any, None]:
-        def take_row(vector: Array, before: Any) -> tuple[Any, Array]:
-            constants, (state, total) = eqx.combine(unravel(vector), held)[0], before
-            return step(constants, state, row, None)[0], total + term(constants, state, row)
+        """``slopes`` has a row for each entry of the vector."""
+        state, slopes, total, gradient = carry
 
-        return along_each(take_row, *carry), None
+        def following(vector: Array, state: Array) -> Array:
+            return ravel_pytree(step(given(vector)[0], unravel_state(state), row, None)[0])[0]
 
-    (_, value), (_, slopes) = loop.scan(advance, along_each(start, None, None), rows)[0]
-    return value, slopes
+        # In reverse mode, as on a CPU, since a user's density may have a rule for no other.
+        value, (direct, by_state) = jax.value_and_grad(
+            lambda vector, state: term(given(vector)[0], unravel_state(state), row), (0, 1)
+        )(vector, state)
+        moved = jax.vmap(
+            lambda *tangents: jax.jvp(following, (vector, state), tangents), out_axes=(None, 0)
+        )(jnp.eye(len(vector), dtype=vector.dtype), slopes)
+        return (*moved, total + value, gradient + direct + linalg.matmul(slopes, by_state)), None
+
+    slopes = jax.jacfwd(lambda vector: ravel_pytree(given(vector)[1])[0])(vector).T
+    first = start, slopes, jnp.zeros((), vector.dtype), jnp.zeros_like(vector)
+    return loop.scan(advance, first, rows)[0][2:]

@@ -26,7 +26,7 @@ from scorefilt_jax.solvers import nearby, trust_region
 # Free values are unit-free, so less curvature than this means that the data do not pin one down.
 FLAT = 1e-4
 # From this length on, a likelihood is so nearly quadratic that one-sided differences give
-# standard errors to four digits.
+# standard errors to three digits.
 LONG_SERIES = 2000
 CPU_LANES = 8
 

@@ -41,7 +41,8 @@ class Problem(NamedTuple):
     Breaks of kinds that are ``rivals`` (kinds, kinds) fall on one row or ``spacing`` rows apart.
     ``floor`` (p,) is the step variance that counts as collapsed, and ``resolution`` (p,) the
     least one that the rounding of the data allows. ``prior`` gives a deviance for the free
-    parameters, which counts as part of the barrier. ``rounded`` says that values often repeat.
+    parameters, which counts as part of the barrier. An ``exempt`` series is never taken
+    to have a majority of outliers.
     """
 
     coordinates: Coordinates
@@ -53,7 +54,7 @@ class Problem(NamedTuple):
     floor: Array
     resolution: Array
     prior: Callable[[Array], Array] | None = None
-    rounded: Array | bool = False
+    exempt: Array | bool = False
 
     @property
     def widths(self) -> Array:

@@ -100,6 +100,9 @@ def fit(
             ``break_spacing``: The fewest rows from one break to the next of its kind; 10 by
             default, so that a shorter excursion counts as a run of outliers.
 
+            ``majority_test``: Whether to refuse a fit whose noise looks like a close-fitting
+            minority among outliers; true by default.
+
     Returns:
         The fit. If it failed, ``converged`` is false and a ``ConvergenceWarning`` says why.
 

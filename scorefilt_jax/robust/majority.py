@@ -34,6 +34,8 @@ ALIKE = 5.0
 # The free fit must win by this much deviance, and by this much more for each value.
 MARGIN, MARGIN_PER_VALUE = 12.0, 0.005
 NEARLY_HALF, DISAGREEMENT = 0.45, 0.15
+# Good rows come in stretches if being one has this correlation from row to row.
+STRETCHES = 0.05
 CANDIDATES, FEWEST_ROUNDS, ROUNDS = 24, 2, 12
 # A mixture is a place in a unit cube, whose axes give its share of rows, contrast, thinness or
 # separation, whole variance, and two factors on the state noise. This one is the Gaussian fit.
@@ -208,14 +210,33 @@ def _contest(series: Series, shape: tuple[Array, Array], margin: Array) -> tuple
     return jax.lax.while_loop(lambda state: state[0] <= ORDINARY, improve, first)[2:4]
 
 
-def _is_periodic(residuals: Array, seen: Array) -> Array:
-    """Whether the residuals repeat at some lag, as a season that the model lacks makes them."""
-    n = len(residuals)
-    spectra = jnp.fft.rfft(jnp.stack([residuals.T, seen.T]), 2 * n)
+def _lagged_sums(values: Array, seen: Array) -> tuple[Array, Array]:
+    """For each column (n, p) and lag, the sum of products and the number of pairs in it."""
+    spectra = jnp.fft.rfft(jnp.stack([values.T, seen.T]), 2 * len(values))
     sums, pairs = jnp.fft.irfft(spectra * spectra.conj())
+    return sums, pairs
+
+
+def _has_a_pattern(residuals: Array, seen: Array, good: Array, used: Array) -> Array:
+    """Whether a season that the model lacks, or a changing variance, explains the two components.
+
+    The first makes the residuals repeat at some lag. The second puts the good rows in stretches.
+    """
+    n, count = len(residuals), jnp.sum(used)
+    labels = jnp.where(used, good - jnp.sum(good) / count, 0.0).astype(seen.dtype)
+    sums, pairs = _lagged_sums(
+        jnp.column_stack([residuals, labels]), jnp.column_stack([seen, used])
+    )
     # A correlation must be large, and large beside its sampling error.
     needed = jnp.maximum(0.5 * pairs, 4 * jnp.sqrt(jnp.maximum(pairs, 1)))
-    return jnp.any((sums * pairs[:, :1] > needed * sums[:, :1])[:, 2 : n // 2 + 1])
+    periodic = jnp.any((sums * pairs[:, :1] > needed * sums[:, :1])[:-1, 2 : n // 2 + 1])
+
+    # The filter's errors tie neighbouring labels together, so the lags start at 2.
+    lags = np.arange(2 * n)
+    near = (lags >= 2) & (lags < 2 + jnp.clip(count / 10, 5, 20)) & (lags < n)
+    total, near_pairs = jnp.sum(jnp.where(near, jnp.stack([sums[-1], pairs[-1]]), 0.0), axis=1)
+    needed = jnp.maximum(STRETCHES * near_pairs, 3 * jnp.sqrt(near_pairs))
+    return periodic | (total * count > needed * sums[-1, 0])
 
 
 def suspects(problem: Problem, fit: Descent, start: Array) -> Array:
@@ -241,7 +262,7 @@ def suspects(problem: Problem, fit: Descent, start: Array) -> Array:
     # Rows that fit closely by holding one exact value are rounded or stuck, not accurate.
     votes = jnp.where(problem.y[1:] == problem.y[:-1], 1, -1)
     tied = jnp.sum(jnp.where((good[1:] & good[:-1])[:, None], votes, 0)) > 0
-    explained = tied | problem.rounded | _is_periodic(residuals, series.seen)
+    explained = tied | problem.exempt | _has_a_pattern(residuals, series.seen, good, used)
     return (ordinary > free.deviance + margin) & ~explained & observed & ~good
 
 

@@ -45,6 +45,7 @@ class Settings(eqx.Module):
     squared_penalties: Any
     use_bic: Any
     share: Any
+    majority_test: Any
     constraints: SearchSpace
     fixed: frozenset[str] = eqx.field(static=True)
     breaks: bool = eqx.field(static=True)
@@ -57,6 +58,7 @@ class Settings(eqx.Module):
         penalty: Any = None,
         breaks: bool = True,
         break_spacing: int = 10,
+        majority_test: bool = True,
         fixed: frozenset[str] = frozenset(),
         constraints: SearchSpace | None = None,
     ) -> None:
@@ -76,6 +78,7 @@ class Settings(eqx.Module):
             self.squared_penalties = np.sort(values) ** 2
         self.use_bic = np.asarray(select == "bic")
         self.share = None if named else np.asarray(float(select))
+        self.majority_test = np.asarray(bool(majority_test))
         self.constraints = constraints or {}
         self.fixed = frozenset(fixed)
         self.breaks = bool(breaks)
@@ -109,7 +112,7 @@ def estimate(
     rivals = rival_kinds(coordinates.to_model(starts[0]).system(x), directions)
     limits = settings.break_spacing, collapse_floor(rows), resolution(rows)
     problem = Problem(coordinates, model.centred(y), x, directions, rivals, *limits)
-    problem = problem._replace(rounded=jnp.any(is_rounded(rows)))
+    problem = problem._replace(exempt=jnp.any(is_rounded(rows)) | ~settings.majority_test)
     grid = settings.grid(rows.shape[1])
     share = as_parameter(jnp.nan if settings.share is None else settings.share)
     found, records = search(problem, rows, starts, grid, settings.use_bic, share)

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax import lax
 
 import scorefilt_jax as sf
 from scorefilt_jax._core import loop, recurrence
-from scorefilt_jax._core.kernels import launch
+from scorefilt_jax._core.kernels import launch, source
 from tests.kernel_emulation import kernels
 
 pytestmark = pytest.mark.skipif(
@@ -25,15 +26,18 @@ TRACK[5], TRACK[9, 0] = np.nan, np.nan
 
 
 @pytest.fixture
-def agrees(caplog):
+def agrees(caplog, monkeypatch):
     """Compare ``work`` as kernels with the same on the CPU; return why any loop was no kernel."""
     caplog.set_level(logging.INFO, "scorefilt_jax")
 
     def check(work, *arguments, tolerance=1e-9):
         with jax.default_device("cpu"):
             expected = jax.jit(lambda *given: work(*given))(*arguments)
+        written = mock.Mock(wraps=source.kernel)
+        monkeypatch.setattr(source, "kernel", written)
         with kernels():
             found = jax.jit(lambda *given: work(*given))(*arguments)
+        assert written.called
         for ours, theirs in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
             assert ours.dtype == theirs.dtype
             np.testing.assert_allclose(ours, theirs, tolerance, tolerance / 100)
@@ -61,6 +65,7 @@ def test_elementwise_operations_match_at_ordinary_and_extreme_values(agrees, dty
             [getattr(lax, name)(a, b) for name in binary.split()],
             [jnp.round(a), a**3, a**-2, jnp.abs(a) ** b, lax.clamp(dtype(-1), a, dtype(1))],
             [whole // 2, whole % 3, abs(whole), ~whole, whole >> 1, whole << 2, ~(a > b) ^ (a < 0)],
+            [whole << 6 * whole, -999 >> 6 * whole, lax.div(np.int32(7), whole), 7 % whole],
             [jnp.argmax(pair), jnp.argmin(pair), jnp.max(pair), jnp.where(a > 0, a, -np.inf)],
         )
 
@@ -135,6 +140,24 @@ def test_a_score_filter_has_the_same_derivatives_by_every_route(agrees):
         )
 
     assert not agrees(routes, np.array([0.2, 0.9, 0.3]), COUNTS)
+
+
+def test_a_users_density_may_have_a_rule_for_reverse_mode_only(agrees):
+    exp = jax.custom_vjp(lambda x: jnp.exp(x))
+    exp.defvjp(lambda x: (jnp.exp(x),) * 2, lambda value, slope: (value * slope,))
+    density = sf.densities.Custom(lambda y, level: y * level - exp(level), {"level": "real"})
+    model = sf.ScoreFilter(density, sf.Explicit(), initial=0.3, fit_initial=True)
+    assert not agrees(jax.value_and_grad(lambda model: model.log_likelihood(COUNTS)), model)
+
+
+def test_a_loop_can_be_debugged():
+    def logs():
+        return loop.scan(lambda total, x: (total + jnp.log(x), total), 0.0, -np.ones(3))[0]
+
+    with kernels(), jax.disable_jit():
+        assert np.isnan(logs())
+    with kernels(), jax.debug_nans(), pytest.raises(FloatingPointError):
+        logs()
 
 
 def test_a_long_series_runs_in_segments_with_the_same_result(agrees, monkeypatch):

@@ -146,6 +146,8 @@ ODD_NOISE = {
     "Laplace": draws("laplace", 0, 10),
     "uniform": draws("uniform", -20, 20),
     "skewed": 10 * draws("chisquare", 1),
+    "suddenly wider": draws("normal", 0, 10) * (np.arange(N) > 60)[:, None],
+    "ever wider": draws("normal", 0, 1) * np.geomspace([0.5], 40, N),
     "alternating": np.resize([10, -10], (N, 1)),
     "seasonal": np.resize([10, 0, -10, 0], (N, 1)),
 }
@@ -160,6 +162,10 @@ def test_a_majority_of_outliers_does_not_pass_for_noise(name):
 @pytest.mark.parametrize("name", ODD_NOISE)
 def test_noise_that_is_not_gaussian_does_not_pass_for_a_majority_of_outliers(name):
     assert sf.robust.fit(MODEL, shifted(1.0, ODD_NOISE[name])[0]).converged
+
+
+def test_the_majority_test_can_be_turned_off():
+    assert sf.robust.fit(MODEL, MOSTLY_BAD["70% Gaussian"], majority_test=False).converged
 
 
 def test_a_large_minority_shifted_one_way_is_flagged():

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from scorefilt_jax._core.kernels.operations import UnsupportedError
 from scorefilt_jax._core.kernels.source import NAME
 
 # One warp a block spreads even a small batch over the multiprocessors.
@@ -41,7 +42,7 @@ def works() -> bool:
             found = pool.submit(lambda: np.array(trial(a, 2 * a))).result()
         if not np.array_equal(found, [3 * a, -a]):
             raise RuntimeError("a trial kernel gave a wrong answer")
-    except (ImportError, RuntimeError) as error:
+    except (ImportError, RuntimeError, UnsupportedError) as error:
         warnings.warn(
             f"time loops will run slowly on the GPU, step by step: {error}. Fast ones need the "
             'packages of the extra "cuda"',
@@ -81,7 +82,7 @@ def _assembly(source: str) -> str:
         if nvrtc.nvrtcCompileProgram(program, 1, [b"--gpu-architecture=compute_75"])[0]:
             log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
             nvrtc.nvrtcGetProgramLog(program, log)
-            raise RuntimeError(f"the kernel of a time loop did not compile:\n{log.decode()}")
+            raise UnsupportedError(f"an error from NVRTC: {log.decode()}")
         text = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
         nvrtc.nvrtcGetPTX(program, text)
     finally:

@@ -39,7 +39,7 @@ _FUNCTIONS = (
 CALL = re.compile(rf"\b({'|'.join(_FUNCTIONS)}|pow|atan2|erfinv|threefry)\(")
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _ARITHMETIC = {"add": "+", "add_any": "+", "sub": "-", "mul": "*", "div": "/"}
-_BITWISE = {"and": "&", "or": "|", "xor": "^", "shift_left": "<<", "shift_right_arithmetic": ">>"}
+_BITWISE = {"and": "&", "or": "|", "xor": "^"}
 # {T} is the type of the result.
 _FORMULAS = {
     **{name: name + "({0})" for name in _FUNCTIONS},
@@ -47,6 +47,8 @@ _FORMULAS = {
         name: f"{{0}} {sign} {{1}}"
         for name, sign in (_COMPARISONS | _ARITHMETIC | _BITWISE).items()
     },
+    # C leaves a shift by the whole width undefined.
+    "shift_left": "(unsigned long long){1} < 8 * sizeof({T}) ? {0} << {1} : 0",
     "neg": "-{0}",
     "square": "{0} * {0}",
     "rsqrt": "rsqrt({0})",
@@ -117,9 +119,13 @@ def formula(name: str, params: dict[str, Any], count: int, dtype: Any) -> str | 
         case "abs":
             return "fabs({0})" if floating else "{0} < 0 ? -{0} : {0}"
         case "rem":
-            return "fmod({0}, {1})" if floating else "{0} % {1}"
+            return "fmod({0}, {1})" if floating else "{1} ? {0} % {1} : {0}"
         case "shift_right_logical" if str(dtype).startswith("uint"):
-            return "{0} >> {1}"
+            return "{1} < 8 * sizeof({T}) ? {0} >> {1} : 0"
+        case "shift_right_arithmetic" if str(dtype).startswith("int"):
+            return "{0} >> ((unsigned long long){1} < 8 * sizeof({T}) ? {1} : 8 * sizeof({T}) - 1)"
+        case "div" if not floating:
+            return "{1} ? {0} / {1} : -1"
         case "not":
             return "!{0}" if dtype == np.bool_ else "~{0}"
     return _FORMULAS.get(name)

@@ -24,6 +24,7 @@ from scorefilt_jax._core.kernels.operations import UnsupportedError
 # Where XLA runs the loop, short steps are unrolled so that several share a launch.
 UNROLL, SHORT_STEP = 8, 40
 
+_DEBUGGING = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")
 _log = logging.getLogger("scorefilt_jax")
 _scan = Primitive("kernel_scan")
 _scan.multiple_results = True
@@ -57,6 +58,8 @@ def scan(
     step: Callable[[Any, Any], tuple[Any, Any]], first: Any, rows: Any, reverse: bool
 ) -> tuple[Any, Any]:
     """``lax.scan``."""
+    if any(map(jax.config.values.get, _DEBUGGING)):
+        return jax.lax.scan(step, first, rows, reverse=reverse)
     first, rows = jax.tree.map(jnp.asarray, (first, rows))
     row = jax.tree.map(lambda column: jax.ShapeDtypeStruct(column.shape[1:], column.dtype), rows)
     traced, results = jax.make_jaxpr(step, return_shape=True)(first, row)
@@ -104,19 +107,22 @@ def _count_operations(jaxpr: Any) -> int:
 
 
 def _as_kernel(*operands: Array, loop: Loop) -> list[Array]:
-    threads, levels = math.prod(loop.batch), len(loop.batch)
     try:
-        if not launch.works():
-            raise UnsupportedError("this installation")
-        if not threads:
-            raise UnsupportedError("an empty batch")
-        if any(str(result.aval.dtype) == random.KEY for result in loop.step.outvars):
-            raise UnsupportedError("a key among its results")
-        text = source.kernel(loop.step, loop.n_constants, loop.n_states, loop.reverse, loop.mapped)
+        return _launch(operands, loop)
     except UnsupportedError as cause:
         _log.info("a time loop runs step by step, not as one kernel, because of %s", cause)
         return _by_xla(*operands, loop=loop)
 
+
+def _launch(operands: Sequence[Array], loop: Loop) -> list[Array]:
+    threads, levels = math.prod(loop.batch), len(loop.batch)
+    if not launch.works():
+        raise UnsupportedError("this installation")
+    if not threads:
+        raise UnsupportedError("an empty batch")
+    if any(str(result.aval.dtype) == random.KEY for result in loop.step.outvars):
+        raise UnsupportedError("a key among its results")
+    text = source.kernel(loop.step, loop.n_constants, loop.n_states, loop.reverse, loop.mapped)
     inputs = [
         _raw(jnp.moveaxis(operand, range(sum(axes)), range(-sum(axes), 0))).ravel()
         for operand, axes in zip(operands, loop.mapped, strict=True)

@@ -119,7 +119,8 @@ class Writer:
                 return self._scan(operands, equation)
             case "cond":
                 return self._cond(operands, results, params["branches"])
-        if len(results) != 1:
+        regrouped = name == "bitcast_convert_type" and operands[0].shape != results[0].aval.shape
+        if len(results) != 1 or regrouped:
             raise UnsupportedError(name)
 
         dtype = results[0].aval.dtype
