@@ -28,6 +28,7 @@ _BELONGS = {
     "penalty": ("method", ["penalised", "published"]),
     "select": ("method", ["penalised", "published"]),
     "no_breaks": ("method", ["penalised"]),
+    "no_majority_test": ("method", ["penalised"]),
 }
 
 
@@ -63,6 +64,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--no-breaks", action="store_const", const=True, help="the state never jumps"
     )
+    group.add_argument(
+        "--no-majority-test",
+        action="store_const",
+        const=True,
+        help="keep a fit whose noise looks like a majority of outliers",
+    )
     options.add_outputs(parser, "the smoothed signal, flags and shifts", "them over the data")
     options.add_save(parser)
     options.add_input(parser)
@@ -83,6 +90,8 @@ def run(arguments: argparse.Namespace) -> None:
     settings = {name: given[name] for name in ("penalty", "select") if given[name] is not None}
     if arguments.no_breaks:
         settings["breaks"] = False
+    if arguments.no_majority_test:
+        settings["majority_test"] = False
     y = series.values if len(series.names) > 1 else series.values[:, 0]
     fit = sf.robust.fit(
         model, y, x, method=arguments.method, fixed=dict(arguments.fixed), **settings

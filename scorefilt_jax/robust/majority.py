@@ -232,11 +232,12 @@ def _has_a_pattern(residuals: Array, seen: Array, good: Array, used: Array) -> A
     periodic = jnp.any((sums * pairs[:, :1] > needed * sums[:, :1])[:-1, 2 : n // 2 + 1])
 
     # The filter's errors tie neighbouring labels together, so the lags start at 2.
-    lags = np.arange(2 * n)
-    near = (lags >= 2) & (lags < 2 + jnp.clip(count / 10, 5, 20)) & (lags < n)
-    total, near_pairs = jnp.sum(jnp.where(near, jnp.stack([sums[-1], pairs[-1]]), 0.0), axis=1)
-    needed = jnp.maximum(STRETCHES * near_pairs, 3 * jnp.sqrt(near_pairs))
-    return periodic | (total * count > needed * sums[-1, 0])
+    spans = np.arange(2, min(22, n))[:, None] < np.array([7, 12, 22])
+    totals, counts = jnp.stack([sums[-1], pairs[-1]])[:, 2 : 2 + len(spans)] @ spans.astype(
+        sums.dtype
+    )
+    needed = jnp.maximum(STRETCHES * counts, 3.3 * jnp.sqrt(counts))
+    return periodic | jnp.any(totals * count > needed * sums[-1, 0])
 
 
 def suspects(problem: Problem, fit: Descent, start: Array) -> Array:
