@@ -1,6 +1,4 @@
-import atexit
 import os
-import sys
 from pathlib import Path
 
 import jax
@@ -18,18 +16,6 @@ def pytest_collection_modifyitems(config, items):
     kept = shards.chosen(items)
     config.hook.pytest_deselected(items=[item for item in items if item not in set(kept)])
     items[:] = kept
-
-
-def pytest_sessionfinish(session):
-    """In CI, leave without freeing the compiled programs one by one, which is slow."""
-
-    def leave():
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(session.exitstatus)
-
-    if shards.SHARD is not None:
-        atexit.register(leave)
 
 
 @pytest.fixture(scope="session")
