@@ -251,8 +251,10 @@ class Density(Module):
 
     def with_values(self, values: Mapping[str, Any]) -> Self:
         """A copy with new static parameters; other names in ``values`` are ignored."""
+        if self.values.keys().isdisjoint(values):
+            return self
         merged = {name: values.get(name, value) for name, value in self.values.items()}
-        return eqx.tree_at(lambda density: density.values, self, merged) if merged else self
+        return eqx.tree_at(lambda density: density.values, self, merged)
 
     def log_density(self, y: Array, state: Array) -> Array:
         return self.log_pdf(y, self.at(state))

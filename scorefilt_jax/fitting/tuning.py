@@ -15,7 +15,7 @@ from jax import Array
 from tqdm import tqdm
 
 from scorefilt_jax._core import loop, verbs
-from scorefilt_jax._core.arrays import as_rows, is_traced
+from scorefilt_jax._core.arrays import as_rows, is_traced, missing_rows
 from scorefilt_jax._core.batch import Batch, member, split_inputs, split_series, stack
 from scorefilt_jax._core.model import Fixed, Model, SearchSpace
 from scorefilt_jax._core.space import Coordinates, inside
@@ -190,9 +190,7 @@ def _split(everything: Series, share: float) -> tuple[Series, Series | None]:
 
         training = Series(blanked(everything.y), everything.x, blanked(everything.truth))
         kept_back = everything._replace(scored=late)
-    for index in np.flatnonzero(
-        np.isnan(np.asarray(training.y)).reshape(len(training.y), -1).all(axis=1)
-    ):
+    for index in np.flatnonzero(missing_rows(np.asarray(training.y))):
         which = f"series {index} (counting from 0)" if len(training.y) > 1 else "y"
         raise ValueError(f"{which} has no observed value to tune on")
     return training, kept_back

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core.arrays import Labels
+from scorefilt_jax._core.arrays import Labels, missing_rows
 from scorefilt_jax.densities.base import scipy_stats
 from scorefilt_jax.forecasting import backtests, checks, one_step
 from scorefilt_jax.forecasting.marginals import Marginals
@@ -141,7 +141,7 @@ class Predictive:
 
     def log_score(self) -> Any:
         """Minus the log density of each whole row; lower is better."""
-        seen = ~np.isnan(self._y).reshape(len(self._y), -1).all(axis=1)
+        seen = ~missing_rows(self._y)
         return self._labels.attach(np.where(self.usable & seen, -self._rows.log_densities, np.nan))
 
     def crps(self) -> Any:

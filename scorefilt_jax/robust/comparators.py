@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from scorefilt_jax._core import loop
+from scorefilt_jax._core.arrays import missing_rows
 from scorefilt_jax._core.batch import Batch, Series, split_series, stack
 from scorefilt_jax._core.devices import Resident
 from scorefilt_jax._core.model import SearchSpace
@@ -138,7 +139,7 @@ class Oracle(Classical):
         return model, y, (x, flags.astype(bool))
 
     def fit_stack(self, models: Any, ys: np.ndarray, xs: Any) -> RobustFit:
-        observed = ~np.isnan(ys.reshape(*ys.shape[:2], -1)).all(axis=2)
+        observed = ~missing_rows(ys, 2)
         return self._leaving_out(xs[1] & observed, models, ys, xs[0])
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core.arrays import Labels
+from scorefilt_jax._core.arrays import Labels, missing_rows
 from scorefilt_jax._core.batch import member, take
 from scorefilt_jax._core.status import Status
 from scorefilt_jax._core.summary import Summary, entry_names
@@ -108,8 +108,7 @@ class RobustFit(eqx.Module):
 
     def summary(self) -> Summary:
         """The estimates and the rows singled out, for a terminal or a notebook."""
-        y = np.asarray(self.y, dtype=float)
-        observed = np.sum(~np.isnan(y.reshape(len(y), -1)).all(axis=1))
+        observed = np.sum(~missing_rows(np.asarray(self.y, dtype=float)))
         facts = [
             ("Status", self.message if self.converged else f"NOT CONVERGED: {self.message}"),
             ("Observations", str(observed)),

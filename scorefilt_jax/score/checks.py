@@ -127,7 +127,7 @@ def values(model: Any, y: np.ndarray, x: Any) -> None:
         for row, value in enumerate(rows if rows.ndim > 1 or violation(rows) else ()):
             if need := violation(value):
                 raise ValueError(f"x[{name!r}] must be {need}, but row {row} is {value}")
-    (density.with_values(by_row) if by_row else density).check_values(y)
+    density.with_values(by_row).check_values(y)
 
 
 def design(columns: np.ndarray) -> None:
