@@ -1,4 +1,4 @@
-"""How often the default robust fit refuses data that are mostly bad, and data that are good.
+"""How often the default robust fit refuses or doubts mostly bad data, and good data.
 
 Usage: python -m benchmarks.robust_majority [--series N] [--settings NAME ...]
 """
@@ -126,11 +126,12 @@ def _sample(design: Design, setting: str, name: str, series: int) -> tuple[np.nd
 
 def _fit(y: np.ndarray) -> sf.robust.RobustFit:
     with warnings.catch_warnings(action="ignore", category=sf.ConvergenceWarning):
+        warnings.simplefilter("ignore", sf.robust.DoubtWarning)
         return sf.robust.fit(sf.kalman.DCRW() if y.shape[1] == 2 else sf.kalman.LocalLevel(), y)
 
 
 def _silently_wrong(kind: str, share: float, length: float, setting: str, series: int) -> int:
-    """The fits that converged, with 1.5 times the best error or twice the true noise."""
+    """The fits with no message, but 1.5 times the best error or twice the true noise."""
     (ys, signals), (good_rows, _) = (
         _sample(
             functools.partial(shifted, kind, share, size),
@@ -146,19 +147,20 @@ def _silently_wrong(kind: str, share: float, length: float, setting: str, series
     )
     wrong = 0
     for fit, signal, good in zip(map(_fit, ys), signals, good_rows, strict=True):
-        if fit.converged:
+        if fit.converged and not fit.doubt:
             ours, best = (np.linalg.norm(f.fitted - signal) for f in (fit, sf.smooth(truth, good)))
             wrong += ours > 1.5 * best or np.mean(fit.model.observation_variance) > 4 * NOISE**2
     return int(wrong)
 
 
-def _refused(name: str, setting: str, series: int) -> str:
-    statuses = [
-        _fit(y).status
+def _refused_and_doubted(name: str, setting: str, series: int) -> str:
+    fits = [
+        _fit(y)
         for index, design in enumerate(GOOD[name])
         for y in _sample(design, setting, f"{name} {index}", series)[0]
     ]
-    return f"{statuses.count(Status.TOO_MANY_OUTLIERS)}/{len(statuses)}"
+    refused = sum(fit.status == Status.TOO_MANY_OUTLIERS for fit in fits)
+    return f"{refused}, {sum(bool(fit.doubt) for fit in fits)} of {len(fits)}"
 
 
 def main(series: int = 5, settings: Sequence[str] = tuple(SETTINGS)) -> None:
@@ -168,7 +170,7 @@ def main(series: int = 5, settings: Sequence[str] = tuple(SETTINGS)) -> None:
         return " ".join(str(_silently_wrong(kind, s, length, setting, series)) for s in shares)
 
     print_table(
-        f"Wrong fits marked as converged, of {series} (a fifth at 2000 rows), with 50% to 90% bad",
+        f"Wrong fits with no message, of {series} (a fifth at 2000 rows), with 50% to 90% bad",
         ["outliers", *settings],
         [
             [f"{kind}, {length}", *(counts(kind, length, setting) for setting in settings)]
@@ -177,9 +179,9 @@ def main(series: int = 5, settings: Sequence[str] = tuple(SETTINGS)) -> None:
         ],
     )
     print_table(
-        "Good series refused for too many outliers",
+        "Good series refused, and doubted",
         ["data", *settings],
-        [[name, *(_refused(name, setting, series) for setting in settings)] for name in GOOD],
+        [[name, *(_refused_and_doubted(name, s, series) for s in settings)] for name in GOOD],
     )
 
 

@@ -68,7 +68,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--no-majority-test",
         action="store_const",
         const=True,
-        help="keep a fit whose noise looks like a majority of outliers",
+        help="neither refuse nor doubt a fit whose noise looks like many outliers",
     )
     options.add_outputs(parser, "the smoothed signal, flags and shifts", "them over the data")
     options.add_save(parser)
@@ -101,6 +101,7 @@ def run(arguments: argparse.Namespace) -> None:
     record = {
         "model": fit.model.describe(),
         **{name: getattr(fit, name) for name in facts},
+        "doubtful": bool(fit.doubt),
         "parameters": fit.model.parameters(),
         "n_outliers": np.sum(fit.outliers),
         "outliers": np.flatnonzero(fit.outliers),

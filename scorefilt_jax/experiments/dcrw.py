@@ -152,6 +152,7 @@ def _fit(method: str, train: simulators.Sample) -> robust.RobustFits:
         # One track at a time on each core: one compilation then serves chunks of every size.
         options["chunk_size"] = loop.device_count()
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        warnings.simplefilter("ignore", robust.DoubtWarning)
         return robust.fit_many(models, train.y, method=method, **options)
 
 

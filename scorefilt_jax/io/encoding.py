@@ -17,6 +17,7 @@ from scorefilt_jax.densities import Density
 from scorefilt_jax.fitting import Fit
 from scorefilt_jax.io import labels
 from scorefilt_jax.kalman.custom import GivenMatrices, LinearGaussian
+from scorefilt_jax.robust import Doubt
 
 # Loading builds nothing but the Equinox modules that these namespaces export, and a Fit.
 _NAMESPACES = ("densities", "constraints", "kalman", "bellman", "robust")
@@ -70,8 +71,8 @@ def encode(value: Any) -> Any:
     """A value made of ``None``, booleans, finite numbers, strings, lists and dicts."""
     if isinstance(value, Model):
         return _encode_model(value)
-    if isinstance(value, Status):
-        return {"type": "Status", "name": value.name}
+    if isinstance(value, Status | Doubt):
+        return {"type": type(value).__name__, "name": value.name}
     if value is None or isinstance(value, bool | int | str):
         return value
     if isinstance(value, float):
@@ -143,6 +144,8 @@ def decode(value: Any, like: Model | None = None) -> Any:
     match kind := value["type"]:
         case "Status":
             return Status[value["name"]]
+        case "Doubt":
+            return Doubt[value["name"]]
         case "float":
             return float(value["value"])
         case "set":

@@ -1,6 +1,7 @@
 """State-space estimation that finds outliers and breaks while it fits."""
 
 from scorefilt_jax.robust import simulators
+from scorefilt_jax.robust.doubts import Doubt, DoubtWarning
 from scorefilt_jax.robust.fitting import fit, fit_many
 from scorefilt_jax.robust.huber import huber_objective, trimmed_objective
 from scorefilt_jax.robust.online import OnlineFilter, OnlineFiltered
@@ -15,6 +16,8 @@ from scorefilt_jax.robust.rules import (
 )
 
 __all__ = [
+    "Doubt",
+    "DoubtWarning",
     "FastUpdating",
     "InverseMultiquadric",
     "Mahalanobis",

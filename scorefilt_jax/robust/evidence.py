@@ -101,8 +101,8 @@ def is_rounded(y: Array) -> Array:
     return ties > TIED_SHARE * jnp.sum(~jnp.isnan(y), axis=0)
 
 
-def resolution(y: Array) -> Array:
-    """The least step variance (p,) to allow for rounded data; zero for other data.
+def resolution(y: Array, rounded: Array) -> Array:
+    """The least step variance (p,) to allow for ``rounded`` series; zero for the others.
 
     With ties, flagging every change would fit the rest exactly, and beat any honest fit. This
     floor keeps the typical change within two standard deviations. A series that mostly holds
@@ -110,7 +110,7 @@ def resolution(y: Array) -> Array:
     """
     observed = jnp.sum(~jnp.isnan(y), axis=0)
     still = 2 * jnp.sum(y == jnp.nanmedian(y, axis=0), axis=0) > observed
-    return jnp.where(is_rounded(y) & ~still, step_variance(y) * SQUARED_NORMAL_MEDIAN / 4, 0.0)
+    return jnp.where(rounded & ~still, step_variance(y) * SQUARED_NORMAL_MEDIAN / 4, 0.0)
 
 
 def rival_kinds(system: System, directions: Array) -> Array:

@@ -19,6 +19,7 @@ from scorefilt_jax.fitting.preparation import Preparer
 from scorefilt_jax.fitting.single import by_full_name
 from scorefilt_jax.kalman.model import StateSpaceModel
 from scorefilt_jax.robust.comparators import Classical, Huber, Oracle, Trimmed
+from scorefilt_jax.robust.doubts import DoubtWarning
 from scorefilt_jax.robust.penalised import Settings, estimate
 from scorefilt_jax.robust.published import Published
 from scorefilt_jax.robust.result import RobustFit, RobustFits, as_given, first_of
@@ -100,11 +101,13 @@ def fit(
             ``break_spacing``: The fewest rows from one break to the next of its kind; 10 by
             default, so that a shorter excursion counts as a run of outliers.
 
-            ``majority_test``: Whether to refuse a fit whose noise looks like a close-fitting
-            minority among outliers; true by default.
+            ``majority_test``: Whether to refuse or doubt a fit whose noise looks like a
+            close-fitting minority among outliers; true by default.
 
     Returns:
         The fit. If it failed, ``converged`` is false and a ``ConvergenceWarning`` says why.
+        If it converged but may have taken outliers for noise, it has a ``doubt``, and a
+        ``DoubtWarning`` says why.
 
     Raises:
         ValueError: If the data cannot be fitted; the message names the cause.
@@ -118,6 +121,8 @@ def fit(
     if not result.converged:
         message = f"the robust fit did not converge: {result.message}"
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    elif result.doubt:
+        warnings.warn(f"the robust fit {result.message}", DoubtWarning, stacklevel=2)
     return result
 
 
@@ -147,7 +152,8 @@ def fit_many(
         **options: As in ``fit``. The oracle's ``outliers`` has an entry for each series.
 
     Returns:
-        The fits, each with its own ``status``. One ``ConvergenceWarning`` reports any failures.
+        The fits, each with its own ``status``. One ``ConvergenceWarning`` reports any failures,
+        and one ``DoubtWarning`` any doubts.
     """
     _check_method(method)
     prepare = _Preparer(fixed)
@@ -166,6 +172,9 @@ def fit_many(
         first = int(fits.converged.argmin())
         message = f"only {fits.converged.sum()} of {len(fits)} robust fits converged"
         warnings.warn(f"{message}; series {first}: {fits.message(first)}", ConvergenceWarning, 2)
+    if len(doubted := np.flatnonzero(fits.doubt)):
+        message = f"{len(doubted)} of {len(fits)} robust fits are in doubt; series {doubted[0]}"
+        warnings.warn(f"{message} {fits.message(doubted[0])}", DoubtWarning, stacklevel=2)
     return fits
 
 

@@ -33,6 +33,8 @@ THINNEST_RING = 100.0
 ALIKE = 5.0
 # The free fit must win by this much deviance, and by this much more for each value.
 MARGIN, MARGIN_PER_VALUE = 12.0, 0.005
+# Against Gaussian noise alone, which gains that much by chance in one series of a hundred.
+GAUSSIAN_MARGIN = 10.0
 NEARLY_HALF, DISAGREEMENT = 0.45, 0.15
 # Good rows come in stretches if being one has this correlation from row to row.
 STRETCHES = 0.05
@@ -50,6 +52,31 @@ class Trial(NamedTuple):
     sideways: Array
     place: Array
     log_odds: Array
+
+
+class Finding(NamedTuple):
+    """What the best mixture says of a Gaussian fit.
+
+    Attributes:
+        wide: (n,), the rows that are flagged or in its wider component; none if ties explain it.
+        lead: Its gain on Gaussian noise, as a multiple of the margin.
+        closest: The variance of its narrower component, as a share of the whole.
+        sure: Whether neither ordinary noise nor a pattern in time explains it.
+    """
+
+    wide: Array
+    lead: Array
+    closest: Array
+    sure: Array
+
+    @classmethod
+    def blank(cls, problem: Problem) -> "Finding":
+        zero = jnp.zeros((), problem.y.dtype)
+        return cls(jnp.zeros(len(problem.y), bool), zero, zero + 1, jnp.asarray(False))
+
+    @property
+    def suspects(self) -> Array:
+        return self.wide & self.sure
 
 
 def _in_noise_units(problem: Problem, fit: Descent, start: Array) -> tuple[Series, Array]:
@@ -105,7 +132,7 @@ def _share(place: Array) -> Array:
     return 0.04 + 0.92 * place[0]
 
 
-def _made_ordinary(place: Array, sideways: Array) -> Array:
+def _made_ordinary(place: Array, sideways: Array, only_gaussian: Array) -> Array:
     """The nearest mixture that ordinary noise could have."""
     reach = math.log(ORDINARY_CONTRAST, CONTRAST)
     # Skewed noise may have a sharp peak, if that lies at one side of the rest with no gap between.
@@ -115,7 +142,8 @@ def _made_ordinary(place: Array, sideways: Array) -> Array:
     # A flat top takes a ring, with plenty of rows inside it.
     thinness = jnp.log(4 + 10 * _share(place)) / (contrast * math.log(CONTRAST))
     limit = jnp.where(sideways, math.log(1 + ORDINARY_SEPARATION, 1 + SEPARATION), thinness)
-    axes = np.arange(len(place))
+    contrast = jnp.where(only_gaussian, sideways / 2, contrast)
+    limit, axes = jnp.where(only_gaussian, 0, limit), np.arange(len(place))
     return jnp.where(axes == 1, contrast, jnp.minimum(place, jnp.where(axes == 2, limit, 1)))
 
 
@@ -157,8 +185,10 @@ def _openings() -> np.ndarray:
     return places
 
 
-def _contest(series: Series, shape: tuple[Array, Array], margin: Array) -> tuple[Trial, Array]:
-    """The best free mixture, and the deviance of the best ordinary one of its kind.
+def _contest(
+    series: Series, shape: tuple[Array, Array], margin: Array, only_gaussian: Array
+) -> tuple[Trial, Array, Array]:
+    """The best free mixture, and the deviances of the Gaussian fit and the best ordinary mixture.
 
     The cross-entropy method, with fixed draws, searches the centred kind, the sideways kind and
     then the ordinary. Each search stops once it is unlikely to change the verdict.
@@ -171,14 +201,15 @@ def _contest(series: Series, shape: tuple[Array, Array], margin: Array) -> tuple
     elite, openings = jnp.asarray(ranks / ranks.sum(), dtype), jnp.asarray(_openings(), dtype)
 
     def improve(state: Any) -> Any:
-        task, turn, free, plain, best, (centre, width) = state
+        task, turn, free, gaussian, plain, best, (centre, width) = state
         ordinary, opening = task == ORDINARY, (task == CENTRED) & (turn == 0)
         sideways = jnp.where(ordinary, free.sideways, task == SIDEWAYS)
         centre = jnp.where(turn > 0, centre, jnp.where(ordinary, free.place, 0.5))
         width = jnp.where(turn > 0, width, jnp.where(ordinary, 0.2, 0.3))
         places = jnp.clip(centre + width * draws[turn], 0, 1)
         places = jnp.where((turn == 0) & ~ordinary, openings[jnp.int32(sideways)], places)
-        places = jnp.where(ordinary, jax.vmap(_made_ordinary, (0, None))(places, sideways), places)
+        tamed = jax.vmap(_made_ordinary, (0, None, None))(places, sideways, only_gaussian)
+        places = jnp.where(ordinary, tamed, places)
         mixtures = jax.vmap(_mixture, (0, None, None))(places, sideways, shape)
         deviances, log_odds = loop.each(lambda one: run(series, one), mixtures)
 
@@ -189,8 +220,8 @@ def _contest(series: Series, shape: tuple[Array, Array], margin: Array) -> tuple
         trial = Trial(deviances[0], sideways, places[0], log_odds[order[0]])
         free = pick(~ordinary & (trial.deviance < free.deviance), trial, free)
         best = jnp.where(turn > 0, jnp.minimum(best, trial.deviance), trial.deviance)
-        plain = jnp.where(opening, deviances[jnp.argmin(order)], plain)
-        plain = jnp.where(ordinary, jnp.minimum(plain, best), plain)
+        gaussian = jnp.where(opening, deviances[jnp.argmin(order)], gaussian)
+        plain = jnp.where(ordinary, jnp.minimum(plain, best), gaussian)
         # A free search must gain on the Gaussian fit, and catch up with the other free one.
         later, lead = turn + 1 - FEWEST_ROUNDS, plain - free.deviance
         hope = jnp.maximum(margin * jnp.minimum(later / 4, 1), lead * later / ROUNDS)
@@ -201,13 +232,13 @@ def _contest(series: Series, shape: tuple[Array, Array], margin: Array) -> tuple
         following = jnp.where((task == SIDEWAYS) & ~undecided, ORDINARY + 1, task + 1)
         cloud = elite @ places, jnp.sqrt(0.3 * width**2 + 0.6 * elite @ (places - centre) ** 2)
         task, turn = jnp.where(goes_on, task, following), jnp.where(goes_on, turn + 1, 0)
-        return task, turn, free, plain, best, cloud
+        return task, turn, free, gaussian, plain, best, cloud
 
     worst = jnp.asarray(jnp.inf, dtype)
-    gaussian = jnp.asarray(GAUSSIAN, dtype)
-    nothing = Trial(worst, jnp.asarray(False), gaussian, jnp.zeros(len(series.y), dtype))
-    first = CENTRED, 0, nothing, worst, worst, (gaussian, gaussian)
-    return jax.lax.while_loop(lambda state: state[0] <= ORDINARY, improve, first)[2:4]
+    place = jnp.asarray(GAUSSIAN, dtype)
+    nothing = Trial(worst, jnp.asarray(False), place, jnp.zeros(len(series.y), dtype))
+    first = CENTRED, 0, nothing, worst, worst, worst, (place, place)
+    return jax.lax.while_loop(lambda state: state[0] <= ORDINARY, improve, first)[2:5]
 
 
 def _lagged_sums(values: Array, seen: Array) -> tuple[Array, Array]:
@@ -240,31 +271,36 @@ def _has_a_pattern(residuals: Array, seen: Array, good: Array, used: Array) -> A
     return periodic | jnp.any(totals * count > needed * sums[-1, 0])
 
 
-def suspects(problem: Problem, fit: Descent, start: Array) -> Array:
-    """The rows (n,) that a Gaussian fit flagged or mistook for noise; none if it mistook none.
+def examine(problem: Problem, fit: Descent, start: Array, only_gaussian: Array) -> Finding:
+    """Look for two components in what a Gaussian fit takes for its noise.
 
     Args:
         problem: The series.
-        fit: The fit, with only gross outliers flagged.
+        fit: The fit, whose flagged rows are left out.
         start: Free parameters whose state noise can stand in if the fit's has vanished.
+        only_gaussian: Whether no other noise counts as ordinary.
     """
     series, residuals = _in_noise_units(problem, fit, start)
-    margin = MARGIN + MARGIN_PER_VALUE * jnp.sum(series.seen)
-    free, ordinary = _contest(series, _shape(residuals, series.seen), margin)
+    margin = MARGIN_PER_VALUE * jnp.sum(series.seen)
+    margin += jnp.where(only_gaussian, GAUSSIAN_MARGIN, MARGIN)
+    shape = _shape(residuals, series.seen)
+    free, gaussian, ordinary = _contest(series, shape, margin, only_gaussian)
 
     observed = problem.widths > 0
     used, second = observed & ~fit.point.events.outliers, free.log_odds > 0
-    # A variance that is small beside the whole is poorly known.
     unit = jnp.ones((1, 1), residuals.dtype)
-    variances = _mixture(free.place, jnp.asarray(True), (unit, unit[0])).covariances.ravel() + 0.05
+    shares = _mixture(free.place, free.sideways, (unit, unit[0])).covariances.ravel()
+    # A variance that is small beside the whole is poorly known.
+    variances = shares + 0.05
     alike = (variances[0] < ALIKE * variances[1]) & (variances[1] < ALIKE * variances[0])
     more = jnp.sum(jnp.where(used, 2 * second - 1, 0)) > 0
     good = used & (second == (free.sideways & jnp.where(alike, more, variances[1] < variances[0])))
     # Rows that fit closely by holding one exact value are rounded or stuck, not accurate.
     votes = jnp.where(problem.y[1:] == problem.y[:-1], 1, -1)
     tied = jnp.sum(jnp.where((good[1:] & good[:-1])[:, None], votes, 0)) > 0
-    explained = tied | problem.exempt | _has_a_pattern(residuals, series.seen, good, used)
-    return (ordinary > free.deviance + margin) & ~explained & observed & ~good
+    sure = (ordinary > free.deviance + margin) & ~_has_a_pattern(residuals, series.seen, good, used)
+    lead = (jnp.where(only_gaussian, ordinary, gaussian) - free.deviance) / margin
+    return Finding(observed & ~good & ~tied, lead, jnp.min(shares), sure)
 
 
 def is_outvoted(problem: Problem, suspects: Array, outliers: Array) -> Array:

@@ -17,6 +17,7 @@ from scorefilt_jax.kalman import passes
 from scorefilt_jax.kalman.model import StateSpaceModel, as_columns, signal
 from scorefilt_jax.kalman.starts import collapse_floor
 from scorefilt_jax.robust.criterion import outlier_cost
+from scorefilt_jax.robust.doubts import Doubt, doubt
 from scorefilt_jax.robust.evidence import (
     Problem,
     break_covariance,
@@ -34,6 +35,8 @@ from scorefilt_jax.robust.search import search
 SURCHARGES = (0.5, 2.5, 4.5, 7.5, 11.5, 16.5)
 # A target share may lie anywhere, so its grid is finer and wider, as multiples of that cost.
 TARGET_MULTIPLES = np.geomspace(0.3, 30, 25)
+# A λ² this high switches flagging off, and with it the test for a majority of outliers.
+NO_FLAGGING = 1e4
 
 
 class Settings(eqx.Module):
@@ -110,14 +113,15 @@ def estimate(
     starts = inside(coordinates.start_vectors(model.starts(y, x, settings.fixed)))
     directions = as_parameter(model.break_directions(x))[: None if settings.breaks else 0]
     rivals = rival_kinds(coordinates.to_model(starts[0]).system(x), directions)
-    limits = settings.break_spacing, collapse_floor(rows), resolution(rows)
-    problem = Problem(coordinates, model.centred(y), x, directions, rivals, *limits)
-    problem = problem._replace(exempt=jnp.any(is_rounded(rows)) | ~settings.majority_test)
-    grid = settings.grid(rows.shape[1])
+    grid, rounded = settings.grid(rows.shape[1]), is_rounded(rows)
+    limits = settings.break_spacing, collapse_floor(rows), resolution(rows, rounded)
+    exempt = jnp.any(rounded) | ~settings.majority_test | (grid[0] >= NO_FLAGGING)
+    problem = Problem(coordinates, model.centred(y), x, directions, rivals, *limits, exempt=exempt)
     share = as_parameter(jnp.nan if settings.share is None else settings.share)
     found, records = search(problem, rows, starts, grid, settings.use_bic, share)
 
     point, smoothed = found.chosen.point, found.smoothed
+    converged = found.chosen.status == Status.CONVERGED
     model = coordinates.to_model(point.vector)
     fitted, fitted_covariance = signal(model.system(x), smoothed.mean, smoothed.covariance)
     fitted = fitted.reshape(y.shape)
@@ -149,6 +153,7 @@ def estimate(
         path=path,
         reference=found.reference,
         break_covariance=extra,
+        doubt=jnp.where(converged, doubt(problem, point, *found.findings), Doubt.NONE),
     )
 
 

@@ -53,6 +53,7 @@ class Stage(NamedTuple):
         share: The share of rows to trim.
         gross: Whether to trim only those of them that are flagged and far beyond the rest.
         suspects: Whether to trim the suspects instead, if they are some but under half the rows.
+        unsure: The same, for the rows of a wider component that ordinary noise could explain.
         limit: The most passes of the filter.
     """
 
@@ -68,6 +69,7 @@ class Stage(NamedTuple):
     share: Any = 0.3
     gross: Any = False
     suspects: Any = False
+    unsure: Any = False
     limit: Any = 200
 
 
@@ -121,8 +123,8 @@ def plan(n_starts: int, n_penalties: int) -> Stage:
         _free(START, Begin.NONE),
         *_MERGE,
         Stage(BEST, Begin.BEST),
-        Stage(LAST, Begin.TRIMMED, tolerance=1.0, share=0.45),
-        Stage(LAST, Begin.TRIMMED, tolerance=1.0, share=0.45),
+        Stage(LAST, Begin.TRIMMED, tolerance=1.0, share=0.45, unsure=True),
+        Stage(LAST, Begin.TRIMMED, tolerance=1.0, share=0.45, unsure=True),
         _free(LAST, Begin.LAST),
         *_MERGE,
         Stage(BEST, Begin.NONE, Then.REFERENCE),

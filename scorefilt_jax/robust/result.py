@@ -15,6 +15,7 @@ from scorefilt_jax._core.status import Status
 from scorefilt_jax._core.summary import Summary, entry_names
 from scorefilt_jax._core.verbs import with_labels
 from scorefilt_jax.kalman.model import StateSpaceModel
+from scorefilt_jax.robust.doubts import Doubt
 
 LISTED_ROWS = 12
 
@@ -69,6 +70,8 @@ class RobustFit(eqx.Module):
         break_covariance: (n, m, m), what its breaks add to the state noise.
         y: The data, as given.
         x: The inputs, as given.
+        doubt: Why a converged fit of the default estimator may be wrong, as a ``Doubt``; 0 if
+            nothing suggests so.
     """
 
     model: Any
@@ -89,6 +92,7 @@ class RobustFit(eqx.Module):
     break_covariance: Any = None
     y: Any = None
     x: Any = None
+    doubt: Any = Doubt.NONE
 
     @property
     def converged(self) -> Any:
@@ -98,7 +102,7 @@ class RobustFit(eqx.Module):
     @property
     def message(self) -> str:
         """In words, how the fit ended."""
-        return Status(int(self.status)).message
+        return _in_words(self.status, self.doubt)
 
     def __repr__(self) -> str:
         if isinstance(self.status, jax.core.Tracer) or np.ndim(self.status):
@@ -125,6 +129,11 @@ class RobustFit(eqx.Module):
         ]
         title = f"{self.model.describe()}, {self.method} estimator"
         return Summary.build(title, facts, ["parameter", "estimate"], rows)
+
+
+def _in_words(status: Any, doubt: Any) -> str:
+    ending = Status(int(status)).message
+    return f"{ending}, but {Doubt(int(doubt)).message}" if doubt else ending
 
 
 def _listing(flags: Any) -> str:
@@ -160,6 +169,7 @@ def assemble(
         covariance=result.covariance,
         log_likelihood=result.log_likelihood,
         status=jnp.asarray(status),
+        doubt=jnp.int32(Doubt.NONE),
         **fields,
     )
 
@@ -216,7 +226,7 @@ class RobustFits:
 
     def message(self, index: int) -> str:
         """In words, how the fit of one series ended."""
-        return self.errors.get(index, Status(self.stacked.status[index]).message)
+        return self.errors.get(index) or _in_words(self.status[index], self.doubt[index])
 
     def __repr__(self) -> str:
         return f"<{len(self)} robust fits; {np.sum(self.converged)} converged>"
@@ -231,5 +241,5 @@ def as_given(fit: RobustFit, y: Any, x: Any) -> RobustFit:
     """A finished fit as NumPy arrays, with the caller's data and the labels of a pandas input."""
     fit = replace(jax.device_get(replace(fit, y=None, x=None)), model=fit.model)
     fit = replace(fit, log_likelihood=float(fit.log_likelihood), penalty=float(fit.penalty))
-    fit = replace(fit, status=Status(int(fit.status)))
+    fit = replace(fit, status=Status(int(fit.status)), doubt=Doubt(int(fit.doubt)))
     return replace(with_labels(fit, Labels.of(y)), y=y, x=x)

@@ -12,13 +12,12 @@ from scorefilt_jax.kalman.passes import Smoothed
 from scorefilt_jax.robust import criterion, majority, moves
 from scorefilt_jax.robust.descent import Descent, Rules, blank, descend, pick
 from scorefilt_jax.robust.evidence import Events, Point, Problem
+from scorefilt_jax.robust.majority import Finding
 from scorefilt_jax.robust.plan import START, Stage, Then, plan
 from scorefilt_jax.solvers import quasi_newton
 
 # Fits on the path whose scores are this close are the same fit; the smaller λ is reported.
 TIE = 0.01
-# A λ² this high switches flagging off, and with it the test for a majority of outliers.
-NO_FLAGGING = 1e4
 
 
 class Solution(NamedTuple):
@@ -44,7 +43,10 @@ class Record(NamedTuple):
 
 
 class Search(NamedTuple):
-    """The last stage's solution, the best so far, and the one ``selected`` from the path."""
+    """The last stage's solution, the best so far, and the one ``selected`` from the path.
+
+    ``findings`` are those on the noise of the first fit, and of the chosen one.
+    """
 
     last: Solution
     best: Solution
@@ -52,8 +54,12 @@ class Search(NamedTuple):
     selected: Array
     score: Array
     reference: Array
-    suspects: Array
+    findings: tuple[Finding, Finding]
     smoothed: Smoothed
+
+    @property
+    def suspects(self) -> Array:
+        return self.findings[0].suspects
 
 
 def _is_sound(solution: Solution) -> Array:
@@ -93,9 +99,10 @@ def _begin(problem: Problem, state: Search, stage: Stage, rates: Array, flaggabl
 
     def trimmed() -> Events:
         events = moves.trim(problem, last, flaggable, stage.share, stage.gross)
-        count = jnp.sum(state.suspects)
-        usable = stage.suspects & (count > 0) & (2 * count < problem.n_observed)
-        return events._replace(outliers=jnp.where(usable, state.suspects, events.outliers))
+        first = state.findings[0]
+        count, wanted = jnp.sum(first.wide), jnp.where(first.sure, stage.suspects, stage.unsure)
+        usable = wanted & (first.lead > 1) & (count > 0) & (2 * count < problem.n_observed)
+        return events._replace(outliers=jnp.where(usable, first.wide, events.outliers))
 
     options = [
         problem.no_events,
@@ -171,11 +178,11 @@ def search(
         new = Solution(point, end.curvature.inverse, rates, savings, charge, end.status)
 
         refers = stage.then == Then.REFERENCE
-        examines = stage.then == Then.EXAMINE
-        suspects = jax.lax.cond(
-            examines,
-            lambda: majority.suspects(problem, end, starts[0]),
-            lambda: state.suspects,
+        examines, finishes = stage.then == Then.EXAMINE, stage.then == Then.FINISH
+        finding = jax.lax.cond(
+            (examines | finishes) & ~problem.exempt,
+            lambda: majority.examine(problem, end, starts[0], only_gaussian=finishes),
+            lambda: state.findings[1],
         )
         wins = (stage.then == Then.COMPETE) & _wins(problem, new, state)
         # The loser of a contest carries on, as it may be the better in places.
@@ -190,11 +197,11 @@ def search(
         state = Search(
             last,
             pick(wins, new, state.best),
-            pick(selected | (stage.then == Then.FINISH), new, state.chosen),
+            pick(selected | finishes, new, state.chosen),
             jnp.where(selected, place, state.selected),
             jnp.where(selected, score, state.score),
             jnp.where(refers, criterion.row_reference(problem, point.spreads), reference),
-            suspects & (penalties[0] < NO_FLAGGING),
+            (pick(examines, finding, state.findings[0]), finding),
             end.smoothed,
         )
         n_breaks = jnp.sum(jnp.any(point.events.breaks, axis=1))
@@ -212,7 +219,7 @@ def search(
     nothing = Solution(
         point, inverse, jnp.zeros(2, y.dtype), point.spreads, nan, jnp.int32(Status.NO_FINITE_START)
     )
-    none = point.events.outliers
+    none = (Finding.blank(problem),) * 2
     first = Search(nothing, nothing, nothing, jnp.int32(0), nan, point.spreads, none, smoothed)
     places = np.maximum(np.arange(len(stages.then), dtype=np.int32) - int(on_path[0]), 0)
     state, records = jax.lax.scan(advance, first, jax.tree.map(jnp.asarray, (stages, places)))

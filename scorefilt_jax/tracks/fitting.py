@@ -11,6 +11,7 @@ import pandas as pd
 
 from scorefilt_jax import io
 from scorefilt_jax._core.status import ConvergenceWarning
+from scorefilt_jax.robust import DoubtWarning
 from scorefilt_jax.tracks import smoothing
 from scorefilt_jax.tracks.animal import Animal
 from scorefilt_jax.tracks.columns import expected_names, recognise
@@ -58,7 +59,8 @@ def fit(
 
     Returns:
         A row for every row of ``data``, a summary of each animal, and the fits. A
-        ``ConvergenceWarning`` reports animals that have no fit.
+        ``ConvergenceWarning`` reports animals that have no fit, and a ``DoubtWarning`` those
+        whose DCRW fit is in doubt.
 
     Raises:
         ValueError: If the table cannot be understood, or no animal can be fitted.
@@ -96,6 +98,9 @@ def fit(
             raise ValueError(f"no animal could be fitted; {first}")
         message = f"{len(failures)} of {len(failures) + len(fitted)} animals have no fit; {first}"
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    if doubted := [name for name, (_, found) in fitted.items() if found.fit.doubt]:
+        message = f"{len(doubted)} of {len(fitted)} animals' fits are in doubt; {doubted[0]!r}"
+        warnings.warn(f"{message} {fitted[doubted[0]][1].fit.message}", DoubtWarning, stacklevel=2)
     index = data.index if isinstance(data, pd.DataFrame) else None
     return tabulate(fixes, fitted, failures, step, roles, index)
 

@@ -129,6 +129,8 @@ def on_a_grid(
         y[rows[rows >= 0]] = animal.y[rows >= 0]
     options: dict[str, Any] = {} if is_robust else {"penalty": NO_FLAGS, "breaks": False}
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        # The caller reports both by the animal's name.
+        warnings.simplefilter("ignore", robust.DoubtWarning)
         fits = robust.fit_many(DCRW(), ys, progress=progress, **options)
 
     def result(index: int) -> Smoothed:

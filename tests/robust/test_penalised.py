@@ -52,7 +52,7 @@ def test_it_smooths_as_well_as_one_who_knows_the_outliers_and_parameters(share, 
         y[np.arange(N) % every > 0] = np.nan
         fit = sf.robust.fit(MODEL, y)
         oracle = sf.smooth(TRUE_MODEL, np.where(bad[:, None], np.nan, y))
-        assert fit.converged
+        assert fit.converged and not fit.doubt
         ratios.append(error(fit.fitted, signal) / error(np.asarray(oracle.fitted), signal))
         false_flags.append(np.sum(fit.outliers & ~bad))
     assert np.median(ratios) < 1.1 and np.mean(false_flags) <= 2
@@ -159,18 +159,52 @@ def test_a_majority_of_outliers_does_not_pass_for_noise(name):
         assert not sf.robust.fit(MODEL, MOSTLY_BAD[name]).converged
 
 
+@pytest.mark.filterwarnings("ignore::scorefilt_jax.robust.DoubtWarning")
 @pytest.mark.parametrize("name", ODD_NOISE)
 def test_noise_that_is_not_gaussian_does_not_pass_for_a_majority_of_outliers(name):
     assert sf.robust.fit(MODEL, shifted(1.0, ODD_NOISE[name])[0]).converged
 
 
-def test_the_majority_test_can_be_turned_off():
-    assert sf.robust.fit(MODEL, MOSTLY_BAD["70% Gaussian"], majority_test=False).converged
+LIKE_NOISE = {
+    "60% Gaussian, by 5": shifted(0.6, draws("normal", 0, 3.5))[0],
+    "70% over a small box": shifted(0.7, draws("uniform", -6, 6))[0],
+    "60% to one side": shifted(0.6, draws("uniform", 2.5, 7)[:, :1] * (0.6, 0.8))[0],
+    "70% in one run": shifted(1.0, ODD_NOISE["suddenly wider"])[0],
+}
+
+
+@pytest.mark.parametrize("name", LIKE_NOISE)
+def test_a_majority_that_ordinary_noise_could_explain_is_doubted(name):
+    with pytest.warns(sf.robust.DoubtWarning, match="converged, but the noise is not Gaussian"):
+        fit = sf.robust.fit(MODEL, LIKE_NOISE[name] * (1e-3, 1e4))
+    assert fit.converged and fit.doubt == sf.robust.Doubt.MIXED_NOISE
+    assert "not Gaussian" in fit.summary()
+
+
+def test_a_fixed_noise_variance_does_not_hide_a_majority():
+    fixed = {"observation_variance": 0.4}
+    assert not sf.robust.fit(MODEL, track(5)[0], fixed=fixed).doubt
+    for seed in range(5):
+        with pytest.warns(sf.robust.DoubtWarning):
+            assert sf.robust.fit(MODEL, track(seed, 0.8, 30)[0], fixed=fixed).doubt
+
+
+def test_a_doubt_is_saved_with_the_fit(tmp_path):
+    with pytest.warns(sf.robust.DoubtWarning):
+        fit = sf.robust.fit(MODEL, LIKE_NOISE["70% over a small box"])
+    sf.save(fit, tmp_path / "fit.json")
+    assert sf.load(tmp_path / "fit.json").doubt is fit.doubt
+
+
+@pytest.mark.parametrize("y", [MOSTLY_BAD["70% Gaussian"], LIKE_NOISE["60% to one side"]])
+def test_the_majority_test_can_be_turned_off(y):
+    assert sf.robust.fit(MODEL, y, majority_test=False).message == "converged"
 
 
 def test_a_large_minority_shifted_one_way_is_flagged():
     y, signal = shifted(0.4, (6, -7))
-    fit = sf.robust.fit(MODEL, y)
+    with pytest.warns(sf.robust.DoubtWarning, match="40% of the rows or more"):
+        fit = sf.robust.fit(MODEL, y)
     assert fit.converged and error(fit.fitted, signal) < 0.8
 
 
@@ -223,9 +257,14 @@ def test_a_batch_finds_the_break_in_the_nile_and_survives_a_bad_series():
     model = sf.kalman.LinearGaussian(
         transition=1, state_covariance=1, observation=1, observation_covariance=1
     )
-    with pytest.warns(sf.ConvergenceWarning, match="series 1: y is constant"):
-        fits = sf.robust.fit_many(model, [flow, np.ones(50), spiked], chunk_size=1)
-    assert fits.converged.tolist() == [True, False, True]
+    scattered = flow + 2000 * np.random.default_rng(0).uniform(0.5, 1.4, 100) * (flow % 5 > 1)
+    with (
+        pytest.warns(sf.ConvergenceWarning, match="series 1: y is constant"),
+        pytest.warns(sf.robust.DoubtWarning, match="1 of 4 .* series 3 converged, but"),
+    ):
+        fits = sf.robust.fit_many(model, [flow, np.ones(50), spiked, scattered], chunk_size=1)
+    assert fits.converged.tolist() == [True, False, True, True]
+    assert np.flatnonzero(fits.doubt).tolist() == [3] and fits[3].message == fits.message(3)
     assert fits[0].breaks[lambda marked: marked].index.tolist() == [1899]
     assert not fits[0].outliers.any() and "1, at 1899" in fits[0].summary()
     assert np.flatnonzero(fits[2].outliers).tolist() == [20]
@@ -240,5 +279,6 @@ def test_a_target_share_with_fixed_parameters_and_no_breaks():
     assert abs(fit.outliers.sum() - 10) <= 1 and not fit.breaks.any()
     assert fit.model.parameters() == fixed
     y += 30 * rng.choice([-1, 1], 100) * (rng.permutation(100) < 40)
-    fit = sf.robust.fit(sf.kalman.LocalLevel(), y, select=0.42, fixed=fixed, breaks=False)
+    with pytest.warns(sf.robust.DoubtWarning):
+        fit = sf.robust.fit(sf.kalman.LocalLevel(), y, select=0.42, fixed=fixed, breaks=False)
     assert fit.converged and abs(fit.outliers.sum() - 42) <= 1
