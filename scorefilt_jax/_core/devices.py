@@ -12,8 +12,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from scorefilt_jax._core import loop
 
 _SPLIT = PartitionSpec("series")
-# JAX 0.10 still has XLA's older CPU code generator, which is as good here in half the time.
-_COMPILER_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+_OPTIONS_FOR_JAX_0_10 = {
+    # XLA's older CPU code generator is as good here, in half the time.
+    "xla_cpu_use_fusion_emitters": False,
+    # Handing tiny operations to other threads costs more than it saves.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+}
+_COMPILER_OPTIONS = _OPTIONS_FOR_JAX_0_10 if jax.__version_info__ < (0, 11) else {}
 
 
 def _mesh() -> Mesh:
@@ -51,7 +56,7 @@ def _split(tree: Any) -> tuple[list[Any], _Static]:
 
 
 def _is_large_on_host(array: Any) -> bool:
-    return isinstance(array, np.ndarray) and array.size > 64
+    return isinstance(array, np.ndarray) and array.size > (2**13 if loop.on_cpu() else 64)
 
 
 def shapes_of(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -94,10 +99,17 @@ class Resident:
         ``rows`` are more arrays to split; ``options`` are any pytrees, which every device gets
         whole. The arrays of the result have the leading axis too.
         """
-        arrays, static = _compiled(
-            function, self.devices > 1, (self._arrays, self._static), rows, _split(options)
-        )
-        return static.join(arrays)
+        return self.bind(function, *options)(*rows)
+
+    def bind(self, function: Callable[..., Any], *options: Any) -> Callable[..., Any]:
+        """``run`` as a function of the ``rows`` alone, for many short calls."""
+        tree, parts = (self._arrays, self._static), _split(options)
+
+        def call(*rows: Any) -> Any:
+            arrays, static = _compiled(function, self.devices > 1, tree, rows, parts)
+            return static.join(arrays)
+
+        return call
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), compiler_options=_COMPILER_OPTIONS)

@@ -179,6 +179,7 @@ def _on_request(
 
     # Spare lanes get a real vector, on which no inner solver spins.
     spare = np.repeat(starts[::held, 0], capacity, axis=0)
+    answer = problems.bind(_answer, function, lanes)
 
     def evaluate(ids: np.ndarray, vectors: np.ndarray) -> Any:
         counts, slots = np.array([len(ids)]), np.arange(len(ids))
@@ -189,8 +190,8 @@ def _on_request(
             slots += device * capacity - (np.cumsum(counts) - counts)[device]
         series, points = np.zeros(len(spare), np.int32), spare.copy()
         series[slots], points[slots] = ids % held, vectors
-        answers = problems.run(_answer, function, lanes, rows=(series, points, counts))
-        return jax.tree.map(lambda answer: np.asarray(answer, dtype=float)[slots], answers)
+        answers = answer(series, points, counts)
+        return jax.tree.map(lambda rows: np.asarray(rows, dtype=float)[slots], answers)
 
     def on_all_cores(ids: np.ndarray, vectors: np.ndarray) -> Any:
         if len(ids) == 1:

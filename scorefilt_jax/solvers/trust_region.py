@@ -166,8 +166,8 @@ def _descend(
             if not going.any():
                 return steps
             here, rivals = here[going], rivals[going]
-            ids, live, radius, age, rounding, step, promise, newton = (
-                a[going] for a in (ids, live, radius, age, rounding, step, promise, newton)
+            ids, live, radius, age, rounding, goal, step, promise, newton = (
+                a[going] for a in (ids, live, radius, age, rounding, goal, step, promise, newton)
             )
 
         closing = newton & (promise < CLOSING_GAIN)
@@ -176,8 +176,10 @@ def _descend(
         accepted, length = quality > 1e-4, np.sqrt((step**2).sum(axis=1))
         grown = np.where(quality > 0.6, np.maximum(radius, 2 * length), radius)
         radius = np.where(quality > 0.1, grown, np.where(age, length, length / 3))
-        trusted = (np.abs(quality - 1.2) < 0.8) & (not kinked)
-        trusted = _update_hessians(here, trusted & ~closing, step, gradient - here.gradient)
+        trusted = (np.abs(quality - 1.2) < 0.8) & (not kinked) & ~closing
+        if trusted.any():
+            change = _change_at_end(here, step, cost, gradient, promise > 1e4 * goal)
+            trusted = _update_hessians(here, trusted, step, change)
         np.add(here.vector, step, out=here.vector, where=accepted[:, None])
         np.copyto(here.cost, cost, where=accepted)
         np.copyto(here.gradient, gradient, where=accepted[:, None])
@@ -237,6 +239,19 @@ def _adopt(points: Points, which: np.ndarray, hessians: np.ndarray) -> None:
     points.curvatures[which[usable]], points.axes[which[usable]] = np.linalg.eigh(hessians[usable])
     # With no Hessian, nothing can show that the point is a minimum.
     points.curvatures[which[~usable]] = -1.0
+
+
+def _change_at_end(
+    points: Points, step: np.ndarray, cost: np.ndarray, gradient: np.ndarray, reliable: np.ndarray
+) -> np.ndarray:
+    """The change in the gradient over a step, scaled from its mean curvature to its last.
+
+    That is the curvature of a cubic through both ends, so it needs a ``reliable`` fall in cost.
+    """
+    change = gradient - points.gradient
+    bend = 6 * (points.cost - cost) + 3 * ((gradient + points.gradient) * step).sum(axis=1)
+    factor = np.where(reliable, 1 + bend / (change * step).sum(axis=1), 1.0)
+    return change * np.minimum(np.maximum(factor, 0.5), 2.0)[:, None]
 
 
 def _update_hessians(
