@@ -72,6 +72,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:
         # The process is ours, so do not search JAX's modules for garbage, now and at exit.
         gc.freeze()
+        gc.set_threshold(100_000)
         atexit.register(gc.freeze)
     argv = sys.argv[1:] if argv is None else list(argv)
     try:

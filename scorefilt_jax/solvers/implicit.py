@@ -10,6 +10,7 @@ from jax import Array
 
 from scorefilt_jax._core import linalg
 from scorefilt_jax._core.derivative import call_with_derivative
+from scorefilt_jax._core.tracing import pruned
 from scorefilt_jax.solvers.newton import bracketed_root, damped_maximum
 
 # A function of the point and of a pytree that holds every traced value it needs.
@@ -95,7 +96,7 @@ def proximal(
         arguments, prediction, rate = given
         return prediction + linalg.times(rate, jax.grad(log_density)(point, arguments))
 
-    return fixed_point(mapping, (arguments, prediction, rate), solution)
+    return fixed_point(pruned(mapping), (arguments, prediction, rate), solution)
 
 
 def without_gradient(tree: Any) -> Any:
