@@ -1,4 +1,5 @@
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import jax
@@ -29,7 +30,7 @@ def reference():
 @pytest.fixture(autouse=True)
 def _no_user_cache(monkeypatch):
     """A command that a test runs in this process must not fill the user's compilation cache."""
-    monkeypatch.setattr("scorefilt_jax.cli._keep_compiled_code", lambda: None)
+    monkeypatch.setattr("scorefilt_jax.cli.cache.in_use", lambda keep_traces: nullcontext())
 
 
 @pytest.fixture(autouse=True)

@@ -19,6 +19,8 @@ _OPTIONS_FOR_JAX_0_10 = {
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
 _COMPILER_OPTIONS = _OPTIONS_FOR_JAX_0_10 if jax.__version_info__ < (0, 11) else {}
+# Set to keep traces between processes. It takes what names a function, it, and its arguments.
+trace_with: Callable[..., Any] | None = None
 
 
 def _mesh() -> Mesh:
@@ -37,6 +39,14 @@ class _Static:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Static) and vars(self) == vars(other)
+
+    def __reduce__(self) -> Any:
+        # Equinox's modules survive pickling, but their structures do not.
+        return _Static.like, (self.structure.unflatten([0] * len(self.constants)), self.constants)
+
+    @classmethod
+    def like(cls, tree: Any, constants: tuple[Any, ...]) -> "_Static":
+        return cls(jax.tree.structure(tree), constants)
 
     def join(self, arrays: Sequence[Any]) -> Any:
         leaves = (c if a is None else a for a, c in zip(arrays, self.constants, strict=True))
@@ -125,4 +135,6 @@ def _compiled(function: Any, sharded: bool, tree: Any, rows: Any, options: Any) 
             out_specs=_SPLIT,
             check_vma=False,
         )
+    elif trace_with is not None:
+        return trace_with(function, on_one_device, tree, rows, options)
     return on_one_device(tree, rows, options)

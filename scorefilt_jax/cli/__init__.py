@@ -14,10 +14,8 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-import jax
-import platformdirs
-
 import scorefilt_jax
+from scorefilt_jax.cli import cache
 from scorefilt_jax.cli.options import say
 
 __all__ = ["main"]
@@ -51,25 +49,10 @@ def _parser(command: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def _keep_compiled_code() -> None:
-    """Turn on JAX's persistent cache, in the user's own folder if they have chosen one."""
-    # By default JAX skips whatever compiles in under a second, which is most of a fit.
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    if jax.config.values["jax_compilation_cache_dir"] is not None:
-        return
-    try:
-        folder = platformdirs.user_cache_path("scorefilt", appauthor=False)
-        # The cache holds machine code, so no one else may write to it.
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except OSError:
-        return  # Without a home to write to, every run compiles.
-    if os.access(folder, os.W_OK):
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 0, 1 after a failure, 2 after wrong usage."""
-    if argv is None:
+    alone = argv is None
+    if alone:
         # The process is ours, so do not search JAX's modules for garbage, now and at exit.
         gc.freeze()
         gc.set_threshold(100_000)
@@ -79,11 +62,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = _parser(argv[0] if argv else None).parse_args(argv)
     except SystemExit as stop:
         return int(stop.code or 0)
-    _keep_compiled_code()
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")  # for terminals that have no λ
     try:
-        with warnings.catch_warnings():
+        with cache.in_use(keep_traces=alone), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: say("warning", message)
             # Commands report that as an error, after they have shown what there is to show.
             warnings.simplefilter("ignore", scorefilt_jax.ConvergenceWarning)

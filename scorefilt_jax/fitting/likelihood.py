@@ -155,8 +155,12 @@ def _cost(vector: Array, decode: Decoder, y: Array, x: Any) -> Array:
     return -decode(vector).log_likelihood(y, x)
 
 
-_cost_and_gradient = jax.value_and_grad(_cost)
-_hessian = jax.hessian(_cost)
+def _cost_and_gradient(*arguments: Any) -> tuple[Array, Array]:
+    return jax.value_and_grad(_cost)(*arguments)
+
+
+def _hessian(*arguments: Any) -> Array:
+    return jax.hessian(_cost)(*arguments)
 
 
 def _on_request(

@@ -6,13 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import equinox as eqx
 import numpy as np
 import pandas as pd
 import pytest
 
 import scorefilt_jax as sf
 from scorefilt_jax import cli
-from scorefilt_jax.cli import score_model
+from scorefilt_jax._core import devices
+from scorefilt_jax.cli import cache, score_model
 
 YEARS, FLOW = sf.io.nile()
 
@@ -130,14 +132,56 @@ def test_a_mistake_gets_one_line_and_a_failing_status(command, line, message):
     assert Path("nile.csv").read_bytes() == before
 
 
-def test_fit_caches_its_code_and_imports_nothing_slow(tmp_path):
-    program = (
-        "import sys; from scorefilt_jax.cli import main\n"
-        f"assert main({FIT.split()} + ['flow', '--out', 'out.csv']) == 0\n"
-        "slow = {'pandas', 'optax', 'matplotlib', 'scipy.stats', 'pyarrow'} & set(sys.modules)\n"
-        "assert not slow, slow"
-    )
+def test_a_second_fit_reuses_its_programs_and_imports_nothing_slow(tmp_path):
+    def run(setup=""):
+        program = (
+            f"import sys; from scorefilt_jax.cli import main; {setup}\n"
+            "assert main() == 0\n"
+            "slow = {'pandas', 'optax', 'matplotlib', 'scipy.stats', 'pyarrow'}\n"
+            "assert not slow & set(sys.modules), slow & set(sys.modules)"
+        )
+        command = [sys.executable, "-c", program, *FIT.split(), "flow", "--json", "--out", "o.csv"]
+        return subprocess.run(command, env=settings, check=True, stdout=subprocess.PIPE).stdout
+
     settings = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
-    settings |= {"XDG_CACHE_HOME": str(tmp_path), "HOME": str(tmp_path)}
-    subprocess.run([sys.executable, "-c", program], env=settings, check=True, capture_output=True)
+    settings |= {"XDG_CACHE_HOME": str(tmp_path), "HOME": str(tmp_path), "JAX_PLATFORMS": "cpu"}
+    first = run()
+    assert run("from scorefilt_jax.fitting import likelihood; likelihood._cost = None") == first
     assert list(tmp_path.glob("**/scorefilt/*cache"))
+
+
+def test_a_kept_trace_serves_only_the_same_program(tmp_path, monkeypatch):
+    def result(model, y, scale=2.0, name="scale"):
+        decoder = eqx.filter_closure_convert(lambda y: y * scale, y)
+
+        def function(y, static):
+            traces.append(name)
+            return decoder(y) + static.constants[-1]
+
+        static = devices._split((model, decoder, 1))[1]
+        return cache._trace_once(tmp_path, name, function, y, static)
+
+    monkeypatch.setattr(cache.loop, "on_cpu", lambda: True)
+    traces, y = [], np.arange(3.0)
+    model = sf.ScoreFilter(sf.densities.Normal())
+    assert result(model, y).tolist() == [1, 3, 5]
+    assert result(model, y + 1).tolist() == [3, 5, 7] and len(traces) == 1
+    assert result(model, y, scale=3.0).tolist() == [1, 4, 7]
+    result(model, y[:2])
+    result(model, y, name="other")
+    result(sf.ScoreFilter(sf.densities.Normal(), sf.Explicit()), y)
+    assert len(traces) == 5
+    for file in tmp_path.glob("*-trace"):
+        file.write_bytes(file.read_bytes()[:100])
+    assert result(model, y).tolist() == [1, 3, 5]
+
+
+def test_the_cache_drops_its_oldest_files_past_its_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache.platformdirs, "user_cache_path", lambda *_, **__: tmp_path / "cache")
+    monkeypatch.setattr(cache, "MOST_BYTES", 25)
+    folder = Path(cache._own_folder())
+    for age in range(4):
+        (folder / str(age)).write_bytes(bytes(10))
+        os.utime(folder / str(age), (1000 - age, 1000 - age))
+    cache._own_folder()
+    assert sorted(file.name for file in folder.iterdir()) == ["0", "1"]
