@@ -23,8 +23,14 @@ Term = Callable[[Any, Any, Any], Array]
 MOST_CARRIED = 48
 
 
+def summed(step: Step, term: Term, constants: Any, first: Any, rows: Any) -> Array:
+    """The sum of ``term`` over the states of ``recur``."""
+    states = recur(step, constants, first, rows)[0]
+    return jnp.sum(jax.vmap(lambda *row: term(constants, *row))(states, rows))
+
+
 def carried(total: Array, step: Step, term: Term, constants: Any, first: Any, rows: Any) -> Array:
-    """``total``, the sum of ``term`` over the states of ``recur``, with a faster derivative."""
+    """``total``, the value of ``summed``, with a faster derivative."""
     if loop.on_cpu() or is_long(len(jax.tree.leaves(rows)[0])):
         return total
     return _total(total, (constants, first), rows, step=step, term=term)
@@ -45,12 +51,10 @@ def _total_jvp(primals: Any, tangents: Any, *, step: Step, term: Term) -> tuple[
         return total, jnp.zeros_like(total) if total_tangent is None else total_tangent
 
     def by_recurrence(arguments: Any) -> tuple[Array, Array]:
-        def summed(moving: Any) -> Array:
-            constants, first = eqx.combine(moving, arguments[1])
-            states = recur(step, constants, first, arguments[2])[0]
-            return jnp.sum(jax.vmap(lambda *row: term(constants, *row))(states, arguments[2]))
-
-        value, slopes = jax.value_and_grad(summed)(arguments[0])
+        moving, held, rows = arguments
+        value, slopes = jax.value_and_grad(
+            lambda moving: summed(step, term, *eqx.combine(moving, held), rows)
+        )(moving)
         return value, ravel_pytree(slopes)[0]
 
     value, slopes = call_with_derivative(

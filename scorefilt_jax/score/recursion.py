@@ -10,7 +10,7 @@ from jax import Array
 from scorefilt_jax._core import linalg, loop
 from scorefilt_jax._core.model import Simulation
 from scorefilt_jax._core.recurrence import recur
-from scorefilt_jax._core.running_gradient import carried
+from scorefilt_jax._core.running_gradient import carried, summed
 from scorefilt_jax.densities import Density
 from scorefilt_jax.score.rates import RateRule, Row
 
@@ -253,10 +253,8 @@ def _run_in_blocks(model: "ScoreFilter", y: Array, x: Any, first: State) -> Filt
 def log_likelihood(model: "ScoreFilter", y: Array, x: Any, first: State) -> Array:
     if _needs_blocks(model, y):
         return _run_in_blocks(model, y, x, first).log_likelihood
-    rows = (*masked_rows(model.density, y), x)
-    states, _ = recur(_transition, model, first, rows)
-    total = jnp.sum(jax.vmap(lambda *row: _log_density(model, *row))(states, rows))
-    return carried(total, _transition, _log_density, model, first, rows)
+    parts = _transition, _log_density, model, first, (*masked_rows(model.density, y), x)
+    return carried(summed(*parts), *parts)
 
 
 def run(model: "ScoreFilter", y: Array, x: Any, first: State) -> Filtered:
