@@ -10,9 +10,8 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from jax.interpreters import mlir
 
-from scorefilt_jax._core import loop
+from scorefilt_jax._core import cpu_scan, loop, scanning
 from scorefilt_jax._core.kernels import launch, scan, source
 
 CUDA = """
@@ -65,5 +64,8 @@ def kernels():
     with pytest.MonkeyPatch.context() as patch, jax.default_device(jax.devices()[0]):
         patch.setattr(loop, "on_cpu", lambda: False)
         patch.setattr(launch, "launch", launch_on_cpu)
-        mlir.register_lowering(scan._scan, mlir.lower_fun(scan._as_kernel), platform="cpu")
-        yield
+        scanning.compile_by(scan.run, "cpu")
+        try:
+            yield
+        finally:
+            scanning.compile_by(cpu_scan.run, "cpu")

@@ -13,8 +13,6 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from scorefilt_jax._core import loop
-
 _call = Primitive("call_with_derivative")
 _call.multiple_results = True
 
@@ -23,14 +21,12 @@ def call_with_derivative(
     function: Callable[[Any], Any],
     derivative: Callable[[Any, Any, Any], Any],
     arguments: Any,
-    as_one_call: bool = False,
 ) -> Any:
     """``function(arguments)``, differentiated by ``derivative(arguments, result, tangents)``.
 
     ``tangents`` mirrors ``arguments``, with ``None`` for leaves that do not move. The rule
     returns the tangent of the result, and is itself differentiated for higher orders. Neither
-    function may close over traced values. ``as_one_call`` compiles ``function`` through
-    ``loop.one_call``, once its final shapes are known.
+    function may close over traced values.
     """
     leaves, structure = jax.tree.flatten(arguments)
     places = [i for i, leaf in enumerate(leaves) if eqx.is_array(leaf)]
@@ -51,12 +47,12 @@ def call_with_derivative(
         result = jax.tree.unflatten(result_structure, results)
         return jax.tree.leaves(derivative(rebuild(arrays, constants), result, moving))
 
-    results = _call.bind(*arrays, function=compiled, derivative=flat_derivative, whole=as_one_call)
+    results = _call.bind(*arrays, function=compiled, derivative=flat_derivative)
     return jax.tree.unflatten(result_structure, results)
 
 
-def _evaluate(*arrays: Any, function: Any, derivative: Any, whole: bool) -> list[Any]:
-    return jax.tree.leaves((loop.one_call(function) if whole else function)(*arrays))
+def _evaluate(*arrays: Any, function: Any, **_: Any) -> list[Any]:
+    return jax.tree.leaves(function(*arrays))
 
 
 def _shapes(*arrays: Any, function: Any, **_: Any) -> list[Any]:
@@ -71,17 +67,16 @@ def _jvp(arrays: Any, tangents: Any, **call: Any) -> tuple[Any, Any]:
     return results, call["derivative"](list(arrays), results, moving)
 
 
-def _batch(arrays: Any, axes: Any, *, function: Any, derivative: Any, whole: bool) -> Any:
+def _batch(arrays: Any, axes: Any, *, function: Any, derivative: Any) -> Any:
     results = _call.bind(
         *arrays,
         function=jax.jit(jax.vmap(function, tuple(axes))),
         derivative=jax.vmap(derivative, (list(axes), 0, list(axes))),
-        whole=whole,
     )
     return results, [0] * len(results)
 
 
-_call.def_impl(lambda *arrays, function, **_: jax.tree.leaves(function(*arrays)))
+_call.def_impl(_evaluate)
 _call.def_abstract_eval(_shapes)
 ad.primitive_jvps[_call] = _jvp
 batching.primitive_batchers[_call] = _batch

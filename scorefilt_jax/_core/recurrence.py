@@ -40,7 +40,6 @@ def recur(step: Step, constants: Any, first: Any, rows: Any) -> tuple[Any, Any]:
         lambda arguments: (_run if loop.on_cpu() else _run_in_segments)(flat_step, arguments),
         lambda arguments, result, tangents: _derivative(flat_step, arguments, result, tangents),
         (constants, start, rows),
-        as_one_call=True,
     )
     return jax.vmap(unravel)(states), jax.lax.stop_gradient(solutions)
 
@@ -151,7 +150,7 @@ def _accumulate(slopes: Array, pushes: Array, first: Array) -> Array:
     def advance(value: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
         return linalg.matmul(row[0], value) + row[1], value
 
-    return loop.scan(advance, first, (slopes, pushes))[1]
+    return jax.lax.scan(advance, first, (slopes, pushes))[1]
 
 
 _each_times = jax.vmap(linalg.matmul)

@@ -52,9 +52,12 @@ def _total_jvp(primals: Any, tangents: Any, *, step: Step, term: Term) -> tuple[
 
     def by_recurrence(arguments: Any) -> tuple[Array, Array]:
         moving, held, rows = arguments
-        value, slopes = jax.value_and_grad(
-            lambda moving: summed(step, term, *eqx.combine(moving, held), rows)
-        )(moving)
+
+        def total(moving: Any) -> Array:
+            constants, first = eqx.combine(moving, held)
+            return summed(step, term, constants, first, rows)
+
+        value, slopes = jax.value_and_grad(total)(moving)
         return value, ravel_pytree(slopes)[0]
 
     value, slopes = call_with_derivative(

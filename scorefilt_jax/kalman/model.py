@@ -143,8 +143,7 @@ class StateSpaceModel(Model):
 
     def filter(self, y: Array, x: Any = None) -> Filtered:
         system = self.system(x).looking_ahead()
-        run = passes.compiled(_filter_rows, system)
-        predicted, forecast, filtered, log_densities = run(system, as_columns(y))
+        predicted, forecast, filtered, log_densities = _filter_rows(system, as_columns(y))
         return Filtered(
             predicted.mean,
             predicted.covariance,

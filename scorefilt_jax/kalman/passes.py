@@ -1,6 +1,5 @@
 """One forward and one backward pass, which give the likelihood, its gradient and the smoother."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from scorefilt_jax._core import linalg, loop
+from scorefilt_jax._core import loop
 from scorefilt_jax._core.linalg import diagonal
 from scorefilt_jax._core.special import LOG_TWO_PI
 from scorefilt_jax.kalman import columns, parallel
@@ -25,12 +24,6 @@ class Sweep(NamedTuple):
     rows: Smoothed
     identified: Array
     row_deviances: Array
-
-
-def compiled(function: Callable[..., Any], system: System) -> Callable[..., Any]:
-    """``function`` as one call, unless the system is large enough to use BLAS and LAPACK."""
-    small = max(system.n_states, system.n_series, 1 + system.diffuse.shape[1]) <= linalg.SMALL
-    return loop.one_call(function) if small else function
 
 
 def _start(system: System) -> tuple[Array, Array]:
@@ -91,7 +84,7 @@ def _backward(system: System, y: Array, updated: Updated, mix: Array) -> tuple[A
 
 
 def _filtered(system: System, y: Array) -> Updated:
-    forward = parallel.forward if parallel.is_chosen(len(y)) else compiled(_forward, system)
+    forward = parallel.forward if parallel.is_chosen(len(y)) else _forward
     return forward(system, y, _start(system))
 
 
@@ -99,7 +92,7 @@ def sweep(system: System, y: Array) -> Sweep:
     """Run both passes over ``y`` (n, p), for a system in the form of ``looking_ahead``."""
     updated = _filtered(system, y)
     deviances, mix, identified = _settle_start(updated, y)
-    backward = parallel.backward if parallel.is_chosen(len(y)) else compiled(_backward, system)
+    backward = parallel.backward if parallel.is_chosen(len(y)) else _backward
     (scores, precision), gradients, smoothed = backward(system, y, updated, mix)
     gradient = system.replace(
         initial_mean=scores[:, 0],

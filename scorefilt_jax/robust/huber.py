@@ -11,7 +11,7 @@ from scipy import special
 
 from scorefilt_jax._core import linalg, loop, verbs
 from scorefilt_jax._core.arrays import as_parameter
-from scorefilt_jax.kalman import passes, steps
+from scorefilt_jax.kalman import steps
 from scorefilt_jax.kalman.algebra import inverse_root, product, total
 from scorefilt_jax.kalman.model import StateSpaceModel, as_columns
 from scorefilt_jax.kalman.system import System
@@ -84,7 +84,7 @@ def weigh(model: StateSpaceModel, y: Array, x: Any) -> Weighted:
     noise = system.observation_covariance
     roots = (jax.vmap(_square_roots) if noise.ndim == 3 else _square_roots)(noise)
     centred = model.centred(y)
-    rows = passes.compiled(_rows, system)(system, roots, complete_rows(centred))
+    rows = _rows(system, roots, complete_rows(centred))
     origin = jnp.nan_to_num(jnp.nanmax(as_columns(y) - centred, axis=0))
     return rows._replace(forecasts=rows.forecasts + origin)
 

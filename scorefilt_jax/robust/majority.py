@@ -15,7 +15,6 @@ from jax import Array
 
 from scorefilt_jax._core import loop
 from scorefilt_jax._core.linalg import diagonal
-from scorefilt_jax.kalman import passes
 from scorefilt_jax.kalman.algebra import inverse_root, product
 from scorefilt_jax.kalman.system import observed_part
 from scorefilt_jax.robust import mixture
@@ -194,7 +193,6 @@ def _contest(
     then the ordinary. Each search stops once it is unlikely to change the verdict.
     """
     dtype = series.y.dtype
-    run = passes.compiled(mixture.run, series.system)
     half = np.random.default_rng(0).normal(size=(ROUNDS, CANDIDATES // 2, len(GAUSSIAN)))
     draws = jnp.asarray(np.concatenate([half, -half], axis=1), dtype)
     ranks = np.maximum(np.log((CANDIDATES / 4 + 0.5) / np.arange(1, CANDIDATES + 1)), 0)
@@ -211,7 +209,7 @@ def _contest(
         tamed = jax.vmap(_made_ordinary, (0, None, None))(places, sideways, only_gaussian)
         places = jnp.where(ordinary, tamed, places)
         mixtures = jax.vmap(_mixture, (0, None, None))(places, sideways, shape)
-        deviances, log_odds = loop.each(lambda one: run(series, one), mixtures)
+        deviances, log_odds = loop.each(lambda one: mixture.run(series, one), mixtures)
 
         deviances, order = jax.lax.sort_key_val(
             jnp.where(jnp.isfinite(deviances), deviances, jnp.inf), jnp.arange(CANDIDATES)

@@ -13,7 +13,7 @@ from scorefilt_jax._core.arrays import as_inputs, as_parameter, as_rows, is_trac
 from scorefilt_jax._core.constraints import Constraint, Positive
 from scorefilt_jax._core.linalg import diagonal
 from scorefilt_jax._core.model import Model, SearchSpace, Simulation
-from scorefilt_jax.kalman import passes, steps
+from scorefilt_jax.kalman import steps
 from scorefilt_jax.kalman.model import Filtered, StateSpaceModel, as_columns
 from scorefilt_jax.kalman.system import System
 from scorefilt_jax.robust.rules import FastUpdating, Rule, Verdict
@@ -105,8 +105,7 @@ class OnlineFilter(Model):
 
     def filter(self, y: Array, x: Any = None) -> OnlineFiltered:
         system = self.model.system(x).looking_ahead()
-        run = passes.compiled(_filter_rows, system)
-        predicted, filtered, verdicts = run(self.rule, system, as_columns(y))
+        predicted, filtered, verdicts = _filter_rows(self.rule, system, as_columns(y))
         return OnlineFiltered(
             predicted=predicted.mean,
             predicted_covariance=predicted.covariance,

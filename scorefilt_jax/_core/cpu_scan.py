@@ -1,0 +1,125 @@
+"""A scan that XLA:CPU compiles as one piece of machine code.
+
+Left alone, XLA may dispatch a loop's body operation by operation, about ten times slower.
+"""
+
+import functools
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import jaxprs_in_params
+
+from scorefilt_jax._core.scanning import Loop, by_xla
+
+_RUNTIME_OPERATIONS = re.compile(
+    "^(cholesky|eigh?|lu|qr|svd|schur|sort|top_k|fft|ffi_call)$|^scatter|^debug|_solve$|callback"
+)
+# From this version on, XLA declines if operations of a step touch arrays of this size, in the hope
+# of sharing them among threads. Longer loops therefore run in blocks.
+_MOST_BYTES = 2**18 if jax.__version_info__ >= (0, 12, 2) else math.inf
+_SHORTEST_BLOCK = 4
+
+_row_at = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+_written = functools.partial(lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
+
+
+def run(*operands: Array, loop: Loop) -> list[Array]:
+    """The loop, with a whole batch in each step."""
+    constants, first, rows = loop.split(operands)
+    of_constants, of_states, of_rows = loop.split(loop.mapped)
+    if first:
+        first = list(loop.over_batch(lambda *states: states, of_states)(*first))
+    rows = [jnp.moveaxis(row, sum(mapped), 0) for row, mapped in zip(rows, of_rows, strict=True)]
+    mapped = [*of_constants, *[(True,) * len(loop.batch)] * len(first), *of_rows]
+    step = jax.jit(loop.over_batch(functools.partial(jax.core.eval_jaxpr, loop.step, ()), mapped))
+    row = [jax.ShapeDtypeStruct(column.shape[1:], column.dtype) for column in rows]
+    traced = step.trace(*constants, *first, *row).jaxpr
+    outputs = traced.out_avals[loop.n_states :]
+    # An array that is written in place counts twice.
+    touched = sum(map(_bytes, row)) + 2 * max(map(_bytes, outputs), default=0)
+    block = int(min(loop.length, _MOST_BYTES / (1.1 * touched + 1)))
+    if block < _SHORTEST_BLOCK or 0 in loop.batch or _needs_runtime(traced.jaxpr):
+        return by_xla(*operands, loop=loop)
+
+    def blank(length: int) -> list[Array]:
+        return [jnp.zeros((length, *output.shape), output.dtype) for output in outputs]
+
+    def sweep(constants: Any, states: Any, rows: Any, count: Any = block) -> Any:
+        """The first ``count`` turns on a block of rows."""
+
+        def turn(done: Array, carried: Any) -> Any:
+            at = block - 1 - done if loop.reverse else done
+            results = step(*constants, *carried[0], *(_row_at(column, at) for column in rows))
+            pairs = zip(carried[1], results[loop.n_states :], strict=True)
+            return results[: loop.n_states], [_written(stack, new, at) for stack, new in pairs]
+
+        return _count_to(count, turn, (states, blank(block)))
+
+    blocks = -(-loop.length // block)
+
+    def next_block(number: Array, carried: Any) -> Any:
+        # The short block comes first, so that the next overwrites what it leaves blank.
+        end = loop.length - (blocks - 1 - number) * block
+        done = jnp.maximum(end - block, 0)
+        start = loop.length - block - done if loop.reverse else done
+        part = [lax.dynamic_slice_in_dim(column, start, block) for column in rows]
+        states, stacks = _as_one_call(sweep, constants, carried[0], part, end - done)
+        pairs = zip(carried[1], stacks, strict=True)
+        return states, [lax.dynamic_update_slice_in_dim(*pair, start, 0) for pair in pairs]
+
+    if blocks == 1:
+        states, stacks = _as_one_call(sweep, constants, first, rows)
+    else:
+        states, stacks = _count_to(blocks, next_block, (first, blank(loop.length)))
+    return [*states, *(jnp.moveaxis(stack, 0, len(loop.batch)) for stack in stacks)]
+
+
+def _count_to(count: Any, turn: Callable[[Array, Any], Any], first: Any) -> Any:
+    """``lax.fori_loop``, without the scan that it would trace for a known count."""
+    start: tuple[Any, Any] = 0, first
+    return lax.while_loop(lambda at: at[0] < count, lambda at: (at[0] + 1, turn(*at)), start)[1]
+
+
+def _bytes(array: Any) -> int:
+    return math.prod(array.shape) * array.dtype.itemsize
+
+
+def _as_one_call(function: Callable[..., Any], *arguments: Any) -> Any:
+    # XLA aborts the process if it optimises away every use of one of the call's arguments. The
+    # first barrier stops it from folding constants in, and the witness reads each argument.
+    @jax.jit
+    def inner(*arguments: Any) -> Any:
+        leaves = [_numbers(leaf) for leaf in jax.tree.leaves(arguments) if leaf.size]
+        witness = sum(jnp.ravel(leaf)[0].astype(jnp.float32) for leaf in leaves)
+        return function(*arguments), witness
+
+    result, witness = inner(*lax.optimization_barrier(arguments))
+    witness = set_xla_metadata(witness, xla_cpu_small_call="true", inlineable="false")
+    return jax.tree.map(lambda leaf: lax.optimization_barrier((leaf, witness))[0], result)
+
+
+def _numbers(array: Array) -> Array:
+    is_key = jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return jax.random.key_data(array) if is_key else array
+
+
+def _needs_runtime(jaxpr: Any) -> bool:
+    """Whether XLA would call out to LAPACK, a sort or the like, which one function cannot."""
+    return any(
+        _RUNTIME_OPERATIONS.search(equation.primitive.name)
+        or _is_large_sum(equation)
+        or any(_needs_runtime(inner) for inner in jaxprs_in_params(equation.params))
+        for equation in jaxpr.eqns
+    )
+
+
+def _is_large_sum(equation: Any) -> bool:
+    """Whether XLA may hand the operation to a library kernel, as it does from 4096 entries."""
+    summing = equation.primitive.name.startswith(("reduce", "dot_general", "cum", "conv_general"))
+    return summing and any(operand.aval.size >= 2048 for operand in equation.invars)

@@ -1,0 +1,183 @@
+"""A scan that stays one operation however many ``vmap`` calls surround it.
+
+Each device can then be given the loop that suits it, once the final shapes are known.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive, jaxprs_in_params
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+# In XLA's own loop on an accelerator, short steps are unrolled so that several share a launch.
+UNROLL, SHORT_STEP = 8, 40
+
+_DEBUGGING = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")
+_scan = Primitive("time_loop")
+_scan.multiple_results = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    """``step`` maps constants, states and rows to states and outputs, for one series.
+
+    ``batch`` holds the sizes of the axes that ``vmap`` has added. Results have them all in front;
+    ``mapped`` says which of them each operand has.
+    """
+
+    step: Any
+    n_constants: int
+    n_states: int
+    length: int
+    reverse: bool
+    unroll: int
+    batch: tuple[int, ...]
+    mapped: tuple[tuple[bool, ...], ...]
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Those of the results for one series."""
+        return [
+            (self.length,) * (k >= self.n_states) + result.aval.shape
+            for k, result in enumerate(self.step.outvars)
+        ]
+
+    def split(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+        """The constants, states and rows."""
+        start, end = self.n_constants, self.n_constants + self.n_states
+        return list(operands[:start]), list(operands[start:end]), list(operands[end:])
+
+    def over_batch(self, function: Any, mapped: Sequence[tuple[bool, ...]]) -> Any:
+        """``function`` of one series as one of the batch, with arguments ``mapped`` as given."""
+        for level in reversed(range(len(self.batch))):
+            axes = tuple(0 if levels[level] else None for levels in mapped)
+            function = jax.vmap(function, axes, axis_size=self.batch[level])
+        return function
+
+
+def scan(
+    step: Callable[[Any, Any], tuple[Any, Any]], first: Any, rows: Any, reverse: bool, unroll: bool
+) -> tuple[Any, Any]:
+    """``lax.scan``."""
+    if any(map(jax.config.values.get, _DEBUGGING)):
+        return jax.lax.scan(step, first, rows, reverse=reverse)
+    first, rows = jax.tree.map(jnp.asarray, (first, rows))
+    row = jax.tree.map(lambda column: jax.ShapeDtypeStruct(column.shape[1:], column.dtype), rows)
+    traced, results = jax.make_jaxpr(step, return_shape=True)(first, row)
+    states, length = jax.tree.leaves(first), len(jax.tree.leaves(rows)[0])
+    settled = [(a.shape, a.dtype) for a in states] == [
+        (a.shape, a.dtype) for a in jax.tree.leaves(results[0])
+    ]
+    if traced.effects or not length or not settled:
+        return jax.lax.scan(step, first, rows, reverse=reverse)
+    operands = [*traced.consts, *states, *jax.tree.leaves(rows)]
+    flat = traced.jaxpr.replace(constvars=[], invars=traced.jaxpr.constvars + traced.jaxpr.invars)
+    copies = UNROLL if unroll and _count_operations(flat) <= SHORT_STEP else 1
+    counts = len(traced.consts), len(states), length
+    loop = Loop(flat, *counts, reverse, copies, (), ((),) * len(operands))
+    return jax.tree.unflatten(jax.tree.structure(results), _scan.bind(*operands, loop=loop))
+
+
+def by_xla(*operands: Array, loop: Loop) -> list[Array]:
+    """The loop as XLA runs any other."""
+
+    def one(*operands: Array) -> list[Array]:
+        constants, first, rows = loop.split(operands)
+
+        def step(states: Any, row: Any) -> tuple[Any, Any]:
+            results = jax.core.eval_jaxpr(loop.step, (), *constants, *states, *row)
+            return results[: loop.n_states], results[loop.n_states :]
+
+        results = jax.lax.scan(step, first, rows, loop.length, loop.reverse, loop.unroll)
+        return jax.tree.leaves(results)
+
+    return loop.over_batch(one, loop.mapped)(*operands)
+
+
+def compile_by(function: Callable[..., list[Array]], platform: str | None) -> None:
+    """Have ``function``, which is called like ``by_xla``, run the loops on a platform."""
+    mlir.register_lowering(_scan, mlir.lower_fun(function), platform=platform)
+
+
+def _count_operations(jaxpr: Any) -> int:
+    inner = (j for e in jaxpr.eqns for j in jaxprs_in_params(e.params))
+    return len(jaxpr.eqns) + sum(map(_count_operations, inner))
+
+
+def _abstract(*_: Any, loop: Loop) -> list[Any]:
+    return [
+        jax.core.ShapedArray(loop.batch + shape, result.aval.dtype)
+        for shape, result in zip(loop.shapes(), loop.step.outvars, strict=True)
+    ]
+
+
+def _batch(operands: Sequence[Array], axes: Any, *, loop: Loop) -> Any:
+    pairs = list(zip(operands, axes, strict=True))
+    size = next(operand.shape[axis] for operand, axis in pairs if axis is not None)
+    moved = [a if axis is None else jnp.moveaxis(a, axis, 0) for a, axis in pairs]
+    mapped = tuple((axis is not None, *m) for axis, m in zip(axes, loop.mapped, strict=True))
+    wider = dataclasses.replace(loop, batch=(size, *loop.batch), mapped=mapped)
+    results = _scan.bind(*moved, loop=wider)
+    return results, [0] * len(results)
+
+
+def _jvp(operands: Sequence[Array], tangents: Any, *, loop: Loop) -> Any:
+    """Derivatives go through XLA's loop. The likelihoods have rules that avoid this."""
+    moving = [k for k, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+
+    def run(moved: dict[int, Array]) -> list[Array]:
+        return by_xla(*(moved.get(k, operand) for k, operand in enumerate(operands)), loop=loop)
+
+    at, along = ({k: values[k] for k in moving} for values in (operands, tangents))
+    results, slopes = jax.jvp(run, (at,), (along,))
+    return results, [
+        ad.Zero(jax.typeof(slope)) if slope.dtype == jax.dtypes.float0 else slope
+        for slope in slopes
+    ]
+
+
+def _prune(used: list[bool], *context: Any) -> tuple[list[bool], Any]:
+    """The operands that the ``used`` results need, and the loop that computes no others."""
+    equation = context[-1]  # JAX's versions differ in what comes before it.
+    if not any(used):
+        return [False] * len(equation.invars), None
+    loop = equation.params["loop"]
+    states, outputs = used[: loop.n_states], used[loop.n_states :]
+    while True:
+        kept = [False] * len(equation.invars)
+        kept[loop.n_constants : loop.n_constants + loop.n_states] = states
+        step, needed = partial_eval.dce_jaxpr(loop.step, states + outputs, kept)
+        constants, feeding, _ = loop.split(needed)
+        if feeding == states:
+            break
+        states = feeding
+    smaller = dataclasses.replace(
+        loop,
+        step=step,
+        n_constants=sum(constants),
+        n_states=sum(states),
+        mapped=tuple(itertools.compress(loop.mapped, needed)),
+    )
+    return needed, equation.replace(
+        invars=list(itertools.compress(equation.invars, needed)),
+        outvars=list(itertools.compress(equation.outvars, states + outputs)),
+        params={"loop": smaller},
+    )
+
+
+@functools.partial(jax.jit, static_argnames="loop")
+def _eagerly(*operands: Array, loop: Loop) -> list[Array]:
+    return _scan.bind(*operands, loop=loop)
+
+
+_scan.def_impl(_eagerly)
+_scan.def_abstract_eval(_abstract)
+ad.primitive_jvps[_scan] = _jvp
+batching.primitive_batchers[_scan] = _batch
+partial_eval.dce_rules[_scan] = _prune
+compile_by(by_xla, None)
