@@ -11,17 +11,16 @@ from scorefilt_jax._core.space import Coordinates
 from scorefilt_jax._core.special import LOG_TWO_PI
 from scorefilt_jax.kalman import passes
 from scorefilt_jax.kalman.algebra import inverse_root, product, sandwich, total
-from scorefilt_jax.kalman.starts import (
-    SQUARED_NORMAL_MEDIAN,
-    implied_step_variance,
-    previous_observed,
-    step_variance,
-)
+from scorefilt_jax.kalman.starts import implied_step_variance, previous_observed
 from scorefilt_jax.kalman.system import System, observed_part
 
 BARRIER_STIFFNESS = 5.0
 # A series in which this share of values repeat the one before has been rounded.
 TIED_SHARE = 0.1
+# Of a squared Gaussian.
+MEDIAN_OVER_QUARTILE = 4.48
+# Gaussian changes with this multiple of the least variance would be ties in under a tenth of rows.
+SMOOTH_NOISE = 64.0
 
 
 class Events(NamedTuple):
@@ -105,12 +104,26 @@ def resolution(y: Array, rounded: Array) -> Array:
     """The least step variance (p,) to allow for ``rounded`` series; zero for the others.
 
     With ties, flagging every change would fit the rest exactly, and beat any honest fit. This
-    floor keeps the typical change within two standard deviations. A series that mostly holds
-    one value gets none: there the exact fit is the truth, and is reported as degenerate.
+    floor keeps the step of the rounding, or else the typical change, within two standard
+    deviations. A series that mostly holds one value gets none: there the exact fit is the truth,
+    and is reported as degenerate.
     """
+    squares = (y - previous_observed(y)) ** 2
+    levels = jnp.array([0, 0.1, 0.25, 0.5], y.dtype)
+    least, tenth, quartile, median = jnp.nanquantile(
+        jnp.where(squares > 0, squares, jnp.nan), levels, axis=0, method="higher"
+    )
+    # If 30% of the rows are bad, so are most changes, and their median is that of an outlier.
+    typical = jnp.minimum(median, MEDIAN_OVER_QUARTILE * quartile)
     observed = jnp.sum(~jnp.isnan(y), axis=0)
     still = 2 * jnp.sum(y == jnp.nanmedian(y, axis=0), axis=0) > observed
-    return jnp.where(rounded & ~still, step_variance(y) * SQUARED_NORMAL_MEDIAN / 4, 0.0)
+    return jnp.where(rounded & ~still, jnp.where(tenth < 1.02 * least, least, typical) / 4, 0.0)
+
+
+def shows_rounding(problem: Problem, vector: Array) -> Array:
+    """Whether a fit's noise is so near the resolution that rounding gives it several peaks."""
+    variance = implied_step_variance(problem.coordinates.to_model(vector).system(problem.x))
+    return jnp.any(variance < SMOOTH_NOISE * problem.resolution)
 
 
 def rival_kinds(system: System, directions: Array) -> Array:

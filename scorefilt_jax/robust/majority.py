@@ -17,7 +17,7 @@ from scorefilt_jax._core import loop
 from scorefilt_jax._core.linalg import diagonal
 from scorefilt_jax.kalman.algebra import inverse_root, product
 from scorefilt_jax.kalman.system import observed_part
-from scorefilt_jax.robust import mixture
+from scorefilt_jax.robust import criterion, mixture
 from scorefilt_jax.robust.descent import Descent, pick
 from scorefilt_jax.robust.evidence import Problem, break_covariance, without_rows
 from scorefilt_jax.robust.mixture import Mixture, Series
@@ -57,7 +57,7 @@ class Finding(NamedTuple):
     """What the best mixture says of a Gaussian fit.
 
     Attributes:
-        wide: (n,), the rows that are flagged or in its wider component; none if ties explain it.
+        wide: (n,), the rows that are flagged or in its wider component.
         lead: Its gain on Gaussian noise, as a multiple of the margin.
         closest: The variance of its narrower component, as a share of the whole.
         sure: Whether neither ordinary noise nor a pattern in time explains it.
@@ -78,35 +78,52 @@ class Finding(NamedTuple):
         return self.wide & self.sure
 
 
-def _in_noise_units(problem: Problem, fit: Descent, start: Array) -> tuple[Series, Array]:
-    """The series and the fit's residuals (n, p), which are zero where missing or flagged."""
+def _in_noise_units(
+    problem: Problem, fit: Descent, start: Array, left_out: Array
+) -> tuple[Series, Array, Array]:
+    """The series, the fit's residuals (n, p), and which of its columns have noise.
+
+    Residuals are zero where missing or left out. In a column with no noise, as of an
+    autoregression, the state's shocks take in the outliers, so they stand for the series.
+    """
     point, to_model, spread = fit.point, problem.coordinates.to_model, fit.smoothed.covariance[0]
     system = to_model(point.vector).system(problem.x).looking_ahead()
     spare = to_model(start).system(problem.x).state_covariance
-    y = without_rows(problem.y, point.events.outliers)
+    y = without_rows(problem.y, left_out)
+    noisy = jnp.any(diagonal(system.observation_covariance).reshape(-1, y.shape[1]) > 0, axis=0)
 
-    def whitened(y: Array, mean: Array, row: dict) -> tuple[Array, Array, Array]:
+    def ahead(mean: Array, row: dict) -> Array:
+        matrices = system.matrices(row)
+        return product(matrices.transition, mean) + matrices.state_offset
+
+    def whitened(y: Array, mean: Array, shock: Array, row: dict) -> tuple[Array, Array, Array]:
         target, observation, noise = observed_part(y, system.matrices(row))
-        root = inverse_root(noise)[0]
+        root = inverse_root(noise + jnp.diag(~noisy))[0]
+        target = jnp.where(noisy, target, product(observation, shock))
+        observation = jnp.where(noisy[:, None], observation, 0.0)
         residual = target - product(observation, mean)
         return product(root, target), product(root, observation), product(root, residual)
 
-    targets, observations, residuals = jax.vmap(whitened)(y, point.means, system.per_row())
+    shocks = point.means - jnp.roll(jax.vmap(ahead)(point.means, system.per_row()), 1, axis=0)
+    explained = jnp.any(point.events.breaks, axis=1) | (np.arange(len(y)) == 0)
+    rows = y, point.means, jnp.where(explained[:, None], 0.0, shocks), system.per_row()
+    targets, observations, residuals = jax.vmap(whitened)(*rows)
     seen = (~jnp.isnan(y)).astype(y.dtype)
     # A noise variance that is held fixed has not grown to take in the outliers.
     size = jnp.sqrt(jnp.sum(residuals**2, axis=0) / jnp.sum(seen, axis=0))
-    size = jnp.where(size > 1.25, size, 1.0)
+    size = jnp.where((size > 1.25) | ~noisy, size, 1.0)
     series = Series(
         targets / size,
         observations / size[:, None],
         seen,
         system.replace(
-            initial_mean=point.means[0], initial_covariance=2 * jnp.max(size) ** 2 * spread
+            initial_mean=point.means[0],
+            initial_covariance=2 * jnp.max(size, where=noisy, initial=1) ** 2 * spread,
         ),
         jnp.roll(break_covariance(problem.directions, point.events.sizes), -1, axis=0),
         spare.reshape(-1, *spread.shape).mean(axis=0),
     )
-    return series, residuals
+    return series, residuals, noisy
 
 
 def _shape(residuals: Array, seen: Array) -> tuple[Array, Array]:
@@ -278,14 +295,18 @@ def examine(problem: Problem, fit: Descent, start: Array, only_gaussian: Array) 
         start: Free parameters whose state noise can stand in if the fit's has vanished.
         only_gaussian: Whether no other noise counts as ordinary.
     """
-    series, residuals = _in_noise_units(problem, fit, start)
+    # A low λ cuts the tails off Gaussian noise, so rows that only such a λ flags are put back.
+    events = fit.point.events
+    plausible = only_gaussian & (fit.point.distances < criterion.going_rates(problem, events)[0])
+    left_out = events.outliers & ~plausible
+    series, residuals, noisy = _in_noise_units(problem, fit, start, left_out)
     margin = MARGIN_PER_VALUE * jnp.sum(series.seen)
     margin += jnp.where(only_gaussian, GAUSSIAN_MARGIN, MARGIN)
     shape = _shape(residuals, series.seen)
     free, gaussian, ordinary = _contest(series, shape, margin, only_gaussian)
 
     observed = problem.widths > 0
-    used, second = observed & ~fit.point.events.outliers, free.log_odds > 0
+    used, second = observed & ~left_out, free.log_odds > 0
     unit = jnp.ones((1, 1), residuals.dtype)
     shares = _mixture(free.place, free.sideways, (unit, unit[0])).covariances.ravel()
     # A variance that is small beside the whole is poorly known.
@@ -297,8 +318,10 @@ def examine(problem: Problem, fit: Descent, start: Array, only_gaussian: Array) 
     votes = jnp.where(problem.y[1:] == problem.y[:-1], 1, -1)
     tied = jnp.sum(jnp.where((good[1:] & good[:-1])[:, None], votes, 0)) > 0
     sure = (ordinary > free.deviance + margin) & ~_has_a_pattern(residuals, series.seen, good, used)
+    # Shocks to the state are real, whatever their shape.
+    sure &= jnp.all(noisy) & ~tied
     lead = (jnp.where(only_gaussian, ordinary, gaussian) - free.deviance) / margin
-    return Finding(observed & ~good & ~tied, lead, jnp.min(shares), sure)
+    return Finding(observed & ~good & (only_gaussian | ~tied), lead, jnp.min(shares), sure)
 
 
 def is_outvoted(problem: Problem, suspects: Array, outliers: Array) -> Array:

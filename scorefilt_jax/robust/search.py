@@ -11,7 +11,7 @@ from scorefilt_jax._core.status import Status
 from scorefilt_jax.kalman.passes import Smoothed
 from scorefilt_jax.robust import criterion, majority, moves
 from scorefilt_jax.robust.descent import Descent, Rules, blank, descend, pick
-from scorefilt_jax.robust.evidence import Events, Point, Problem
+from scorefilt_jax.robust.evidence import Events, Point, Problem, shows_rounding
 from scorefilt_jax.robust.majority import Finding
 from scorefilt_jax.robust.plan import START, Stage, Then, plan
 from scorefilt_jax.solvers import quasi_newton
@@ -180,9 +180,9 @@ def search(
         refers = stage.then == Then.REFERENCE
         examines, finishes = stage.then == Then.EXAMINE, stage.then == Then.FINISH
         finding = jax.lax.cond(
-            (examines | finishes) & ~problem.exempt,
+            (examines | finishes) & ~problem.exempt & ~shows_rounding(problem, point.vector),
             lambda: majority.examine(problem, end, starts[0], only_gaussian=finishes),
-            lambda: state.findings[1],
+            lambda: Finding.blank(problem),
         )
         wins = (stage.then == Then.COMPETE) & _wins(problem, new, state)
         # The loser of a contest carries on, as it may be the better in places.
@@ -201,7 +201,10 @@ def search(
             jnp.where(selected, place, state.selected),
             jnp.where(selected, score, state.score),
             jnp.where(refers, criterion.row_reference(problem, point.spreads), reference),
-            (pick(examines, finding, state.findings[0]), finding),
+            (
+                pick(examines, finding, state.findings[0]),
+                pick(finishes, finding, state.findings[1]),
+            ),
             end.smoothed,
         )
         n_breaks = jnp.sum(jnp.any(point.events.breaks, axis=1))

@@ -122,6 +122,31 @@ def shifted(share, shifts):
     return y + (np.random.default_rng(7).permutation(N) < share * N)[:, None] * shifts, signal
 
 
+def coarse(y):
+    return 1.5 * np.round(y / 1.5)
+
+
+def stuck(y):
+    held = np.random.default_rng(3).random(N) < 0.5
+    return y[np.maximum.accumulate(np.where(held, 0, np.arange(N)))]
+
+
+@pytest.mark.parametrize("spoil", [coarse, stuck])
+def test_ties_do_not_hide_many_outliers(spoil):
+    clean, (y, signal, bad) = track(5, 0.0)[0], track(5, 0.3, 30)
+    y = spoil(clean - 0.9 * signal) + coarse(y - clean)
+    assert np.mean(y[1:] == y[:-1], axis=0).min() > 0.1
+    fit = sf.robust.fit(MODEL, y)
+    assert fit.converged and fit.outliers[bad].all()
+
+
+def test_rounding_does_not_hide_a_majority():
+    y = coarse(shifted(0.6, draws("choice", [-15, 15]))[0] - track(6)[1])
+    assert np.mean(y[1:] == y[:-1], axis=0).min() > 0.1
+    with pytest.warns((sf.ConvergenceWarning, sf.robust.DoubtWarning)):
+        assert sf.robust.fit(MODEL, y).message != "converged"
+
+
 def with_gaps(y):
     rng = np.random.default_rng(8)
     return np.where((rng.random((N, 1)) < 0.2) | (rng.random((N, 2)) < 0.05), np.nan, y)
@@ -187,6 +212,16 @@ def test_a_fixed_noise_variance_does_not_hide_a_majority():
     for seed in range(5):
         with pytest.warns(sf.robust.DoubtWarning):
             assert sf.robust.fit(MODEL, track(seed, 0.8, 30)[0], fixed=fixed).doubt
+
+
+def test_a_model_with_no_noise_is_doubted_for_a_bad_majority_only():
+    rng = np.random.default_rng(0)
+    ys = lfilter([1], [1, -0.6], rng.normal(size=(12, 100)))
+    ys[4:8][rng.random((4, 100)) < 0.2] = np.nan
+    ys[8:] += rng.choice([-15, 0, 15], (4, 100))
+    with pytest.warns(sf.robust.DoubtWarning):
+        fits = sf.robust.fit_many(sf.kalman.Autoregression(1), ys)
+    assert np.flatnonzero(fits.doubt).tolist() == [8, 9, 10, 11]
 
 
 def test_a_doubt_is_saved_with_the_fit(tmp_path):
@@ -278,6 +313,10 @@ def test_a_target_share_with_fixed_parameters_and_no_breaks():
     fit = sf.robust.fit(sf.kalman.LocalLevel(), y, select=0.1, fixed=fixed, breaks=False)
     assert abs(fit.outliers.sum() - 10) <= 1 and not fit.breaks.any()
     assert fit.model.parameters() == fixed
+    for _ in range(10):
+        clean = np.cumsum(rng.normal(size=100)) + rng.normal(scale=1.5**0.5, size=100)
+        model = sf.kalman.LocalLevel()
+        assert not sf.robust.fit(model, clean, select=0.15, fixed=fixed, breaks=False).doubt
     y += 30 * rng.choice([-1, 1], 100) * (rng.permutation(100) < 40)
     with pytest.warns(sf.robust.DoubtWarning):
         fit = sf.robust.fit(sf.kalman.LocalLevel(), y, select=0.42, fixed=fixed, breaks=False)
