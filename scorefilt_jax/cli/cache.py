@@ -11,6 +11,7 @@ import io
 import os
 import pickle
 import sys
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -109,8 +110,8 @@ def _trace_once(folder: Path, name: Any, function: Callable[..., Any], *argument
     except _NOT_PICKLABLE:
         return function(*arguments)
     try:
-        program, structure = pickle.loads(path.read_bytes())
-    except (OSError, EOFError, pickle.UnpicklingError):
+        program, structure = pickle.loads(zlib.decompress(path.read_bytes()))
+    except (OSError, zlib.error):
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
         structure = jax.tree.structure(shapes)
         try:
@@ -119,5 +120,6 @@ def _trace_once(folder: Path, name: Any, function: Callable[..., Any], *argument
             return jax.tree.unflatten(structure, jaxpr_as_fun(traced)(*leaves))
         program = export.export(jax.jit(jaxpr_as_fun(traced)))(*traced.in_avals).serialize()
         with contextlib.suppress(OSError, ValueError), atomic(path, binary=True) as file:
-            pickle.dump((program, structure), file)
+            # Compressed for the checksum, so that a damaged file is traced again.
+            file.write(zlib.compress(pickle.dumps((program, structure)), level=1))
     return jax.tree.unflatten(structure, export.deserialize(program).call(*leaves))

@@ -77,6 +77,8 @@ class Tracks:
                 figures = [f"{days:.1f}", *lengths]
             else:
                 notes.append(f"NOT FITTED, {name}: {animal['status']}.")
+            if animal.get("doubt"):
+                notes.append(f"IN DOUBT, {name}: {animal['doubt']}.")
             rows.append([name, *(str(animal[key]) for key in header[1:4]), *figures])
         return Summary.build("Animal tracks", facts, header, rows, notes)
 

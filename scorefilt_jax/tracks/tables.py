@@ -60,7 +60,7 @@ def tabulate(
     summaries = [
         {"id": name, "fixes": len(rows), "used": int(np.sum(unused[rows] == ""))}
         | {"outliers": int(outlier[rows].sum()), "converged": name in fitted}
-        | {"status": failures.get(name, "converged")}
+        | {"status": failures.get(name, "converged"), "doubt": ""}
         | (_facts(*fitted[name], table.iloc[fitted[name][0].rows]) if name in fitted else {})
         for name, rows in groups.items()
         if name in fitted or name in failures
@@ -105,7 +105,7 @@ def _facts(animal: Animal, smoothed: Smoothed, rows: pd.DataFrame) -> dict[str, 
         "log_likelihood": fit.log_likelihood,
     }
     if not isinstance(fit.model, CTCRW):
-        return facts | {"persistence": float(fit.model.persistence)}
+        return facts | {"persistence": float(fit.model.persistence), "doubt": fit.doubt.message}
     factors = np.sqrt(np.asarray(fit.model.observation_variance) + ERROR_FLOOR)
     return (
         facts

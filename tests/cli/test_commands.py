@@ -171,9 +171,11 @@ def test_a_kept_trace_serves_only_the_same_program(tmp_path, monkeypatch):
     result(model, y, name="other")
     result(sf.ScoreFilter(sf.densities.Normal(), sf.Explicit()), y)
     assert len(traces) == 5
-    for file in tmp_path.glob("*-trace"):
-        file.write_bytes(file.read_bytes()[:100])
-    assert result(model, y).tolist() == [1, 3, 5]
+    for damage in (lambda data: data[:100], lambda data: data[:300] + bytes(50) + data[350:]):
+        for file in tmp_path.glob("*-trace"):
+            file.write_bytes(damage(file.read_bytes()))
+        assert result(model, y).tolist() == [1, 3, 5]
+    assert len(traces) == 7
 
 
 def test_the_cache_drops_its_oldest_files_past_its_limit(tmp_path, monkeypatch):

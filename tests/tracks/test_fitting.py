@@ -172,6 +172,13 @@ def test_the_dcrw_uses_one_fix_of_each_step():
     assert tracks.fixes["outlier"][used & table["bad"]].mean() > 0.8
     assert root_mean_square(tracks, table) < 0.08
     assert np.all(np.diff(tracks.regular["time"]) == pd.Timedelta("5min"))
+    assert tracks.animals["doubt"].tolist() == [""]
+
+    rng = np.random.default_rng(0)
+    table["lat"] += 0.1 * rng.uniform(0.5, 1.4, 120) * (rng.random(120) < 0.42)
+    with pytest.warns(sf.robust.DoubtWarning):
+        tracks = sf.tracks.fit(table, model="dcrw", step="5min")
+    assert tracks.animals["doubt"][0] and "IN DOUBT" in tracks.summary()
 
 
 def test_the_oystercatchers_flights_are_not_flagged(reference):
