@@ -11,15 +11,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import Primitive, jaxprs_in_params
 
 from scorefilt_jax._core.scanning import Loop, by_xla
 
-_RUNTIME_OPERATIONS = re.compile(
-    "^(cholesky|eigh?|lu|qr|svd|schur|sort|top_k|fft|ffi_call)$|^scatter|^debug|_solve$|callback"
+# What XLA hands to a library or to its runtime, which one function cannot reach.
+_RUNTIME_NAMES = {value.name for value in vars(lax.linalg).values() if isinstance(value, Primitive)}
+_RUNTIME_PATTERN = re.compile(
+    "^(sort|fft|ffi_call|time_loop|psum|pmax|pmin|ppermute)$|^(all_|conv_|debug|rng_)"
+    "|scatter|top_k|_solve$|callback"
 )
+# It may do the same with sums of 4096 entries, and with products of 8 × 8 matrices.
+_LARGE_SUM, _LARGE_MATRIX = 2048, 64
 # From this version on, XLA declines if operations of a step touch arrays of this size, in the hope
 # of sharing them among threads. Longer loops therefore run in blocks.
 _MOST_BYTES = 2**18 if jax.__version_info__ >= (0, 12, 2) else math.inf
@@ -44,7 +50,7 @@ def run(*operands: Array, loop: Loop) -> list[Array]:
     # An array that is written in place counts twice.
     touched = sum(map(_bytes, row)) + 2 * max(map(_bytes, outputs), default=0)
     block = int(min(loop.length, _MOST_BYTES / (1.1 * touched + 1)))
-    if block < _SHORTEST_BLOCK or 0 in loop.batch or _needs_runtime(traced.jaxpr):
+    if block < _SHORTEST_BLOCK or 0 in loop.batch or _needs_runtime(traced.jaxpr, _LARGE_SUM):
         return by_xla(*operands, loop=loop)
 
     def blank(length: int) -> list[Array]:
@@ -80,6 +86,15 @@ def run(*operands: Array, loop: Loop) -> list[Array]:
     return [*states, *(jnp.moveaxis(stack, 0, len(loop.batch)) for stack in stacks)]
 
 
+def differentiable(*operands: Array, loop: Loop) -> list[Array]:
+    """XLA's loop, with a request to compile it whole that lasts through forward derivatives."""
+    plain = functools.partial(by_xla, loop=loop)
+    # A ``vmap`` yet to come could make any sum a large one.
+    if _needs_runtime(loop.step, large_sum=0):
+        return plain(*operands)
+    return _as_one_call(plain, *operands)
+
+
 def _count_to(count: Any, turn: Callable[[Array, Any], Any], first: Any) -> Any:
     """``lax.fori_loop``, without the scan that it would trace for a known count."""
     start: tuple[Any, Any] = 0, first
@@ -109,17 +124,20 @@ def _numbers(array: Array) -> Array:
     return jax.random.key_data(array) if is_key else array
 
 
-def _needs_runtime(jaxpr: Any) -> bool:
-    """Whether XLA would call out to LAPACK, a sort or the like, which one function cannot."""
+def _needs_runtime(jaxpr: Any, large_sum: int) -> bool:
     return any(
-        _RUNTIME_OPERATIONS.search(equation.primitive.name)
-        or _is_large_sum(equation)
-        or any(_needs_runtime(inner) for inner in jaxprs_in_params(equation.params))
+        _calls_out(equation, large_sum)
+        or any(_needs_runtime(inner, large_sum) for inner in jaxprs_in_params(equation.params))
         for equation in jaxpr.eqns
     )
 
 
-def _is_large_sum(equation: Any) -> bool:
-    """Whether XLA may hand the operation to a library kernel, as it does from 4096 entries."""
-    summing = equation.primitive.name.startswith(("reduce", "dot_general", "cum", "conv_general"))
-    return summing and any(operand.aval.size >= 2048 for operand in equation.invars)
+def _calls_out(equation: Any, large_sum: int) -> bool:
+    name, shapes = equation.primitive.name, [operand.aval.shape for operand in equation.invars]
+    if name == "dot_general":
+        batches = zip(shapes, equation.params["dimension_numbers"][1], strict=True)
+        if any(np.delete(shape, list(axes)).prod() >= _LARGE_MATRIX for shape, axes in batches):
+            return True
+    if name.startswith(("reduce", "dot_general", "cum")):
+        return max(map(math.prod, shapes)) >= large_sum
+    return name in _RUNTIME_NAMES or bool(_RUNTIME_PATTERN.search(name))

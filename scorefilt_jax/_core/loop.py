@@ -33,8 +33,8 @@ def scan(
     step: Callable[[Any, Any], tuple[Any, Any]], first: Any, rows: Any, reverse: bool = False
 ) -> tuple[Any, Any]:
     """``lax.scan`` as one function on a CPU, and as one kernel on a GPU."""
-    # On a CPU, unrolling would only make the body too large for XLA to compile as one function.
-    return scanning.scan(step, first, rows, reverse, unroll=not on_cpu())
+    device = cpu_scan if on_cpu() else kernel_scan
+    return scanning.scan(step, first, rows, reverse, device.differentiable)
 
 
 def each(function: Callable[..., Any], *stacks: Any) -> Any:

@@ -12,11 +12,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Primitive, jaxprs_in_params
+from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
-
-# In XLA's own loop on an accelerator, short steps are unrolled so that several share a launch.
-UNROLL, SHORT_STEP = 8, 40
 
 _DEBUGGING = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")
 _scan = Primitive("time_loop")
@@ -28,7 +25,8 @@ class Loop:
     """``step`` maps constants, states and rows to states and outputs, for one series.
 
     ``batch`` holds the sizes of the axes that ``vmap`` has added. Results have them all in front;
-    ``mapped`` says which of them each operand has.
+    ``mapped`` says which of them each operand has. ``differentiable`` is called like ``by_xla``,
+    and takes the loop's place under a derivative.
     """
 
     step: Any
@@ -36,7 +34,7 @@ class Loop:
     n_states: int
     length: int
     reverse: bool
-    unroll: int
+    differentiable: Callable[..., list[Array]]
     batch: tuple[int, ...]
     mapped: tuple[tuple[bool, ...], ...]
 
@@ -61,7 +59,11 @@ class Loop:
 
 
 def scan(
-    step: Callable[[Any, Any], tuple[Any, Any]], first: Any, rows: Any, reverse: bool, unroll: bool
+    step: Callable[[Any, Any], tuple[Any, Any]],
+    first: Any,
+    rows: Any,
+    reverse: bool,
+    differentiable: Callable[..., list[Array]],
 ) -> tuple[Any, Any]:
     """``lax.scan``."""
     if any(map(jax.config.values.get, _DEBUGGING)):
@@ -77,13 +79,12 @@ def scan(
         return jax.lax.scan(step, first, rows, reverse=reverse)
     operands = [*traced.consts, *states, *jax.tree.leaves(rows)]
     flat = traced.jaxpr.replace(constvars=[], invars=traced.jaxpr.constvars + traced.jaxpr.invars)
-    copies = UNROLL if unroll and _count_operations(flat) <= SHORT_STEP else 1
     counts = len(traced.consts), len(states), length
-    loop = Loop(flat, *counts, reverse, copies, (), ((),) * len(operands))
+    loop = Loop(flat, *counts, reverse, differentiable, (), ((),) * len(operands))
     return jax.tree.unflatten(jax.tree.structure(results), _scan.bind(*operands, loop=loop))
 
 
-def by_xla(*operands: Array, loop: Loop) -> list[Array]:
+def by_xla(*operands: Array, loop: Loop, unroll: int = 1) -> list[Array]:
     """The loop as XLA runs any other."""
 
     def one(*operands: Array) -> list[Array]:
@@ -93,7 +94,7 @@ def by_xla(*operands: Array, loop: Loop) -> list[Array]:
             results = jax.core.eval_jaxpr(loop.step, (), *constants, *states, *row)
             return results[: loop.n_states], results[loop.n_states :]
 
-        results = jax.lax.scan(step, first, rows, loop.length, loop.reverse, loop.unroll)
+        results = jax.lax.scan(step, first, rows, loop.length, loop.reverse, unroll)
         return jax.tree.leaves(results)
 
     return loop.over_batch(one, loop.mapped)(*operands)
@@ -102,11 +103,6 @@ def by_xla(*operands: Array, loop: Loop) -> list[Array]:
 def compile_by(function: Callable[..., list[Array]], platform: str | None) -> None:
     """Have ``function``, which is called like ``by_xla``, run the loops on a platform."""
     mlir.register_lowering(_scan, mlir.lower_fun(function), platform=platform)
-
-
-def _count_operations(jaxpr: Any) -> int:
-    inner = (j for e in jaxpr.eqns for j in jaxprs_in_params(e.params))
-    return len(jaxpr.eqns) + sum(map(_count_operations, inner))
 
 
 def _abstract(*_: Any, loop: Loop) -> list[Any]:
@@ -127,11 +123,12 @@ def _batch(operands: Sequence[Array], axes: Any, *, loop: Loop) -> Any:
 
 
 def _jvp(operands: Sequence[Array], tangents: Any, *, loop: Loop) -> Any:
-    """Derivatives go through XLA's loop. The likelihoods have rules that avoid this."""
+    """The likelihoods have faster rules of their own."""
     moving = [k for k, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
 
     def run(moved: dict[int, Array]) -> list[Array]:
-        return by_xla(*(moved.get(k, operand) for k, operand in enumerate(operands)), loop=loop)
+        given = (moved.get(k, operand) for k, operand in enumerate(operands))
+        return loop.differentiable(*given, loop=loop)
 
     at, along = ({k: values[k] for k in moving} for values in (operands, tangents))
     results, slopes = jax.jvp(run, (at,), (along,))

@@ -58,3 +58,23 @@ def test_derivatives_and_random_keys_pass_through():
 
     assert_same(draws, jax.random.key(0))
     assert_same(bend, np.ones(2), RANDOM.normal(size=(9, 2)))
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        lambda a: a @ a,
+        lambda a: jnp.linalg.qr(a)[1],
+        jnp.sort,
+        lambda a: jnp.convolve(a[0], a[1], "same") + a,
+        lambda a: jnp.sum(a.reshape(-1, 1, 1) * a, axis=0) + a.sum(),
+    ],
+)
+def test_a_step_may_call_on_a_library(operation):
+    def work(scan, matrix):
+        def run(matrix):
+            return scan(lambda a, row: (jnp.tanh(operation(a) + row), None), matrix, np.ones(5))[0]
+
+        return run(matrix), jax.jvp(run, (matrix,), (matrix,))
+
+    assert_same(work, RANDOM.normal(size=(8, 8)) / 8)

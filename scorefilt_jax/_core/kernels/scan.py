@@ -7,15 +7,20 @@ solver inside it. Here a thread takes its series from the first row to the last.
 import logging
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import jaxprs_in_params
 
 from scorefilt_jax._core.kernels import launch, random, source
 from scorefilt_jax._core.kernels.operations import UnsupportedError
 from scorefilt_jax._core.scanning import Loop, by_xla
+
+# Where XLA runs the loop, short steps are unrolled so that several share a launch.
+UNROLL, SHORT_STEP = 8, 40
 
 _log = logging.getLogger("scorefilt_jax")
 
@@ -25,7 +30,17 @@ def run(*operands: Array, loop: Loop) -> list[Array]:
         return _launch(operands, loop)
     except UnsupportedError as cause:
         _log.info("a time loop runs step by step, not as one kernel, because of %s", cause)
-        return by_xla(*operands, loop=loop)
+        return differentiable(*operands, loop=loop)
+
+
+def differentiable(*operands: Array, loop: Loop) -> list[Array]:
+    unroll = UNROLL if _count_operations(loop.step) <= SHORT_STEP else 1
+    return by_xla(*operands, loop=loop, unroll=unroll)
+
+
+def _count_operations(jaxpr: Any) -> int:
+    inner = (j for e in jaxpr.eqns for j in jaxprs_in_params(e.params))
+    return len(jaxpr.eqns) + sum(map(_count_operations, inner))
 
 
 def _launch(operands: Sequence[Array], loop: Loop) -> list[Array]:
