@@ -50,8 +50,8 @@ def poisson_by_hand(
     return total, slope_mean, slope_persistence, slope_rate
 
 
-def gradient_row() -> list[object]:
-    y = poisson_counts(1, 5000)[0]
+def gradient_row(length: int) -> list[object]:
+    y = poisson_counts(1, length)[0]
     on_device, point = jax.device_put(y), np.array([0.0, 0.98, 0.1])
 
     @jax.jit
@@ -63,7 +63,7 @@ def gradient_row() -> list[object]:
         lambda: ours(point, on_device), lambda: poisson_by_hand(y, *point), repeats=200
     )
     np.testing.assert_allclose(np.append(*ours(point, on_device)), poisson_by_hand(y, *point), 1e-8)
-    work = "Poisson implicit log-likelihood and gradient, T = 5000"
+    work = f"Poisson implicit log-likelihood and gradient, T = {length}"
     return [work, 1e3 * mine.warm, "Numba", 1e3 * peer.warm, peer.warm / mine.warm, mine.compile]
 
 
@@ -86,7 +86,8 @@ def volatility_rows() -> list[list[object]]:
 
 def main() -> None:
     header = ["work", "ours, ms", "peer", "peer, ms", "times faster", "compile, s"]
-    print_table("Score-driven filters", header, [gradient_row(), *volatility_rows()])
+    rows = [gradient_row(5000), gradient_row(100_000), *volatility_rows()]
+    print_table("Score-driven filters", header, rows)
 
 
 if __name__ == "__main__":
