@@ -17,6 +17,8 @@ from scorefilt_jax._core.threads import cores, in_threads
 # Rows of data in a chunk. On a CPU, each core works on a chunk of its own.
 CPU_CHUNK_ROWS = 2**18
 CPU_CHUNK_SERIES = 256
+# The series that a core evaluates at once, on its vector units.
+CPU_LANES = 8
 # A chunk's share of an accelerator's memory, which holds two at a time.
 MEMORY_SHARE = 0.25
 # Series share a shape, and so a compilation, if none is this many times longer than another.
@@ -160,6 +162,7 @@ def _chunks(
         group, waiting = np.split(waiting, [np.sum(lengths[waiting] * LENGTH_RATIO > length)])
         fitting = rows_at_once(*example) // length
         if loop.on_cpu():
+            fitting += -fitting % CPU_LANES if fitting > CPU_LANES else 0
             fitting = min(fitting, CPU_CHUNK_SERIES, -(-len(group) // cores()))
         members = min(size or max(fitting, 1) * devices, len(group))
         for start in range(0, len(group), members):

@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 
 from scorefilt_jax._core import loop
 from scorefilt_jax._core.arrays import missing_rows
-from scorefilt_jax._core.batch import member, rows_at_once
+from scorefilt_jax._core.batch import CPU_LANES, member, rows_at_once
 from scorefilt_jax._core.devices import Resident
 from scorefilt_jax._core.model import Model, SearchSpace
 from scorefilt_jax._core.space import Coordinates, inside
@@ -28,7 +28,6 @@ FLAT = 1e-4
 # From this length on, a likelihood is so nearly quadratic that one-sided differences give
 # standard errors to three digits.
 LONG_SERIES = 2000
-CPU_LANES = 8
 
 # Threads that traced the decoders at once would each get their own, and compile for each.
 _POSING = threading.Lock()

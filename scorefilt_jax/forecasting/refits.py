@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from scorefilt_jax._core import loop
-from scorefilt_jax._core.batch import Batch, member, rows_at_once
+from scorefilt_jax._core.batch import CPU_LANES, Batch, member, rows_at_once
 from scorefilt_jax._core.status import Status
-from scorefilt_jax.fitting.likelihood import CPU_LANES, Optimum, Settings, maximise
+from scorefilt_jax.fitting.likelihood import Optimum, Settings, maximise
 
 
 def in_sequence(batch: Batch, settings: Settings, stride: int) -> Optimum:
