@@ -12,6 +12,9 @@ import scorefilt_jax as sf
 N = 200
 MODEL = sf.kalman.DCRW()
 TRUE_MODEL = sf.kalman.DCRW(0.8, 0.1, 0.4)
+LEVEL = sf.kalman.LinearGaussian(
+    transition=1, state_covariance=1, observation=1, observation_covariance=1
+)
 
 
 def track(seed, share=0.1, length=5.0):
@@ -138,6 +141,7 @@ def test_ties_do_not_hide_many_outliers(spoil):
     assert np.mean(y[1:] == y[:-1], axis=0).min() > 0.1
     fit = sf.robust.fit(MODEL, y)
     assert fit.converged and fit.outliers[bad].all()
+    assert np.max(fit.model.observation_variance) < 1
 
 
 def test_rounding_does_not_hide_a_majority():
@@ -224,6 +228,13 @@ def test_a_model_with_no_noise_is_doubted_for_a_bad_majority_only():
     assert np.flatnonzero(fits.doubt).tolist() == [8, 9, 10, 11]
 
 
+def test_the_tails_that_a_low_penalty_cuts_off_raise_no_doubt():
+    rng = np.random.default_rng(0)
+    ys = np.cumsum(rng.normal(size=(30, 100)), axis=1) + 2 * rng.normal(size=(30, 100))
+    fits = sf.robust.fit_many(LEVEL, ys, select="bic", chunk_size=1)
+    assert fits.outliers.sum() > 60 and not fits.doubt.any()
+
+
 def test_a_doubt_is_saved_with_the_fit(tmp_path):
     with pytest.warns(sf.robust.DoubtWarning):
         fit = sf.robust.fit(MODEL, LIKE_NOISE["70% over a small box"])
@@ -289,15 +300,12 @@ def test_a_batch_finds_the_break_in_the_nile_and_survives_a_bad_series():
     flow = pd.Series(nile.load_pandas().data["volume"].to_numpy(), index=range(1871, 1971))
     spiked = flow.to_numpy()[30:].copy()
     spiked[20] += 2000
-    model = sf.kalman.LinearGaussian(
-        transition=1, state_covariance=1, observation=1, observation_covariance=1
-    )
     scattered = flow + 2000 * np.random.default_rng(0).uniform(0.5, 1.4, 100) * (flow % 5 > 1)
     with (
         pytest.warns(sf.ConvergenceWarning, match="series 1: y is constant"),
         pytest.warns(sf.robust.DoubtWarning, match="1 of 4 .* series 3 converged, but"),
     ):
-        fits = sf.robust.fit_many(model, [flow, np.ones(50), spiked, scattered], chunk_size=1)
+        fits = sf.robust.fit_many(LEVEL, [flow, np.ones(50), spiked, scattered], chunk_size=1)
     assert fits.converged.tolist() == [True, False, True, True]
     assert np.flatnonzero(fits.doubt).tolist() == [3] and fits[3].message == fits.message(3)
     assert fits[0].breaks[lambda marked: marked].index.tolist() == [1899]
@@ -313,10 +321,6 @@ def test_a_target_share_with_fixed_parameters_and_no_breaks():
     fit = sf.robust.fit(sf.kalman.LocalLevel(), y, select=0.1, fixed=fixed, breaks=False)
     assert abs(fit.outliers.sum() - 10) <= 1 and not fit.breaks.any()
     assert fit.model.parameters() == fixed
-    for _ in range(10):
-        clean = np.cumsum(rng.normal(size=100)) + rng.normal(scale=1.5**0.5, size=100)
-        model = sf.kalman.LocalLevel()
-        assert not sf.robust.fit(model, clean, select=0.15, fixed=fixed, breaks=False).doubt
     y += 30 * rng.choice([-1, 1], 100) * (rng.permutation(100) < 40)
     with pytest.warns(sf.robust.DoubtWarning):
         fit = sf.robust.fit(sf.kalman.LocalLevel(), y, select=0.42, fixed=fixed, breaks=False)
