@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive, jaxprs_in_params
@@ -21,11 +20,11 @@ from scorefilt_jax._core.scanning import Loop, by_xla
 # What XLA hands to a library or to its runtime, which one function cannot reach.
 _RUNTIME_NAMES = {value.name for value in vars(lax.linalg).values() if isinstance(value, Primitive)}
 _RUNTIME_PATTERN = re.compile(
-    "^(sort|fft|ffi_call|time_loop|psum|pmax|pmin|ppermute)$|^(all_|conv_|debug|rng_)"
+    "^(dot_general|sort|fft|ffi_call|time_loop|psum|pmax|pmin|ppermute)$|^(all_|conv_|debug|rng_)"
     "|scatter|top_k|_solve$|callback"
 )
-# It may do the same with sums of 4096 entries, and with products of 8 × 8 matrices.
-_LARGE_SUM, _LARGE_MATRIX = 2048, 64
+# It may do the same with sums of 4096 entries.
+_LARGE_SUM = 2048
 # From this version on, XLA declines if operations of a step touch arrays of this size, in the hope
 # of sharing them among threads. Longer loops therefore run in blocks.
 _MOST_BYTES = 2**18 if jax.__version_info__ >= (0, 12, 2) else math.inf
@@ -89,8 +88,8 @@ def run(*operands: Array, loop: Loop) -> list[Array]:
 def differentiable(*operands: Array, loop: Loop) -> list[Array]:
     """XLA's loop, with a request to compile it whole that lasts through forward derivatives."""
     plain = functools.partial(by_xla, loop=loop)
-    # A ``vmap`` yet to come could make any sum a large one.
-    if _needs_runtime(loop.step, large_sum=0):
+    # A ``vmap`` yet to come could make any sum a large one, or spread the batch over devices.
+    if _needs_runtime(loop.step, large_sum=0) or jax.device_count("cpu") > 1:
         return plain(*operands)
     return _as_one_call(plain, *operands)
 
@@ -133,11 +132,7 @@ def _needs_runtime(jaxpr: Any, large_sum: int) -> bool:
 
 
 def _calls_out(equation: Any, large_sum: int) -> bool:
-    name, shapes = equation.primitive.name, [operand.aval.shape for operand in equation.invars]
-    if name == "dot_general":
-        batches = zip(shapes, equation.params["dimension_numbers"][1], strict=True)
-        if any(np.delete(shape, list(axes)).prod() >= _LARGE_MATRIX for shape, axes in batches):
-            return True
-    if name.startswith(("reduce", "dot_general", "cum")):
-        return max(map(math.prod, shapes)) >= large_sum
+    name = equation.primitive.name
+    if name.startswith(("reduce", "cum")):
+        return max(operand.aval.size for operand in equation.invars) >= large_sum
     return name in _RUNTIME_NAMES or bool(_RUNTIME_PATTERN.search(name))

@@ -56,9 +56,7 @@ def _evaluate(*arrays: Any, function: Any, **_: Any) -> list[Any]:
 
 
 def _shapes(*arrays: Any, function: Any, **_: Any) -> list[Any]:
-    given = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in arrays]
-    results = jax.tree.leaves(function.eval_shape(*given))
-    return [jax.core.ShapedArray(result.shape, result.dtype) for result in results]
+    return jax.make_jaxpr(function)(*arrays).out_avals
 
 
 def _jvp(arrays: Any, tangents: Any, **call: Any) -> tuple[Any, Any]:

@@ -75,9 +75,14 @@ def scan(
     settled = [(a.shape, a.dtype) for a in states] == [
         (a.shape, a.dtype) for a in jax.tree.leaves(results[0])
     ]
-    if traced.effects or not length or not settled:
-        return jax.lax.scan(step, first, rows, reverse=reverse)
     operands = [*traced.consts, *states, *jax.tree.leaves(rows)]
+    # Only JAX's own operations can track how arrays lie on a mesh.
+    if axes := _varying(operands):
+        first = jax.tree.map(
+            lambda state: jax.lax.pcast(state, tuple(axes - _varying([state])), to="varying"), first
+        )
+    if axes or _is_sharded_explicitly(operands) or traced.effects or not length or not settled:
+        return jax.lax.scan(step, first, rows, reverse=reverse)
     flat = traced.jaxpr.replace(constvars=[], invars=traced.jaxpr.constvars + traced.jaxpr.invars)
     counts = len(traced.consts), len(states), length
     loop = Loop(flat, *counts, reverse, differentiable, (), ((),) * len(operands))
@@ -102,7 +107,23 @@ def by_xla(*operands: Array, loop: Loop, unroll: int = 1) -> list[Array]:
 
 def compile_by(function: Callable[..., list[Array]], platform: str | None) -> None:
     """Have ``function``, which is called like ``by_xla``, run the loops on a platform."""
-    mlir.register_lowering(_scan, mlir.lower_fun(function), platform=platform)
+
+    def lower(context: Any, *operands: Any, loop: Loop) -> Any:
+        # XLA can divide only its own loop among devices. Under ``shard_map`` it need not.
+        divides = getattr(context.module_context.axis_context, "num_devices", 1) > 1
+        return mlir.lower_fun(by_xla if divides else function)(context, *operands, loop=loop)
+
+    mlir.register_lowering(_scan, lower, platform=platform)
+
+
+def _varying(arrays: Sequence[Array]) -> frozenset[str]:
+    """The axes of a user's ``shard_map`` along which any of the arrays differs."""
+    return frozenset().union(*(jax.typeof(array).mat.varying for array in arrays))
+
+
+def _is_sharded_explicitly(arrays: Sequence[Array]) -> bool:
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(a).sharding.mesh for a in arrays)]
+    return any(mesh.explicit_axes for mesh in meshes)
 
 
 def _abstract(*_: Any, loop: Loop) -> list[Any]:

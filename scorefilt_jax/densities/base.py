@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from scorefilt_jax._core import linalg
 from scorefilt_jax._core.arrays import as_parameter, is_traced, missing_rows, require
 from scorefilt_jax._core.constraints import Constraint, Real
 from scorefilt_jax._core.module import Module
@@ -287,7 +288,7 @@ class Density(Module):
         matrix = jnp.block([[block(row, column) for column in sizes] for row in sizes])
         if not self.has_default_links:
             slope = jax.jacfwd(free)(jnp.ravel(state))
-            matrix = slope.T @ matrix @ slope
+            matrix = linalg.matmul(slope.T, linalg.matmul(matrix, slope))
         return matrix.reshape(2 * self.state_shape)
 
     def curvature(self) -> Curvature | None:

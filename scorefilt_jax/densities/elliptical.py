@@ -269,7 +269,7 @@ def _changes(p: Values, spread: str, power: float) -> dict[str, Any]:
 
 
 def _trace_products(left: Array, right: Array) -> Array:
-    return jnp.einsum("aij,bji->ab", left, right)
+    return jnp.sum(left[:, None] * right.mT, axis=(2, 3))
 
 
 def _rough_correlation(standard: Array) -> Array:

@@ -17,8 +17,11 @@ from scorefilt_jax.kalman.system import System, observed_part
 BARRIER_STIFFNESS = 5.0
 # A series in which this share of values repeat the one before has been rounded.
 TIED_SHARE = 0.1
-# Of a squared Gaussian.
-MEDIAN_OVER_QUARTILE = 4.48
+# The median squared change as a multiple of the lower quartile, if changes are Gaussian.
+GAUSSIAN_RATIO = 4.48
+# It is an outlier's past these multiples of that quartile, and of a common step of the rounding.
+# Even exponential changes reach only 6 and 44.
+PAST_QUARTILE, PAST_STEP = 15.0, 45.0
 # Gaussian changes with this multiple of the least variance would be ties in under a tenth of rows.
 SMOOTH_NOISE = 64.0
 
@@ -104,20 +107,20 @@ def resolution(y: Array, rounded: Array) -> Array:
     """The least step variance (p,) to allow for ``rounded`` series; zero for the others.
 
     With ties, flagging every change would fit the rest exactly, and beat any honest fit. This
-    floor keeps the step of the rounding, or else the typical change, within two standard
-    deviations. A series that mostly holds one value gets none: there the exact fit is the truth,
-    and is reported as degenerate.
+    floor keeps the typical change within two standard deviations. A series that mostly holds
+    one value gets none: there the exact fit is the truth, and is reported as degenerate.
     """
     squares = (y - previous_observed(y)) ** 2
-    levels = jnp.array([0, 0.1, 0.25, 0.5], y.dtype)
     least, tenth, quartile, median = jnp.nanquantile(
-        jnp.where(squares > 0, squares, jnp.nan), levels, axis=0, method="higher"
+        jnp.where(squares > 0, squares, jnp.nan), jnp.array([0, 0.1, 0.25, 0.5], y.dtype), axis=0
     )
     # If 30% of the rows are bad, so are most changes, and their median is that of an outlier.
-    typical = jnp.minimum(median, MEDIAN_OVER_QUARTILE * quartile)
+    typical = jnp.where(median > PAST_QUARTILE * quartile, GAUSSIAN_RATIO * quartile, median)
+    step_is_common = tenth < 1.02 * least
+    typical = jnp.where(step_is_common & (median > PAST_STEP * least), least, typical)
     observed = jnp.sum(~jnp.isnan(y), axis=0)
     still = 2 * jnp.sum(y == jnp.nanmedian(y, axis=0), axis=0) > observed
-    return jnp.where(rounded & ~still, jnp.where(tenth < 1.02 * least, least, typical) / 4, 0.0)
+    return jnp.where(rounded & ~still, typical / 4, 0.0)
 
 
 def shows_rounding(problem: Problem, vector: Array) -> Array:

@@ -64,6 +64,7 @@ def test_derivatives_and_random_keys_pass_through():
     "operation",
     [
         lambda a: a @ a,
+        lambda a: (a[:3] @ a[:, :3])[0, 1] + a,
         lambda a: jnp.linalg.qr(a)[1],
         jnp.sort,
         lambda a: jnp.convolve(a[0], a[1], "same") + a,

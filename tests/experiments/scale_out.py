@@ -10,6 +10,8 @@ import numpy as np
 
 import scorefilt_jax as sf
 
+SERIES = np.random.default_rng(0).normal(size=(6, 30))
+
 
 def replicate(key, scale):
     return {"spread": jax.numpy.exp(scale * jax.random.normal(key, (37,))).std()}
@@ -44,9 +46,27 @@ def listening():
     return [row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own]
 
 
+def filters(y):
+    models = sf.kalman.LocalLevel(), sf.ScoreFilter(sf.densities.Normal())
+    return sum(sf.filter(model, y).log_likelihood for model in models)
+
+
+def sharded_by_the_user():
+    """By each of the three ways that JAX offers."""
+    split, kinds = jax.P("series"), jax.sharding.AxisType
+    found = []
+    for kind in (kinds.Auto, kinds.Explicit):
+        with jax.set_mesh(jax.make_mesh((3,), ("series",), axis_types=(kind,))):
+            ys = jax.device_put(SERIES, split)
+            found.append(jax.jit(jax.vmap(filters))(ys))
+            if kind == kinds.Explicit:
+                found.append(jax.jit(jax.shard_map(jax.vmap(filters), out_specs=split))(ys))
+    return [np.asarray(values).tolist() for values in found]
+
+
 def on_devices():
     found = {"experiment": experiment(replications=29), "devices": jax.local_device_count()}
-    return found | batches()
+    return found | batches() | {"own": sharded_by_the_user()}
 
 
 def on_hosts(coordinator, process, folder):

@@ -29,7 +29,7 @@ def launch(*commands, **variables):
     return list(map(json.loads, outputs))
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def assert_as_on_one_device():
     expected = scale_out.experiment(replications=29)
     tolerance = 0 if jax.default_backend() == "cpu" else 1e-8
@@ -44,6 +44,7 @@ def test_three_devices_give_the_numbers_of_one(assert_as_on_one_device):
     assert found["status"] == [0, 0, 0, sf.Status.BAD_DATA, 0]
     for name, expected in scale_out.batches().items():
         np.testing.assert_allclose(found[name], expected, rtol=1e-7, atol=1e-9, err_msg=name)
+    np.testing.assert_allclose(found["own"], [jax.vmap(scale_out.filters)(scale_out.SERIES)] * 3)
 
 
 def test_two_processes_share_the_work_and_their_errors(assert_as_on_one_device, tmp_path):

@@ -8,6 +8,7 @@ from scipy.signal import lfilter
 from statsmodels.datasets import nile
 
 import scorefilt_jax as sf
+from scorefilt_jax.robust.evidence import is_rounded, resolution
 
 N = 200
 MODEL = sf.kalman.DCRW()
@@ -142,6 +143,16 @@ def test_ties_do_not_hide_many_outliers(spoil):
     fit = sf.robust.fit(MODEL, y)
     assert fit.converged and fit.outliers[bad].all()
     assert np.max(fit.model.observation_variance) < 1
+
+
+def test_with_no_outliers_the_noise_floor_follows_the_median_change():
+    rng = np.random.default_rng(3)
+    y = np.round(np.cumsum(rng.normal(size=200)) + 3 * rng.normal(size=200))
+    for row in np.flatnonzero(rng.random(200) < 0.6)[1:]:
+        y[row] = y[row - 1]
+    floor = resolution(y[:, None], is_rounded(y[:, None]))
+    changes = np.diff(y)[np.diff(y) != 0]
+    np.testing.assert_allclose(floor, np.median(changes**2) / 4)
 
 
 def test_rounding_does_not_hide_a_majority():
