@@ -97,14 +97,8 @@ class Point(NamedTuple):
     means: Array
 
 
-def is_rounded(y: Array) -> Array:
-    """Whether each series (p,) often repeats its last value."""
-    ties = jnp.sum(y == previous_observed(y), axis=0)
-    return ties > TIED_SHARE * jnp.sum(~jnp.isnan(y), axis=0)
-
-
-def resolution(y: Array, rounded: Array) -> Array:
-    """The least step variance (p,) to allow for ``rounded`` series; zero for the others.
+def resolution(y: Array) -> Array:
+    """The least step variance (p,) to allow; zero unless a series often repeats its last value.
 
     With ties, flagging every change would fit the rest exactly, and beat any honest fit. This
     floor keeps the typical change within two standard deviations. A series that mostly holds
@@ -119,6 +113,7 @@ def resolution(y: Array, rounded: Array) -> Array:
     step_is_common = tenth < 1.02 * least
     typical = jnp.where(step_is_common & (median > PAST_STEP * least), least, typical)
     observed = jnp.sum(~jnp.isnan(y), axis=0)
+    rounded = jnp.sum(squares == 0, axis=0) > TIED_SHARE * observed
     still = 2 * jnp.sum(y == jnp.nanmedian(y, axis=0), axis=0) > observed
     return jnp.where(rounded & ~still, typical / 4, 0.0)
 

@@ -21,7 +21,6 @@ from scorefilt_jax.robust.doubts import Doubt, doubt
 from scorefilt_jax.robust.evidence import (
     Problem,
     break_covariance,
-    is_rounded,
     resolution,
     rival_kinds,
     with_breaks,
@@ -113,10 +112,9 @@ def estimate(
     starts = inside(coordinates.start_vectors(model.starts(y, x, settings.fixed)))
     directions = as_parameter(model.break_directions(x))[: None if settings.breaks else 0]
     rivals = rival_kinds(coordinates.to_model(starts[0]).system(x), directions)
-    grid, rounded = settings.grid(rows.shape[1]), is_rounded(rows)
-    floor = resolution(rows, rounded)
-    limits = settings.break_spacing, collapse_floor(rows), floor
-    exempt = jnp.any(rounded & (floor == 0)) | ~settings.majority_test | (grid[0] >= NO_FLAGGING)
+    grid = settings.grid(rows.shape[1])
+    limits = settings.break_spacing, collapse_floor(rows), resolution(rows)
+    exempt = ~settings.majority_test | (grid[0] >= NO_FLAGGING)
     problem = Problem(coordinates, model.centred(y), x, directions, rivals, *limits, exempt=exempt)
     share = as_parameter(jnp.nan if settings.share is None else settings.share)
     found, records = search(problem, rows, starts, grid, settings.use_bic, share)

@@ -8,7 +8,7 @@ from scipy.signal import lfilter
 from statsmodels.datasets import nile
 
 import scorefilt_jax as sf
-from scorefilt_jax.robust.evidence import is_rounded, resolution
+from scorefilt_jax.robust.evidence import resolution
 
 N = 200
 MODEL = sf.kalman.DCRW()
@@ -150,7 +150,7 @@ def test_with_no_outliers_the_noise_floor_follows_the_median_change():
     y = np.round(np.cumsum(rng.normal(size=200)) + 3 * rng.normal(size=200))
     for row in np.flatnonzero(rng.random(200) < 0.6)[1:]:
         y[row] = y[row - 1]
-    floor = resolution(y[:, None], is_rounded(y[:, None]))
+    floor = resolution(y[:, None])
     changes = np.diff(y)[np.diff(y) != 0]
     np.testing.assert_allclose(floor, np.median(changes**2) / 4)
 
