@@ -109,9 +109,10 @@ def resolution(y: Array) -> Array:
         jnp.where(squares > 0, squares, jnp.nan), jnp.array([0, 0.1, 0.25, 0.5], y.dtype), axis=0
     )
     # If 30% of the rows are bad, so are most changes, and their median is that of an outlier.
-    typical = jnp.where(median > PAST_QUARTILE * quartile, GAUSSIAN_RATIO * quartile, median)
-    step_is_common = tenth < 1.02 * least
-    typical = jnp.where(step_is_common & (median > PAST_STEP * least), least, typical)
+    one_step = 1.02 * least
+    among_good = jnp.where(quartile < one_step, least, GAUSSIAN_RATIO * quartile)
+    typical = jnp.where(median > PAST_QUARTILE * quartile, among_good, median)
+    typical = jnp.where((tenth < one_step) & (median > PAST_STEP * least), least, typical)
     observed = jnp.sum(~jnp.isnan(y), axis=0)
     rounded = jnp.sum(squares == 0, axis=0) > TIED_SHARE * observed
     still = 2 * jnp.sum(y == jnp.nanmedian(y, axis=0), axis=0) > observed
