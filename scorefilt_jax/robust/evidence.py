@@ -11,19 +11,10 @@ from scorefilt_jax._core.space import Coordinates
 from scorefilt_jax._core.special import LOG_TWO_PI
 from scorefilt_jax.kalman import passes
 from scorefilt_jax.kalman.algebra import inverse_root, product, sandwich, total
-from scorefilt_jax.kalman.starts import implied_step_variance, previous_observed
+from scorefilt_jax.kalman.starts import implied_step_variance
 from scorefilt_jax.kalman.system import System, observed_part
 
 BARRIER_STIFFNESS = 5.0
-# A series in which this share of values repeat the one before has been rounded.
-TIED_SHARE = 0.1
-# The median squared change as a multiple of the lower quartile, if changes are Gaussian.
-GAUSSIAN_RATIO = 4.48
-# It is an outlier's past these multiples of that quartile, and of a common step of the rounding.
-# Even exponential changes reach only 6 and 44.
-PAST_QUARTILE, PAST_STEP = 15.0, 45.0
-# Gaussian changes with this multiple of the least variance would be ties in under a tenth of rows.
-SMOOTH_NOISE = 64.0
 
 
 class Events(NamedTuple):
@@ -95,34 +86,6 @@ class Point(NamedTuple):
     scores: Array
     precisions: Array
     means: Array
-
-
-def resolution(y: Array) -> Array:
-    """The least step variance (p,) to allow; zero unless a series often repeats its last value.
-
-    With ties, flagging every change would fit the rest exactly, and beat any honest fit. This
-    floor keeps the typical change within two standard deviations. A series that mostly holds
-    one value gets none: there the exact fit is the truth, and is reported as degenerate.
-    """
-    squares = (y - previous_observed(y)) ** 2
-    least, tenth, quartile, median = jnp.nanquantile(
-        jnp.where(squares > 0, squares, jnp.nan), jnp.array([0, 0.1, 0.25, 0.5], y.dtype), axis=0
-    )
-    # If 30% of the rows are bad, so are most changes, and their median is that of an outlier.
-    one_step = 1.02 * least
-    among_good = jnp.where(quartile < one_step, least, GAUSSIAN_RATIO * quartile)
-    typical = jnp.where(median > PAST_QUARTILE * quartile, among_good, median)
-    typical = jnp.where((tenth < one_step) & (median > PAST_STEP * least), least, typical)
-    observed = jnp.sum(~jnp.isnan(y), axis=0)
-    rounded = jnp.sum(squares == 0, axis=0) > TIED_SHARE * observed
-    still = 2 * jnp.sum(y == jnp.nanmedian(y, axis=0), axis=0) > observed
-    return jnp.where(rounded & ~still, typical / 4, 0.0)
-
-
-def shows_rounding(problem: Problem, vector: Array) -> Array:
-    """Whether a fit's noise is so near the resolution that rounding gives it several peaks."""
-    variance = implied_step_variance(problem.coordinates.to_model(vector).system(problem.x))
-    return jnp.any(variance < SMOOTH_NOISE * problem.resolution)
 
 
 def rival_kinds(system: System, directions: Array) -> Array:

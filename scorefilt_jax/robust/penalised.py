@@ -21,12 +21,12 @@ from scorefilt_jax.robust.doubts import Doubt, doubt
 from scorefilt_jax.robust.evidence import (
     Problem,
     break_covariance,
-    resolution,
     rival_kinds,
     with_breaks,
     without_rows,
 )
 from scorefilt_jax.robust.result import Path, RobustFit, shifts_of
+from scorefilt_jax.robust.rounding import resolution
 from scorefilt_jax.robust.search import search
 
 # The default λ² exceed the cost of an outlier by twice the log odds against a row being bad,

@@ -11,9 +11,10 @@ from scorefilt_jax._core.status import Status
 from scorefilt_jax.kalman.passes import Smoothed
 from scorefilt_jax.robust import criterion, majority, moves
 from scorefilt_jax.robust.descent import Descent, Rules, blank, descend, pick
-from scorefilt_jax.robust.evidence import Events, Point, Problem, shows_rounding
+from scorefilt_jax.robust.evidence import Events, Point, Problem
 from scorefilt_jax.robust.majority import Finding
 from scorefilt_jax.robust.plan import START, Stage, Then, plan
+from scorefilt_jax.robust.rounding import shows_rounding
 from scorefilt_jax.solvers import quasi_newton
 
 # Fits on the path whose scores are this close are the same fit; the smaller λ is reported.

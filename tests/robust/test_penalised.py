@@ -8,7 +8,7 @@ from scipy.signal import lfilter
 from statsmodels.datasets import nile
 
 import scorefilt_jax as sf
-from scorefilt_jax.robust.evidence import resolution
+from scorefilt_jax.robust.rounding import resolution
 
 N = 200
 MODEL = sf.kalman.DCRW()
