@@ -17,7 +17,7 @@ from benchmarks.series import POISSON, poisson_counts
 def poisson_by_hand(
     y: np.ndarray, mean: float, persistence: float, rate: float
 ) -> tuple[float, float, float, float]:
-    """The implicit Poisson log-likelihood and its gradient, with the library's own solver."""
+    """The implicit Poisson log-likelihood and its gradient, with two fourth-order steps a row."""
     deviation, log_rate, total = 0.0, math.log(rate), 0.0
     by_mean = by_persistence = by_rate = slope_mean = slope_persistence = slope_rate = 0.0
     for count in y:

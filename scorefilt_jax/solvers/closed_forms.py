@@ -1,6 +1,7 @@
 """Implicit updates that take a fixed, small number of operations. None is differentiated."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,18 +10,46 @@ from jax import Array
 
 from scorefilt_jax._core import loop
 
-# Each step of a filter waits for the last, so these solvers are written for latency. They start
-# at a multiple of log 2, whose exponential is free, and take two fourth-order corrections.
+# Each step of a filter waits for the last, so these solvers are written for latency. They reach
+# the root to about three digits, from where one fourth-order correction gives all the rest.
 _LOG_TWO = math.log(2)
+_EXP = [1 / math.factorial(n) for n in range(16)]
+# The cubic through log x at the Chebyshev points of [1, 2].
+_LOG = (-1.48072, 2.08718, -0.711727, 0.105844)
+# A rational function fitted to the root of u + eᵘ = z on a range, to minimise the largest error
+# that is left after the correction.
+_OMEGA_RANGE = (-6.5, 64.0)
+_OMEGA_ABOVE = (-0.567281, 0.455501, 0.08244, 0.0272323, 0.00195346, 0.00011096, 1.3039e-07)
+_OMEGA_BELOW = (1.0, 0.321694, 0.0870649, 0.0106911, 0.000801588, 2.28259e-05)
+
+
+def _polynomial(coefficients: Sequence[float], x: Array) -> Array:
+    """From the constant term up, with the terms paired so that few wait on each other."""
+    terms: list[Any] = list(coefficients)
+    while len(terms) > 1:
+        pairs = [low + high * x for low, high in zip(terms[::2], terms[1::2], strict=False)]
+        terms, x = pairs + terms[2 * len(pairs) :], x * x
+    return terms[0]
+
+
+def _bits(x: Array) -> Array:
+    return jax.lax.bitcast_convert_type(x, jnp.dtype(f"int{jnp.finfo(x.dtype).bits}"))
 
 
 def _rough_log(x: Array) -> Array:
     """log x to within 0.03, read off the leading bits of x."""
     layout = jnp.finfo(x.dtype)
     dropped = layout.bits - 32
-    bits = jax.lax.bitcast_convert_type(x, jnp.dtype(f"int{layout.bits}")) >> dropped
-    leading = bits.astype(jnp.int32).astype(x.dtype)
+    leading = (_bits(x) >> dropped).astype(jnp.int32).astype(x.dtype)
     return leading * (_LOG_TWO / 2 ** (layout.nmant - dropped)) - _LOG_TWO * (layout.maxexp - 1.043)
+
+
+def _close_log(x: Array) -> Array:
+    """log x to within 0.0006, from the exponent and the mantissa of x."""
+    width, bias = jnp.finfo(x.dtype).nmant, jnp.finfo(x.dtype).maxexp - 1
+    exponent = ((_bits(x) >> width) - bias).astype(jnp.int32).astype(x.dtype)
+    mantissa = jax.lax.bitcast_convert_type((_bits(x) & (2**width - 1)) | (bias << width), x.dtype)
+    return exponent * _LOG_TWO + _polynomial(_LOG, mantissa)
 
 
 def _two_to_minus(k: Array) -> Array:
@@ -28,24 +57,20 @@ def _two_to_minus(k: Array) -> Array:
     layout = jnp.finfo(k.dtype)
     bias = layout.maxexp - 1
     aligned = (2.0**layout.nmant + bias) - jnp.clip(k, 0, bias)
-    bits = jax.lax.bitcast_convert_type(aligned, jnp.dtype(f"int{layout.bits}"))
-    return jax.lax.bitcast_convert_type(bits << layout.nmant, k.dtype)
-
-
-def _exp_near_zero(x: Array) -> Array:
-    """eˣ for |x| < 0.8, with the terms of its series paired so that few wait on each other."""
-    terms: list[Any] = [1 / math.factorial(n) for n in range(16)]
-    power = jnp.clip(x, -1.0, 1.0)
-    while len(terms) > 1:
-        terms = [low + high * power for low, high in zip(terms[::2], terms[1::2], strict=True)]
-        power *= power
-    return terms[0]
+    return jax.lax.bitcast_convert_type(_bits(aligned) << layout.nmant, k.dtype)
 
 
 def _rough_log_omega(z: Array) -> Array:
     """The root of u + eᵘ = z, to within 0.1."""
     low = jnp.clip(z + 3.3, 0.0, 4.3)
     return jnp.where(z > 1, _rough_log(z) * (z / (z + 1)), z - low**2 * (0.0445 + 0.0022 * low))
+
+
+def _close_log_omega(z: Array) -> Array:
+    """The same root to within 0.002."""
+    inside = (z > _OMEGA_RANGE[0]) & (z < _OMEGA_RANGE[1])
+    tails = jnp.where(z > 0, _close_log(z) * (z / (z + 1.03)), z)
+    return jnp.where(inside, _polynomial(_OMEGA_ABOVE, z) / _polynomial(_OMEGA_BELOW, z), tails)
 
 
 def _correction(value: Array, slope: Array, second: Array, third: Array) -> Array:
@@ -55,15 +80,14 @@ def _correction(value: Array, slope: Array, second: Array, third: Array) -> Arra
 
 
 def log_wright_omega(z: Array) -> Array:
-    """The root of u + eᵘ = z, to rounding error, for any finite z."""
-    doublings = jnp.floor(_rough_log_omega(z) / _LOG_TWO + 0.5)
+    """The root of u + eᵘ = z, to rounding error, unless z is about to overflow."""
+    close = _close_log_omega(z)
+    doublings = jnp.floor(close / _LOG_TWO + 0.5)
     # The equation is divided by the larger of 1 and eᵘ, so that no product overflows.
-    shrink, grown = _two_to_minus(doublings), _two_to_minus(-doublings)
-    gap = doublings * _LOG_TWO - z
-    first = _correction(gap * shrink + grown, shrink + grown, grown, grown)
-    grown *= _exp_near_zero(first)
-    second = _correction((gap + first) * shrink + grown, shrink + grown, grown, grown)
-    return jnp.where(z < -100, z, doublings * _LOG_TWO + first + second)
+    shrink = _two_to_minus(doublings)
+    grown = _two_to_minus(-doublings) * _polynomial(_EXP, close - doublings * _LOG_TWO)
+    step = _correction((close - z) * shrink + grown, shrink + grown, grown, grown)
+    return jnp.where(z < -100, z, close + step)
 
 
 def exponential_score_root(
@@ -98,8 +122,9 @@ def logistic_score_root(
     # With w = power (x − centre) the equation is w + weight · logistic(w) = z. Its symmetry
     # moves the root to w ≤ 0, where w − z + eʷ (w − z + weight) = 0 is close to Wright's equation.
     mirrored = z > weight / 2
-    z = jnp.where(mirrored, weight - z, z)
-    offset = _rough_log(jnp.minimum(weight - z, weight))
+    z = jnp.minimum(z, weight - z)
+    # Near log(weight − max(z, 0)), with no logarithm that waits for z.
+    offset = _rough_log(weight) - jnp.maximum(z, 0.0) * (1.3 / weight)
     doublings = jnp.floor(jnp.minimum(_rough_log_omega(z + offset) - offset, 0.0) / _LOG_TWO + 0.5)
 
     def correction(gap: Array, grown: Array) -> Array:
@@ -108,9 +133,10 @@ def logistic_score_root(
 
     gap, grown = doublings * _LOG_TWO - z, _two_to_minus(-doublings)
     first = correction(gap, grown)
-    w = doublings * _LOG_TWO + first + correction(gap + first, grown * _exp_near_zero(first))
+    second = correction(gap + first, grown * _polynomial(_EXP, jnp.clip(first, -1.0, 1.0)))
+    unit = jnp.where(mirrored, -1 / power, 1 / power)
+    root = centre + unit * (doublings * _LOG_TWO + first) + unit * second
     saturated = shifted - jnp.where(mirrored, rate * size, 0.0)
-    root = centre + jnp.where(mirrored, -w, w) / power
     return jnp.where(jnp.isinf(centre) | (weight == 0), saturated, root)
 
 

@@ -8,10 +8,15 @@ from scorefilt_jax import solvers
 from scorefilt_jax.solvers import closed_forms
 
 
-def test_wright_omega_matches_scipy_over_the_whole_range():
-    z = np.concatenate([np.linspace(-700, 50, 5000), np.geomspace(50, 1e300, 200)])
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_wright_omega_matches_scipy_over_the_whole_range(dtype):
+    layout = np.finfo(dtype)
+    pieces = np.linspace(-700, 50, 5000), np.linspace(-10, 200, 21_001)
+    z = np.concatenate([*pieces, np.geomspace(50, float(layout.max) / 10, 5000)]).astype(dtype)
     found = jax.jit(closed_forms.log_wright_omega)(z)
-    np.testing.assert_allclose(found, np.log(wrightomega(z)), 1e-13, 1e-13)
+    assert found.dtype == dtype
+    tolerance = 10 * layout.eps
+    np.testing.assert_allclose(found, np.log(wrightomega(z.astype(float))), tolerance, tolerance)
 
 
 def test_logistic_root_recovers_planted_roots():
@@ -19,6 +24,12 @@ def test_logistic_root_recovers_planted_roots():
     rate, root = 10 ** random.uniform(-6, 3, 5000), 5 * random.normal(size=5000)
     found = jax.jit(closed_forms.logistic_score_root)(root + rate * expit(root), rate, 0, 1, 0.0)
     np.testing.assert_allclose(found, root, atol=1e-11)
+
+
+def test_logistic_root_holds_at_any_rate():
+    rate, root = np.meshgrid(np.geomspace(1e-300, 1e100, 801), np.linspace(-40, 1, 411))
+    found = jax.jit(closed_forms.logistic_score_root)(root + rate * expit(root), rate, 0, 1, 0.0)
+    np.testing.assert_allclose(found, root, 0, 1e-13)
 
 
 def test_student_t_location_takes_the_higher_peak():
