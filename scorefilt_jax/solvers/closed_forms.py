@@ -117,8 +117,8 @@ def logistic_score_root(
     ``size`` and ``power`` are positive; ``centre`` may be infinite.
     """
     shifted = prediction + rate * constant
-    weight = rate * size * power
-    z = power * (shifted - centre)
+    z = jnp.asarray(power * (shifted - centre))
+    weight = jnp.asarray(rate * size * power, z.dtype)
     # With w = power (x − centre) the equation is w + weight · logistic(w) = z. Its symmetry
     # moves the root to w ≤ 0, where w − z + eʷ (w − z + weight) = 0 is close to Wright's equation.
     mirrored = z > weight / 2
@@ -134,7 +134,7 @@ def logistic_score_root(
     gap, grown = doublings * _LOG_TWO - z, _two_to_minus(-doublings)
     first = correction(gap, grown)
     second = correction(gap + first, grown * _polynomial(_EXP, jnp.clip(first, -1.0, 1.0)))
-    unit = jnp.where(mirrored, -1 / power, 1 / power)
+    unit = jnp.where(mirrored, -1.0, 1.0) / jnp.asarray(power, z.dtype)
     root = centre + unit * (doublings * _LOG_TWO + first) + unit * second
     saturated = shifted - jnp.where(mirrored, rate * size, 0.0)
     return jnp.where(jnp.isinf(centre) | (weight == 0), saturated, root)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import expit, wrightomega
 
-from scorefilt_jax import solvers
+from scorefilt_jax import densities, solvers
 from scorefilt_jax.solvers import closed_forms
 
 
@@ -26,10 +26,19 @@ def test_logistic_root_recovers_planted_roots():
     np.testing.assert_allclose(found, root, atol=1e-11)
 
 
-def test_logistic_root_holds_at_any_rate():
+def test_logistic_root_holds_at_tiny_and_huge_rates():
     rate, root = np.meshgrid(np.geomspace(1e-300, 1e100, 801), np.linspace(-40, 1, 411))
     found = jax.jit(closed_forms.logistic_score_root)(root + rate * expit(root), rate, 0, 1, 0.0)
     np.testing.assert_allclose(found, root, 0, 1e-13)
+
+
+def test_closed_forms_take_plain_numbers_and_keep_the_precision_of_arrays():
+    update = densities.Bernoulli().implicit_update
+    root = float(update(1.0, 0.3, 0.5))
+    assert root == pytest.approx(0.3 + 0.5 * (1 - expit(root)), abs=1e-13)
+    single = jax.jit(lambda *given: update(*given))(jnp.float32(1), jnp.float32(0.3), 0.5)
+    assert single.dtype == jnp.float32
+    assert float(single) == pytest.approx(root, abs=1e-6)
 
 
 def test_student_t_location_takes_the_higher_peak():
