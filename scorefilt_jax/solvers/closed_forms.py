@@ -13,6 +13,7 @@ from scorefilt_jax._core import loop
 # Each step of a filter waits for the last, so these solvers are written for latency. They reach
 # the root to about three digits, from where one fourth-order correction gives all the rest.
 _LOG_TWO = math.log(2)
+# The series of eˣ, to rounding error for |x| < 0.8.
 _EXP = [1 / math.factorial(n) for n in range(16)]
 # The cubic through log x at the Chebyshev points of [1, 2].
 _LOG = (-1.48072, 2.08718, -0.711727, 0.105844)
@@ -125,6 +126,7 @@ def logistic_score_root(
     z = jnp.minimum(z, weight - z)
     # Near log(weight − max(z, 0)), with no logarithm that waits for z.
     offset = _rough_log(weight) - jnp.maximum(z, 0.0) * (1.3 / weight)
+    # The first correction starts at a multiple of log 2, whose exponential is free.
     doublings = jnp.floor(jnp.minimum(_rough_log_omega(z + offset) - offset, 0.0) / _LOG_TWO + 0.5)
 
     def correction(gap: Array, grown: Array) -> Array:
