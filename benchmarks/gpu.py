@@ -13,7 +13,7 @@ import numpy as np
 import scorefilt_jax as sf
 from benchmarks.harness import print_table, side_by_side
 from benchmarks.series import POISSON, poisson_counts
-from scorefilt_jax._core.threads import cores
+from scorefilt_jax._backend.devices import cores
 
 # A thread per series; time is the slow axis of y, so neighbouring threads read neighbours.
 KERNEL = """

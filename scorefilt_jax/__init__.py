@@ -28,10 +28,10 @@ _SUBPACKAGES = (
 )
 _HOMES = {
     "Model": "_core.model",
-    "filter": "_core.verbs",
-    "simulate": "_core.verbs",
-    "smooth": "_core.verbs",
-    "log_likelihood": "_core.verbs",
+    "filter": "_host.verbs",
+    "simulate": "_host.verbs",
+    "smooth": "_host.verbs",
+    "log_likelihood": "_host.verbs",
     "Explicit": "score",
     "Implicit": "score",
     "ScoreFilter": "score",

@@ -1,5 +1,4 @@
 import os
-from contextlib import nullcontext
 from pathlib import Path
 
 import jax
@@ -27,10 +26,14 @@ def reference():
     return REFERENCE
 
 
-@pytest.fixture(autouse=True)
-def _no_user_cache(monkeypatch):
-    """A command that a test runs in this process must not fill the user's compilation cache."""
-    monkeypatch.setattr("scorefilt_jax.cli.cache.in_use", lambda keep_traces: nullcontext())
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Tests, and the processes that they start, share programs without filling the user's cache."""
+    if not jax.config.jax_compilation_cache_dir:
+        base = tmp_path_factory.getbasetemp()
+        folder = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled")
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
+        jax.config.update("jax_compilation_cache_dir", folder)
 
 
 @pytest.fixture(autouse=True)

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 import pytest
 
-from scorefilt_jax._core import cpu_scan, loop, scanning
-from scorefilt_jax._core.kernels import launch, scan, source
+from scorefilt_jax._backend import cpu_scan, devices, scanning
+from scorefilt_jax._backend.kernels import launch, scan, source
 
 CUDA = """
 #include <math.h>
@@ -57,12 +57,12 @@ def launch_on_cpu(text, threads, inputs, outputs):
 @contextlib.contextmanager
 def kernels():
     """On a GPU, its own kernels run."""
-    if not loop.on_cpu():
+    if not devices.on_cpu():
         yield
         return
     # Naming the device also keeps what is traced here apart from what the CPU's paths traced.
     with pytest.MonkeyPatch.context() as patch, jax.default_device(jax.devices()[0]):
-        patch.setattr(loop, "on_cpu", lambda: False)
+        patch.setattr(devices, "on_cpu", lambda: False)
         patch.setattr(launch, "launch", launch_on_cpu)
         scanning.compile_by(scan.run, "cpu")
         try:

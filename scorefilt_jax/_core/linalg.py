@@ -4,6 +4,9 @@ Inside a time loop, a call into BLAS or LAPACK costs more than the arithmetic an
 compiling the loop as one function. Matrices past ``SMALL`` rows go to those libraries anyway.
 """
 
+import functools
+import operator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,10 +16,30 @@ SMALL = 8
 
 
 def matmul(left: Array, right: Array) -> Array:
-    """``left @ right`` for a matrix and a matrix or vector."""
-    if right.ndim == 1:
-        return jnp.sum(left * right, axis=-1)
-    return jnp.sum(left[:, :, None] * right[None, :, :], axis=1)
+    """``left @ right`` for matrices and vectors."""
+    if 0 < len(right) <= SMALL:
+        return _term_by_term(left, right)
+    return jnp.sum(left * right, axis=-1) if right.ndim == 1 else left @ right
+
+
+@functools.partial(jax.jit, inline=True)
+def _term_by_term(left: Array, right: Array) -> Array:
+    # Under a wide ``vmap``, XLA would hand a sum along an axis to a library.
+    columns, rows = jnp.atleast_2d(left), right.reshape(len(right), -1)
+    terms = (
+        jax.lax.slice_in_dim(columns, k, k + 1, axis=1) * jax.lax.slice_in_dim(rows, k, k + 1)
+        for k in range(len(rows))
+    )
+    return functools.reduce(operator.add, terms).reshape(left.shape[:-1] + right.shape[1:])
+
+
+def total(vector: Array) -> Array:
+    return matmul(vector, jnp.ones_like(vector))
+
+
+def sandwich(outer: Array, inner: Array) -> Array:
+    """``outer @ inner @ outer.T``."""
+    return matmul(matmul(outer, inner), outer.T)
 
 
 def symmetrise(matrix: Array) -> Array:
@@ -130,7 +153,47 @@ def stationary_covariance(transition: Array, noise: Array) -> Array:
     """The solution of P = A P Aᵀ + Q, by doubling the horizon; not finite for an unstable A."""
 
     def double(_: int, pair: tuple[Array, Array]) -> tuple[Array, Array]:
-        power, total = pair
-        return matmul(power, power), total + matmul(matmul(power, total), power.T)
+        power, covariance = pair
+        return matmul(power, power), covariance + sandwich(power, covariance)
 
     return symmetrise(jax.lax.fori_loop(0, 40, double, (transition, noise))[1])
+
+
+def decorrelate(covariance: Array) -> tuple[Array, Array]:
+    """A unit lower triangular U and the variances d with ``U @ covariance @ U.T = diag(d)``.
+
+    The covariance may be singular: a variance that is only rounding error comes back as zero.
+    """
+    size = len(covariance)
+    floor = 64 * size * jnp.finfo(covariance.dtype).eps * diagonal(covariance)
+    places = jnp.arange(size)
+
+    def eliminate(j: int | Array, both: Array) -> Array:
+        pivot = both[j, j]
+        usable = pivot > floor[j]
+        ratios = jnp.where(usable & (places > j), both[:, j] / jnp.where(usable, pivot, 1.0), 0.0)
+        return both - ratios[:, None] * both[j]
+
+    both = jnp.concatenate([covariance, jnp.eye(size, dtype=covariance.dtype)], axis=1)
+    if size > SMALL:
+        both = jax.lax.fori_loop(0, size - 1, eliminate, both)
+    else:
+        for j in range(size - 1):
+            both = eliminate(j, both)
+    variances = diagonal(both[:, :size])
+    return both[:, size:], jnp.where(variances <= floor, 0.0, variances)
+
+
+def inverse_root(covariance: Array) -> tuple[Array, Array]:
+    """W with ``W.T @ W`` a generalised inverse, and the log of the nonzero variances' product."""
+    unmix, variances = decorrelate(covariance)
+    safe = jnp.where(variances == 0, 1.0, variances)
+    weights = jnp.where(variances == 0, 0.0, jax.lax.rsqrt(safe))
+    return unmix * weights[:, None], total(jnp.log(safe))
+
+
+def semidefinite_factor(covariance: Array) -> Array:
+    """A lower triangular L with L Lᵀ = ``covariance``, which may be singular."""
+    unmix, variances = decorrelate(covariance)
+    spreads = jnp.where(variances == 0, 0.0, jnp.sqrt(jnp.where(variances == 0, 1.0, variances)))
+    return solve_lower(unmix, as_matrix(spreads, len(spreads)))

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -25,11 +25,35 @@ def parameter(constraint: Constraint, **options: Any) -> Any:
     return eqx.field(converter=as_parameter, metadata={"constraint": constraint}, **options)
 
 
+def is_built_in(model: "Model") -> bool:
+    """Whether it is of this package's own classes. A user's subclass may override any method."""
+    return type(model).__module__.startswith("scorefilt_jax.")
+
+
 class Simulation(eqx.Module):
     """Simulated observations ``y`` and the hidden ``states`` behind them, a row per step."""
 
     y: Array
     states: Array
+
+
+class Recurrence(NamedTuple):
+    """A log-likelihood as a sum along a recurrence.
+
+    Attributes:
+        first: ``first(model)`` is the state before the first row.
+        step: ``step(model, state, row, solution)`` gives the next state and a solution. A step
+            that solves an equation is spared the search when it gets its solution back.
+        term: ``term(model, state, row, solution)`` is what the row adds to the sum.
+        rows: Arrays with one entry per row.
+        count: The rows from this one on add nothing.
+    """
+
+    first: Callable[[Any], Any]
+    step: Callable[[Any, Any, Any, Any], tuple[Any, Any]]
+    term: Callable[[Any, Any, Any, Any], Array]
+    rows: Any
+    count: Array | None  # type: ignore[assignment]
 
 
 class Model(Module):
@@ -78,9 +102,10 @@ class Model(Module):
         values = {}
         for name, value in fixed.items():
             shape = self._locate(self.resolve(name)).shape
+            value = jnp.asarray(value) if is_traced(value) else value
             if np.shape(value) not in ((), shape):
                 raise ValueError(f"{name} has shape {shape}, but is fixed at {value}")
-            values[name] = np.broadcast_to(value, shape)
+            values[name] = (jnp if is_traced(value) else np).broadcast_to(value, shape)
         model = self.with_parameters(values)
         Model.__check_init__(model)
         return model, names
@@ -115,15 +140,32 @@ class Model(Module):
         """The log-likelihood with all constants; twice differentiable in the parameters."""
         return self.filter(y, x).log_likelihood
 
+    def recurrence(self, y: Array, x: Any = None) -> Recurrence | None:
+        """The log-likelihood as a sum along a recurrence, if it is one: fits are then faster."""
+        return None
+
+    def takes_padding(self, x: Any) -> bool:
+        """Whether ``filter``, ``smooth`` and ``simulate`` take a ``length``, past which the rows
+        are padding that changes no earlier result. One program then serves many lengths."""
+        return False
+
     def prepare(self, y: Any, x: Any = None) -> tuple[Self, Any, Any]:
         """Check the shapes of the data, and return the model and data in matching shapes."""
         return self, y, x
+
+    def sized_for(self, x: Any) -> tuple[Self, Any]:
+        """The part of ``prepare`` that takes something from the inputs, for a simulation."""
+        return self, x
 
     def check_values(self, y: np.ndarray, x: Any = None) -> None:
         """Raise ``ValueError`` for values that the model cannot filter."""
 
     def check_fittable(self, y: np.ndarray, x: Any, fixed: frozenset[str]) -> None:
         """Raise ``ValueError`` for data on which the likelihood has no maximum."""
+
+    def admits(self, y: Array, x: Any) -> Array:
+        """Whether every value could have been observed: ``check_values`` for traced data."""
+        return jnp.asarray(True)
 
     def inert(self, fixed: frozenset[str], x: Any) -> frozenset[str]:
         """The parameters that have no effect, given ``x`` and the values of those in ``fixed``."""
@@ -133,6 +175,10 @@ class Model(Module):
     def kinked(self) -> bool:
         """Whether the likelihood has corners, so that a maximum need not have zero gradient."""
         return False
+
+    def has_corners(self, fixed: frozenset[str]) -> bool:
+        """Whether, with these held, a maximum may lie on a corner, and so have no derivative."""
+        return self.kinked
 
     def starts(self, y: Array, x: Any, fixed: frozenset[str]) -> dict[str, Array]:
         """Starting values from the data: some or all parameters, each with one leading axis.

@@ -9,7 +9,7 @@ from jax import Array
 
 from scorefilt_jax._core.arrays import as_parameter, is_traced
 from scorefilt_jax._core.constraints import Constraint, Real
-from scorefilt_jax._core.model import Model, SearchSpace, Simulation
+from scorefilt_jax._core.model import Model, Recurrence, SearchSpace, Simulation, is_built_in
 from scorefilt_jax.bellman import recursion
 from scorefilt_jax.bellman.results import Filtered, Smoothed
 from scorefilt_jax.densities import Density
@@ -106,16 +106,24 @@ class BellmanFilter(Model):
         if self.initial_covariance is None and not is_traced(noise) and not np.asarray(noise).any():
             raise ValueError("with state_covariance 0, give an initial_covariance above 0")
 
-    def filter(self, y: Array, x: Any = None) -> Filtered:
-        return recursion.run(self, y, x)
+    def filter(self, y: Array, x: Any = None, *, length: Array | None = None) -> Filtered:
+        return recursion.run(self, y, x, length)
 
-    def smooth(self, y: Array, x: Any = None) -> Smoothed:
-        return recursion.smooth(self, self.filter(y, x))
+    def smooth(self, y: Array, x: Any = None, *, length: Array | None = None) -> Smoothed:
+        return recursion.smooth(self, recursion.run(self, y, x, length), length)
 
-    def simulate(self, n: int, key: Array, x: Any = None) -> Simulation:
+    def simulate(
+        self, n: int, key: Array, x: Any = None, *, length: Array | None = None
+    ) -> Simulation:
         """Draw the state from its autoregression, and each row from the density at its state."""
         model, _, x = self.prepare(np.empty((n, *self.density.row_shape)), x)
-        return recursion.simulate(model, n, key, x)
+        return recursion.simulate(model, n, key, x, length)
+
+    def recurrence(self, y: Array, x: Any = None) -> Recurrence | None:
+        return recursion.recurrence(self, y, x) if is_built_in(self) else None
+
+    def takes_padding(self, x: Any) -> bool:
+        return is_built_in(self)
 
     def constraints(self) -> dict[str, Constraint]:
         return {
@@ -189,6 +197,12 @@ class BellmanFilter(Model):
     @property
     def kinked(self) -> bool:
         return self.density.KINKED
+
+    def admits(self, y: Array, x: Any) -> Array:
+        return search.admits(self, y, x)
+
+    def has_corners(self, fixed: frozenset[str]) -> bool:
+        return self.kinked and f"{_DENSITY}{self.density.CENTRE}" not in fixed
 
     def starts(self, y: Array, x: Any, fixed: frozenset[str]) -> dict[str, Array]:
         model, x = self._as_score_filter(len(y), x)

@@ -6,9 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from scorefilt_jax._core import linalg, loop
-from scorefilt_jax._core.model import Simulation
-from scorefilt_jax._core.recurrence import recur
+from scorefilt_jax._backend import loop
+from scorefilt_jax._backend.recurrence import recur
+from scorefilt_jax._core import linalg
+from scorefilt_jax._core.arrays import extent, last_row
+from scorefilt_jax._core.model import Recurrence, Simulation
+from scorefilt_jax._core.trees import select
 from scorefilt_jax.bellman.results import Filtered, Smoothed
 from scorefilt_jax.densities import Density
 from scorefilt_jax.score import covariance
@@ -85,7 +88,7 @@ def _update(
     if model.estimate == "mean":
         state = mode + _skew(spread, jax.jacfwd(lambda state: shrink(state)[1])(mode))
     log_density = density.log_density(y, _signal(mode, design)) - (distance + log_shrinkage) / 2
-    updated = loop.select(observed, (state, spread), belief)
+    updated = select(observed, (state, spread), belief)
     return updated, jnp.where(observed, log_density, 0.0), solution
 
 
@@ -96,9 +99,17 @@ def _step(model: "BellmanFilter", belief: Belief, row: Any, solution: Any) -> tu
     return (predicted, spread), solution
 
 
-def run(model: "BellmanFilter", y: Array, x: Any) -> Filtered:
+def _term(model: "BellmanFilter", belief: Belief, row: Any, solution: Any) -> Array:
+    return _update(model, belief, row, solution)[1]
+
+
+def recurrence(model: "BellmanFilter", y: Array, x: Any) -> Recurrence:
+    return Recurrence(_first, _step, _term, (*masked_rows(model.density, y), x), extent(y))
+
+
+def run(model: "BellmanFilter", y: Array, x: Any, length: Array | None) -> Filtered:
     rows = (*masked_rows(model.density, y), x)
-    before, solutions = recur(_step, model, _first(model), rows)
+    before, solutions = recur(_step, model, _first(model), rows, length)
     after, log_densities, _ = jax.vmap(lambda *row: _update(model, *row))(before, rows, solutions)
     shape = (len(y), *2 * model.mean.shape)
     return Filtered(
@@ -112,7 +123,7 @@ def run(model: "BellmanFilter", y: Array, x: Any) -> Filtered:
     )
 
 
-def smooth(model: "BellmanFilter", forward: Filtered) -> Smoothed:
+def smooth(model: "BellmanFilter", forward: Filtered, length: Array | None = None) -> Smoothed:
     """The backward pass of Rauch, Tung and Striebel, on the filter's modes and covariances."""
     size = model.mean.size
     transition = linalg.as_matrix(model.persistence, size)
@@ -124,17 +135,18 @@ def smooth(model: "BellmanFilter", forward: Filtered) -> Smoothed:
         )
     )
 
-    def step_back(later: Belief, row: tuple[Belief, Belief]) -> tuple[Belief, Belief]:
-        (state, spread), predicted = row
+    def step_back(later: Belief, row: tuple[Belief, Belief, Array]) -> tuple[Belief, Belief]:
+        (state, spread), predicted, has_later = row
         gain = linalg.solve_definite(predicted[1], linalg.matmul(transition, spread)).T
         state += linalg.matmul(gain, later[0] - predicted[0])
-        spread += linalg.matmul(linalg.matmul(gain, later[1] - predicted[1]), gain.T)
-        return (state, linalg.symmetrise(spread)), later
+        spread += linalg.sandwich(gain, later[1] - predicted[1])
+        smoothed = select(has_later, (state, linalg.symmetrise(spread)), row[0])
+        return smoothed, smoothed
 
-    last = (after[0][-1], after[1][-1])
-    rows = ((after[0][:-1], after[1][:-1]), (before[0][1:], before[1][1:]))
-    first, rest = loop.scan(step_back, last, rows, reverse=True)
-    states, spreads = (jnp.concatenate([a[None], b]) for a, b in zip(first, rest, strict=True))
+    count = len(after[0])
+    following = jax.tree.map(lambda rows: jnp.roll(rows, -1, axis=0), before)
+    rows = after, following, jnp.arange(1, count + 1) < (count if length is None else length)
+    states, spreads = loop.scan(step_back, last_row(after, length), rows, True, length)[1]
     return Smoothed(
         states.reshape(forward.filtered.shape),
         spreads.reshape(forward.filtered_covariance.shape),
@@ -142,17 +154,24 @@ def smooth(model: "BellmanFilter", forward: Filtered) -> Smoothed:
     )
 
 
-def simulate(model: "BellmanFilter", n: int, key: Array, x: Any) -> Simulation:
+def simulate(
+    model: "BellmanFilter", n: int, key: Array, x: Any, length: Array | None = None
+) -> Simulation:
     state_key, y_key = jax.random.split(key)
     draws = jax.random.normal(state_key, (n, model.mean.size), model.mean.dtype)
-    shocks = draws @ covariance.factor(linalg.as_matrix(model.state_covariance, model.mean.size)).T
+    shocks = (
+        draws
+        @ linalg.semidefinite_factor(linalg.as_matrix(model.state_covariance, model.mean.size)).T
+    )
 
     def advance(deviation: Array, shock: Array) -> tuple[Array, Array]:
         return linalg.times(model.persistence, deviation) + shock, deviation
 
     # The last shock leads past the end, so its draw is free to place the first state.
-    first = covariance.factor(_first(model)[1]) @ draws[-1]
-    states = model.mean + loop.scan(advance, first, shocks)[1].reshape(n, *model.mean.shape)
+    first = linalg.semidefinite_factor(_first(model)[1]) @ last_row(draws, length)
+    states = model.mean + loop.scan(advance, first, shocks, count=length)[1].reshape(
+        n, *model.mean.shape
+    )
 
     def observe(key: Array, state: Array, x: Any) -> Array:
         return density_of(model, x).sample(key, _signal(state, _design(model, x)))

@@ -113,7 +113,9 @@ def score_covariance(model: ScoreFilter, known: Known) -> Array:
         np.array(list(itertools.product(values, repeat=size)), model.mean.dtype)
         for values in np.polynomial.hermite_e.hermegauss(_NODES[size])
     )
-    states = model.mean + (nodes @ covariance.factor(spread).T).reshape(-1, *model.mean.shape)
+    states = model.mean + (nodes @ linalg.semidefinite_factor(spread).T).reshape(
+        -1, *model.mean.shape
+    )
     information = jax.vmap(density.fisher)(states).reshape(-1, size, size)
     weights = weights.prod(axis=1)
     return jnp.where(stationary, jnp.tensordot(weights / weights.sum(), information, 1), greatest)

@@ -8,9 +8,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from scorefilt_jax._core import verbs
-from scorefilt_jax._core.arrays import as_rows, is_traced
+from scorefilt_jax._backend.programs import Program
+from scorefilt_jax._core.arrays import is_traced
+from scorefilt_jax._host import verbs
+from scorefilt_jax._host.inputs import as_rows
 from scorefilt_jax.bounds import contraction
 from scorefilt_jax.score import ScoreFilter
 from scorefilt_jax.score.recursion import empirical_contraction
@@ -127,7 +130,8 @@ def stability(model: ScoreFilter, y: Any = None, x: Any = None) -> Stability:
         rows = np.full((len(as_rows(first, "x")), *model.density.row_shape), np.nan)
     if rows is not None:
         model, rows, x = verbs.prepare(model, rows, x)
-    verdict = certify(model, x, np.False_ if y is None else (rows != rows).any())
+    inputs = x if rows is None else verbs.Padded.of(model, rows, x).x
+    verdict = certify(model, inputs, np.False_ if y is None else (rows != rows).any())
     measured = None
     if y is not None and (is_traced(verdict) or not verdict.certified):
         measured = _measure(model, rows, x)
@@ -139,7 +143,11 @@ def plain(value: Any) -> Any:
     return value if is_traced(value) else value.item()
 
 
-_measure = eqx.filter_jit(empirical_contraction)
+_contraction = Program(empirical_contraction)
+
+
+def _measure(model: ScoreFilter, y: Any, x: Any) -> Array:
+    return _contraction(model, *verbs.Padded.of(model, y, x)[:2], np.int32(len(y)))
 
 
 def empirical_rate(model: ScoreFilter, y: Any, x: Any = None) -> Any:
@@ -151,7 +159,7 @@ def empirical_rate(model: ScoreFilter, y: Any, x: Any = None) -> Any:
     return plain(_measure(*verbs.prepare(model, y, x)))
 
 
-@eqx.filter_jit
+@Program
 def certify(model: ScoreFilter, x: Any, has_gaps: Any) -> Stability:
     """``stability`` as compiled code, on checked inputs and without the empirical rate."""
     if obstacle := contraction.obstacle(model, x):

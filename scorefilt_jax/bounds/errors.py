@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._core import linalg
 from scorefilt_jax._core.arrays import as_parameter, is_traced
 from scorefilt_jax.bounds import assumptions, contraction
@@ -150,7 +151,7 @@ class ErrorBound(eqx.Module):
         return self.reason
 
 
-@eqx.filter_jit
+@Program
 def _path(terms: Terms, initial: Array, valid: Array, rows: Array, length: int) -> Any:
     def step(filtered: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
         predicted = terms.predict(filtered)
@@ -207,7 +208,7 @@ def obstacle(model: ScoreFilter, known: Known) -> str | None:
     return contraction.obstacle(model)
 
 
-@eqx.filter_jit
+@Program
 def compute(model: ScoreFilter, known: Known, initial_error: Array | None = None) -> ErrorBound:
     """``mse`` as compiled code, on checked arguments."""
     zero = jnp.zeros((), model.mean.dtype)

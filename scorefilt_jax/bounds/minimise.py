@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core import linalg, loop
+from scorefilt_jax._backend.programs import Program
+from scorefilt_jax._core import linalg
 from scorefilt_jax._core.arrays import is_traced
 from scorefilt_jax._core.constraints import Positive, PositiveDefinite
+from scorefilt_jax._core.trees import select
 from scorefilt_jax.bounds import assumptions, contraction, errors
 from scorefilt_jax.bounds.assumptions import Correct, Known
 from scorefilt_jax.score import ScoreFilter
@@ -54,7 +56,7 @@ def tune(model: ScoreFilter, known: Known) -> ScoreFilter:
     return tuned
 
 
-@eqx.filter_jit
+@Program
 def _minimise(model: ScoreFilter, known: Known) -> Any:
     if isinstance(known, Correct):
         return _best_rate(model, known)
@@ -155,9 +157,7 @@ def _follow(state: _Descent, slope: Array) -> _Descent:
     turned = _Descent(
         state.point, metric, slope, metric @ _unit(slope @ metric), 0.95 * state.length
     )
-    state = loop.select(
-        state.direction @ slope > 0, state._replace(length=1.1 * state.length), turned
-    )
+    state = select(state.direction @ slope > 0, state._replace(length=1.1 * state.length), turned)
     return state._replace(point=state.point - state.length * state.direction)
 
 
@@ -176,11 +176,11 @@ def _descend(cost: Callable[[Array], Array], starts: Array) -> Array:
         point = jnp.where(index == count, best, state.point)
         point = jnp.where(index < count, starts[jnp.minimum(index, count - 1)], point)
         value, slope = jax.value_and_grad(cost)(point)
-        best, lowest = loop.select(value < lowest - rounding, (point, value), (best, lowest))
+        best, lowest = select(value < lowest - rounding, (point, value), (best, lowest))
         usable = jnp.isfinite(value) & jnp.all(jnp.isfinite(slope))
         retreat = state._replace(point=(point + best) / 2, direction=zero, length=state.length / 2)
-        moved = loop.select(usable, _follow(state._replace(point=point), slope), retreat)
-        return (loop.select(index < count, state, moved), best, lowest), None
+        moved = select(usable, _follow(state._replace(point=point), slope), retreat)
+        return (select(index < count, state, moved), best, lowest), None
 
     state = _Descent(zero, jnp.eye(len(zero), dtype=zero.dtype), zero, zero, zero.sum() + 0.5)
     steps = np.arange(count + _STEPS_PER_UNKNOWN * len(zero))

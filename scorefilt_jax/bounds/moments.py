@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core import linalg, verbs
+from scorefilt_jax._backend.programs import Program
+from scorefilt_jax._core import linalg
+from scorefilt_jax._host import verbs
 from scorefilt_jax.bounds import contraction, errors
 from scorefilt_jax.bounds.assumptions import Correct, Misspecified
 from scorefilt_jax.score import ScoreFilter
@@ -86,7 +87,7 @@ def estimate(model: ScoreFilter, y: Any, *, keep_persistence: bool = False) -> E
     )
 
 
-@eqx.filter_jit
+@Program
 def _readings(model: ScoreFilter, y: Array) -> tuple[Array, Array]:
     """A reading of the state from each row, and the information of a row."""
     density = model.density

@@ -9,13 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._core.constraints import Constraint, Interval
 from scorefilt_jax._core.model import SearchSpace
+from scorefilt_jax._core.trees import without_gradient
 from scorefilt_jax.bounds import contraction
 from scorefilt_jax.bounds.certificates import Stability, certify
 from scorefilt_jax.score import ScoreFilter
 from scorefilt_jax.score.rates import shaped_like
-from scorefilt_jax.solvers.implicit import fixed_point, without_gradient
+from scorefilt_jax.solvers.implicit import fixed_point
 
 _MARGIN = 1e-6
 
@@ -66,7 +68,7 @@ def check(series: tuple[Any, Any, Any], fixed: frozenset[str], constraints: Sear
         raise ValueError(f"no filter of this kind can be certified: {cause}")
 
 
-@eqx.filter_jit
+@Program
 def _at_many_rates(model: Any, x: Any, has_gaps: Any) -> Stability:
     def at(rate: Array) -> Stability:
         values = {"learning_rate": shaped_like(rate, model.learning_rate)}

@@ -2,17 +2,18 @@
 
 import dataclasses
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core import linalg, loop
+from scorefilt_jax._backend import loop
+from scorefilt_jax._backend.programs import Program
+from scorefilt_jax._core import linalg
 from scorefilt_jax.bounds import assumptions, errors
 from scorefilt_jax.bounds.assumptions import Correct, Known
 from scorefilt_jax.densities import Density
-from scorefilt_jax.score import ScoreFilter, covariance
+from scorefilt_jax.score import ScoreFilter
 
 
 def simulated_mse(
@@ -60,7 +61,7 @@ def _source(model: ScoreFilter, known: Known) -> Density:
     return density
 
 
-@eqx.filter_jit
+@Program
 def _simulate(
     model: ScoreFilter, known: Known, source: Density, n: int, paths: int, key: Array
 ) -> Array:
@@ -77,7 +78,7 @@ def _simulate(
         spread = jnp.where(settles, known.state_variance / size, 0.0)
 
     def draw(key: Array, spread: Array) -> Array:
-        factor = covariance.factor(linalg.as_matrix(spread, size))
+        factor = linalg.semidefinite_factor(linalg.as_matrix(spread, size))
         normals = jax.random.normal(key, (paths, size), centre.dtype)
         return (normals @ factor.T).reshape(paths, *centre.shape)
 

@@ -15,7 +15,6 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import scorefilt_jax
-from scorefilt_jax.cli import cache
 from scorefilt_jax.cli.options import say
 
 __all__ = ["main"]
@@ -65,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")  # for terminals that have no λ
     try:
-        with cache.in_use(keep_traces=alone), warnings.catch_warnings():
+        with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: say("warning", message)
             # Commands report that as an error, after they have shown what there is to show.
             warnings.simplefilter("ignore", scorefilt_jax.ConvergenceWarning)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import scorefilt_jax as sf
-from scorefilt_jax._core.summary import entry_names
+from scorefilt_jax._host.summary import entry_names
 from scorefilt_jax.cli import options, score_model
 
 

@@ -18,10 +18,11 @@ from scorefilt_jax._core import linalg
 from scorefilt_jax._core.arrays import as_parameter, is_traced, missing_rows, require
 from scorefilt_jax._core.constraints import Constraint, Real
 from scorefilt_jax._core.module import Module
+from scorefilt_jax._core.trees import without_gradient
 from scorefilt_jax.densities import supports
 from scorefilt_jax.densities.links import LINKS
 from scorefilt_jax.densities.moments import search_moments
-from scorefilt_jax.solvers.implicit import maximiser, proximal, without_gradient
+from scorefilt_jax.solvers.implicit import maximiser, proximal
 
 Link = str | Constraint
 # Every parameter by name, as ``p.mean``, and under its default link, as ``p.free.mean``.
@@ -136,6 +137,10 @@ class Density(Module):
         """The implicit update under default links, if it needs no search. Not differentiated."""
         return None
 
+    def natural_score(self, y: Array, p: Values) -> Array | None:
+        """The score of a single moving number over its information, if that simplifies."""
+        return None
+
     def other_start(self, y: Array, p: Values) -> Array | None:
         """Where else to look for the implicit update if the log density is not concave.
 
@@ -171,6 +176,13 @@ class Density(Module):
         fault = f"is not {self.SUPPORT.description}, as {family} needs"
         valid = np.asarray(self.SUPPORT.contains(y))
         require(valid | missing_rows(y, valid.ndim), y, "y", fault)
+
+    def admits(self, y: Array) -> Array:
+        """``check_values`` for one row that is traced."""
+        try:
+            return jnp.all(self.SUPPORT.contains(y))
+        except jax.errors.JAXTypeError:  # A user's support may be written in NumPy.
+            return jnp.asarray(True)
 
     def check_fittable(self, y: np.ndarray) -> None:
         """Raise ``ValueError`` for observed rows on which the likelihood has no maximum."""

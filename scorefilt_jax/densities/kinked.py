@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from scorefilt_jax._core import linalg, loop
+from scorefilt_jax._backend import loop
+from scorefilt_jax._core import linalg
 from scorefilt_jax._core.constraints import Positive
 from scorefilt_jax._core.special import digamma, log_gamma, trigamma
+from scorefilt_jax._core.trees import without_gradient
 from scorefilt_jax.densities.base import (
     CONCAVE,
     Curvatures,
@@ -22,7 +24,7 @@ from scorefilt_jax.densities.base import (
 from scorefilt_jax.densities.moments import centre_and_spread
 from scorefilt_jax.densities.real import LOCATION, SCALE
 from scorefilt_jax.solvers.closed_forms import exponential_score_root
-from scorefilt_jax.solvers.implicit import fixed_point, proximal, without_gradient
+from scorefilt_jax.solvers.implicit import fixed_point, proximal
 from scorefilt_jax.solvers.newton import damped_maximum
 
 

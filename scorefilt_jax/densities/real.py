@@ -34,7 +34,13 @@ class Normal(Density):
     CENTRE = "mean"
 
     def log_pdf(self, y: Array, p: Values) -> Array:
-        return -(LOG_TWO_PI + p.free.variance + (y - p.mean) ** 2 * jnp.exp(-p.free.variance)) / 2
+        precision = jnp.exp(-p.free.variance) if self.has_default_links else 1 / p.variance
+        return -(LOG_TWO_PI + p.free.variance + (y - p.mean) ** 2 * precision) / 2
+
+    def natural_score(self, y: Array, p: Values) -> Array | None:
+        if self.varying == ("variance",) and self.links == ("identity",):
+            return (y - p.mean) ** 2 - p.variance
+        return None
 
     def draw(self, key: Array, p: Values) -> Array:
         return p.mean + jnp.sqrt(p.variance) * jax.random.normal(key)

@@ -23,7 +23,7 @@ import numpy as np
 from jax import Array
 
 from scorefilt_jax import robust
-from scorefilt_jax._core import loop
+from scorefilt_jax._backend import devices
 from scorefilt_jax._core.status import ConvergenceWarning, Status
 from scorefilt_jax.experiments.results import Results
 from scorefilt_jax.experiments.runner import run
@@ -101,8 +101,8 @@ def table(results: Results) -> "pd.DataFrame":
 
 
 def _run(name: str, function: Any, grid: Any, replications: int, options: Any) -> Results:
-    if loop.on_cpu():
-        options = {"chunk_size": CPU_CHUNK * loop.device_count()} | options
+    if devices.on_cpu():
+        options = {"chunk_size": CPU_CHUNK * devices.count()} | options
     return run(function, grid, replications=replications, name=name, batched=True, **options)
 
 
@@ -148,9 +148,9 @@ def _fit(method: str, train: simulators.Sample) -> robust.RobustFits:
     if method != "penalised":
         models = [DCRW(initial_mean=np.tile(y[0], 2)) for y in train.y]
     options: dict[str, Any] = {"outliers": train.outliers} if method == "oracle" else {}
-    if loop.on_cpu():
+    if devices.on_cpu():
         # One track at a time on each core: one compilation then serves chunks of every size.
-        options["chunk_size"] = loop.device_count()
+        options["chunk_size"] = devices.count()
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         warnings.simplefilter("ignore", robust.DoubtWarning)
         return robust.fit_many(models, train.y, method=method, **options)

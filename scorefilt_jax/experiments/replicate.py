@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core import loop
-from scorefilt_jax._core.devices import Resident
-from scorefilt_jax._core.summary import entry_names
-from scorefilt_jax._core.threads import in_threads
+from scorefilt_jax._backend import devices
+from scorefilt_jax._backend.old_devices import Resident
+from scorefilt_jax._backend.threads import in_threads
+from scorefilt_jax._host.summary import entry_names
 from scorefilt_jax.experiments.grid import Setting
 from scorefilt_jax.experiments.results import Chunk, Columns
 
@@ -32,13 +32,13 @@ class Job(NamedTuple):
 
 def default_chunk_size(replications: int, batched: bool) -> int:
     """On a CPU, small enough that a kill loses little; elsewhere, enough to fill the device."""
-    if not loop.on_cpu():
+    if not devices.on_cpu():
         size = LARGEST_CHUNK
     elif batched:
         size = BATCHED_CHUNK
     else:
         size = min(max(replications // 32, SMALLEST_CHUNK), LARGEST_CHUNK)
-    return size * loop.device_count()
+    return size * devices.count()
 
 
 def keys_of(seed: Any, replications: Any) -> Array:
@@ -67,7 +67,7 @@ def on_devices(
     traced: Sequence[str],
 ) -> Iterator[Chunk]:
     """Compile a function of one key, and run the jobs on every core and local device."""
-    unit = loop.device_count() * (CPU_LANES if loop.on_cpu() else 1)
+    unit = devices.count() * (CPU_LANES if devices.on_cpu() else 1)
     capacity = -(-max((job.stop - job.start for job in jobs), default=0) // unit) * unit
     # Each run traces afresh, since the globals that the function reads may have changed.
     compiled = functools.partial(_replicate, function)
@@ -95,7 +95,7 @@ def _replicate(
         labels[:] = outputs
         return [jnp.asarray(output) for output in outputs.values()]
 
-    blocks = numbers.reshape(-1, CPU_LANES if loop.on_cpu() else len(numbers))
+    blocks = numbers.reshape(-1, CPU_LANES if devices.on_cpu() else len(numbers))
     outputs = jax.lax.map(lambda block: jax.vmap(one)(keys_of(seed, block)), blocks)
     return labels, [output.reshape(len(numbers), *output.shape[2:]) for output in outputs]
 

@@ -12,14 +12,15 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from scorefilt_jax._core import loop
+from scorefilt_jax._backend import devices
+from scorefilt_jax._backend.devices import cores
+from scorefilt_jax._backend.old_devices import Resident
+from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._core.arrays import missing_rows
-from scorefilt_jax._core.batch import CPU_LANES, member, rows_at_once
-from scorefilt_jax._core.devices import Resident
 from scorefilt_jax._core.model import Model, SearchSpace
 from scorefilt_jax._core.space import Coordinates, inside
 from scorefilt_jax._core.status import Status
-from scorefilt_jax._core.threads import cores, together
+from scorefilt_jax._host.batch import CPU_LANES, member, rows_at_once
 from scorefilt_jax.bounds import region
 from scorefilt_jax.solvers import nearby, trust_region
 
@@ -74,7 +75,7 @@ def maximise(
         starts, decoders = data.run(_pose, settings.fixed, settings.constraints, settings.certified)
     problems = Resident((decoders, *data.tree[1:]))
     starts = np.asarray(starts)
-    alone_and_long = len(ys) == 1 and ys.shape[1] >= LONG_SERIES and loop.on_cpu()
+    alone_and_long = len(ys) == 1 and ys.shape[1] >= LONG_SERIES and devices.on_cpu()
     room = rows_at_once(*member((models, ys, xs), 0)) // ys.shape[1]
     objective = trust_region.Objective(
         _on_request(problems, _cost_and_gradient, starts, room, share=alone_and_long),
@@ -177,7 +178,7 @@ def _on_request(
     count, per_series, size = starts.shape
     held = count // problems.devices
     most = held * max(per_series, 2 * size)
-    lanes = min(held, CPU_LANES) if loop.on_cpu() else min(max(room, held), most)
+    lanes = min(held, CPU_LANES) if devices.on_cpu() else min(max(room, held), most)
     capacity = -(-most // lanes) * lanes
 
     # Spare lanes get a real vector, on which no inner solver spins.
@@ -201,7 +202,7 @@ def _on_request(
             return evaluate(ids, vectors)
         size = -(-len(ids) // cores())
         parts = [slice(start, start + size) for start in range(0, len(ids), size)]
-        answers = together(lambda part: evaluate(ids[part], vectors[part]), parts)
+        answers = [evaluate(ids[part], vectors[part]) for part in parts]
         return tuple(map(np.concatenate, zip(*answers, strict=True)))
 
     return on_all_cores if share else evaluate
@@ -263,7 +264,7 @@ def _is_degenerate(models: Model, ys: Array, xs: Any) -> Array:
     return _each(lambda model, y, x: model.is_degenerate(y, x), models, ys, xs)
 
 
-@eqx.filter_jit
+@Program
 def sandwich(model: Model, y: Array, x: Any, covariance: Array, names: tuple[str, ...]) -> Array:
     """The covariance that holds even if the density is wrong, from the spread of the scores."""
     values, unravel = ravel_pytree({name: model.parameters()[name] for name in names})

@@ -10,10 +10,10 @@ import equinox as eqx
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core import verbs
-from scorefilt_jax._core.batch import Batch
 from scorefilt_jax._core.model import Fixed, Model, SearchSpace
 from scorefilt_jax._core.status import ConvergenceWarning, Status
+from scorefilt_jax._host import verbs
+from scorefilt_jax._host.batch import Batch
 from scorefilt_jax.fitting import likelihood
 from scorefilt_jax.fitting.preparation import Preparer
 from scorefilt_jax.fitting.results import Fit

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from scorefilt_jax._core import verbs
-from scorefilt_jax._core.batch import Batch, Series, split_inputs, split_series
 from scorefilt_jax._core.model import Fixed, Model
+from scorefilt_jax._host import verbs
+from scorefilt_jax._host.batch import Batch, Series, split_inputs, split_series
 
 
 class Holding(NamedTuple):

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from scorefilt_jax._core import verbs
-from scorefilt_jax._core.batch import Batch, take
 from scorefilt_jax._core.model import SearchSpace
 from scorefilt_jax._core.status import Status
-from scorefilt_jax._core.summary import Summary, entry_names
+from scorefilt_jax._host import verbs
+from scorefilt_jax._host.batch import Batch, take
+from scorefilt_jax._host.summary import Summary, entry_names
 from scorefilt_jax.bounds import region, stability
 from scorefilt_jax.fitting import likelihood
 from scorefilt_jax.score import ScoreFilter

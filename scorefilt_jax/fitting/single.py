@@ -5,9 +5,9 @@ from copy import deepcopy
 from typing import Any, Literal
 
 from scorefilt_jax._core.arrays import is_traced
-from scorefilt_jax._core.batch import stack
 from scorefilt_jax._core.model import Fixed, Model, SearchSpace
 from scorefilt_jax._core.status import ConvergenceWarning
+from scorefilt_jax._host.batch import stack
 from scorefilt_jax.bounds import region
 from scorefilt_jax.fitting import likelihood
 from scorefilt_jax.fitting.preparation import Preparer

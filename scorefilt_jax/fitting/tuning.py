@@ -14,12 +14,14 @@ import optax
 from jax import Array
 from tqdm import tqdm
 
-from scorefilt_jax._core import loop, verbs
-from scorefilt_jax._core.arrays import as_rows, is_traced, missing_rows
-from scorefilt_jax._core.batch import Batch, member, split_inputs, split_series, stack
+from scorefilt_jax._core.arrays import is_traced, missing_rows
 from scorefilt_jax._core.model import Fixed, Model, SearchSpace
 from scorefilt_jax._core.space import Coordinates, inside
 from scorefilt_jax._core.status import ConvergenceWarning
+from scorefilt_jax._core.trees import select
+from scorefilt_jax._host import verbs
+from scorefilt_jax._host.batch import Batch, member, split_inputs, split_series, stack
+from scorefilt_jax._host.inputs import as_rows
 from scorefilt_jax.fitting.losses import Likelihood, Series, StateError, last_share
 from scorefilt_jax.fitting.single import by_full_name
 from scorefilt_jax.score import RateRule
@@ -303,6 +305,4 @@ def _step(problem: _Problem, optimizer: Any, state: Any, batch: Series) -> tuple
     finite = jnp.all(jnp.stack([jnp.isfinite(a).all() for a in jax.tree.leaves((value, slope))]))
     halfway = jax.tree.map(lambda here, good: (here + good) / 2, point, last_good)
     onward = (optax.apply_updates(point, updates), point, remembered)
-    return loop.select(finite, onward, (halfway, last_good, memory)), jnp.where(
-        finite, value, jnp.nan
-    )
+    return select(finite, onward, (halfway, last_good, memory)), jnp.where(finite, value, jnp.nan)

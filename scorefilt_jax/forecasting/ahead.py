@@ -9,6 +9,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from scorefilt_jax import kalman
+from scorefilt_jax._backend.programs import Program
 from scorefilt_jax.bellman import BellmanFilter
 from scorefilt_jax.bellman import recursion as bellman
 from scorefilt_jax.densities import MultivariateNormal, Normal
@@ -38,7 +39,7 @@ def _joined(past: Any, future: Any) -> Any:
     return jax.tree.map(lambda *rows: jnp.concatenate(rows), past, future)
 
 
-@eqx.filter_jit
+@Program
 def origin(model: Any, y: Any, x: Any, blank: Any, future_x: Any, last: Any) -> Origin:
     """``blank`` is a row of NaN for each step; ``last`` is a robust fit's final Kalman state."""
     if isinstance(model, ScoreFilter):
@@ -116,7 +117,7 @@ def _gaussian_rows(model: ScoreFilter, state: score.State, x: Any, horizon: int)
     return Rows(means, variances, {}, None)
 
 
-@eqx.filter_jit
+@Program
 def draw(model: Any, state: Any, x: Any, key: Array, count: int, horizon: int) -> tuple[Array, Any]:
     """Paths of ``y`` and of the density's signal, each with the axes (count, horizon) first."""
 

@@ -8,8 +8,9 @@ from jax import Array
 from scipy import sparse
 from scipy.special import xlogy
 
-from scorefilt_jax._core.arrays import Labels, as_rows
-from scorefilt_jax._core.summary import Summary
+from scorefilt_jax._host.inputs import as_rows
+from scorefilt_jax._host.labels import Labels
+from scorefilt_jax._host.summary import Summary
 from scorefilt_jax.densities.base import scipy_stats
 from scorefilt_jax.forecasting import checks
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core.arrays import as_inputs
+from scorefilt_jax._host.inputs import as_inputs
 
 # Simulated numbers held at once: 800 MB in float64.
 MOST_VALUES = 10**8

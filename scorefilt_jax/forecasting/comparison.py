@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from scorefilt_jax._core.arrays import as_rows
+from scorefilt_jax._host.inputs import as_rows
 from scorefilt_jax.densities.base import scipy_stats
 from scorefilt_jax.fitting import Fit
 from scorefilt_jax.forecasting.predictions import Predictive, predictive

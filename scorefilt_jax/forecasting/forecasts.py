@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array
 
 from scorefilt_jax import kalman
-from scorefilt_jax._core import verbs
-from scorefilt_jax._core.arrays import Labels
-from scorefilt_jax._core.summary import Summary
+from scorefilt_jax._host import verbs
+from scorefilt_jax._host.labels import Labels
+from scorefilt_jax._host.summary import Summary
 from scorefilt_jax.densities import Categorical, Density
 from scorefilt_jax.forecasting import ahead, checks, one_step, simulated
 from scorefilt_jax.forecasting.marginals import Marginals, frozen, has_marginals

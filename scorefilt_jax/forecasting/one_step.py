@@ -2,14 +2,14 @@
 
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core import verbs
+from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._core.model import Model
+from scorefilt_jax._host import verbs
 from scorefilt_jax.bellman import BellmanFilter
 from scorefilt_jax.densities import Density
 from scorefilt_jax.densities.base import scipy_stats
@@ -146,7 +146,7 @@ def rows_of(model: Any, result: Any, x: Any) -> Rows:
     return Rows(result.signal, spread, static_rows(model.density, x, count), result.log_densities)
 
 
-compiled_rows = eqx.filter_jit(predict_rows)
+compiled_rows = Program(predict_rows)
 
 
 def is_known(model: Any) -> bool:
@@ -160,7 +160,7 @@ def is_known(model: Any) -> bool:
     )
 
 
-@eqx.filter_jit
+@Program
 def _moving(density: Density, signals: Any) -> dict[str, Array]:
     return density.moving(signals)
 
@@ -196,7 +196,7 @@ def marginals_of(density: Density | None, rows: Rows) -> Marginals:
     return Marginals(Mixture(components, weights, discrete), discrete)
 
 
-@eqx.filter_jit
+@Program
 def _information(density: Density, signal: Array, static: dict[str, Array]) -> Any:
     return jax.vmap(lambda signal, row: density.with_values(row).fisher(signal))(signal, static)
 

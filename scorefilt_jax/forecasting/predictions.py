@@ -4,13 +4,14 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core.arrays import Labels, missing_rows
+from scorefilt_jax._backend.programs import Program
+from scorefilt_jax._core.arrays import missing_rows
+from scorefilt_jax._host.labels import Labels
 from scorefilt_jax.densities.base import scipy_stats
 from scorefilt_jax.forecasting import backtests, checks, one_step
 from scorefilt_jax.forecasting.marginals import Marginals
@@ -186,7 +187,7 @@ def predictive(source: Any, y: Any = None, x: Any = None) -> Predictive:
     return Predictive(data.model, jax.device_get(rows), y, Labels.of(data.given_y))
 
 
-@eqx.filter_jit
+@Program
 def _rows_given_breaks(model: Any, y: Any, x: Any, added: Array | None) -> Rows:
     system = model.system(x)
     if added is not None:

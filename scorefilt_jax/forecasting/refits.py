@@ -7,9 +7,9 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from scorefilt_jax._core import loop
-from scorefilt_jax._core.batch import CPU_LANES, Batch, member, rows_at_once
+from scorefilt_jax._backend import devices
 from scorefilt_jax._core.status import Status
+from scorefilt_jax._host.batch import CPU_LANES, Batch, member, rows_at_once
 from scorefilt_jax.fitting.likelihood import Optimum, Settings, maximise
 
 
@@ -23,9 +23,9 @@ def in_sequence(batch: Batch, settings: Settings, stride: int) -> Optimum:
     leaders = np.arange(count) // stride * stride
     fitting = rows_at_once(*next(filter(None, batch.series))) // lengths.max()
     size = int(np.clip(fitting, 1, count))
-    if loop.on_cpu():
+    if devices.on_cpu():
         size = CPU_LANES * int(np.clip(count // 256, 1, 16))
-    size = -(-size // loop.device_count()) * loop.device_count()
+    size = -(-size // devices.count()) * devices.count()
 
     def search(series: list[Any], chosen: np.ndarray, starts: str, borrow: bool = False) -> Optimum:
         def run(models: Any, ys: np.ndarray, xs: Any) -> Optimum:

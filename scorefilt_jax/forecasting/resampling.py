@@ -4,16 +4,16 @@ import warnings
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._core.constraints import Constraint
 from scorefilt_jax._core.model import Model, SearchSpace, Simulation
 from scorefilt_jax._core.status import ConvergenceWarning
-from scorefilt_jax._core.summary import Summary, entry_names
+from scorefilt_jax._host.summary import Summary, entry_names
 from scorefilt_jax.fitting import Fit, fit_many
 from scorefilt_jax.forecasting import checks, one_step
 
@@ -160,7 +160,7 @@ def bootstrap(
     return Bootstrap(fit, described, estimates, fits.status, fits.converged)
 
 
-@eqx.filter_jit
+@Program
 def _draws(model: Model, n: int, x: Any, key: Array, count: int) -> Array:
     def draw(number: Array) -> Array:
         return model.simulate(n, jax.random.fold_in(key, number), x).y

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core.arrays import Labels
-from scorefilt_jax._core.batch import Batch, member
 from scorefilt_jax._core.model import Fixed, Model, SearchSpace
 from scorefilt_jax._core.status import ConvergenceWarning, Status
-from scorefilt_jax._core.summary import entry_names
+from scorefilt_jax._host.batch import Batch, member
+from scorefilt_jax._host.labels import Labels
+from scorefilt_jax._host.summary import entry_names
 from scorefilt_jax.fitting.preparation import Preparer
 from scorefilt_jax.fitting.single import settings_for
 from scorefilt_jax.forecasting import checks, one_step, refits

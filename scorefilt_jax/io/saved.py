@@ -11,9 +11,10 @@ import pandas as pd
 
 import scorefilt_jax
 from scorefilt_jax import robust
-from scorefilt_jax._core import verbs
-from scorefilt_jax._core.arrays import Labels, as_rows
 from scorefilt_jax._core.model import Model
+from scorefilt_jax._host import verbs
+from scorefilt_jax._host.inputs import as_rows
+from scorefilt_jax._host.labels import Labels
 from scorefilt_jax.fitting import Fit
 from scorefilt_jax.io.encoding import decode, encode, is_built_in
 from scorefilt_jax.io.reading import MAX_BYTES

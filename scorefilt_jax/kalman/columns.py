@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from scorefilt_jax._core import linalg
-from scorefilt_jax.kalman.algebra import product, sandwich
+from scorefilt_jax._core.linalg import matmul, sandwich
 from scorefilt_jax.kalman.system import Matrices, observed_part
 
 
@@ -48,14 +48,14 @@ def in_first_column(vector: Array, like: Array) -> Array:
 
 def update(means: Array, covariance: Array, y: Array, matrices: Matrices) -> Updated:
     target, observation, noise = observed_part(y, matrices)
-    cross = product(observation, covariance)
-    factor = linalg.cholesky(product(cross, observation.T) + noise)
+    cross = matmul(observation, covariance)
+    factor = linalg.cholesky(matmul(cross, observation.T) + noise)
     whiten = linalg.solve_lower(factor, jnp.eye(len(y), dtype=factor.dtype))
-    white_cross = product(whiten, cross)
-    white_errors = product(whiten, in_first_column(target, means) - product(observation, means))
+    white_cross = matmul(whiten, cross)
+    white_errors = matmul(whiten, in_first_column(target, means) - matmul(observation, means))
     return Updated(
-        means + product(white_cross.T, white_errors),
-        covariance - product(white_cross.T, white_cross),
+        means + matmul(white_cross.T, white_errors),
+        covariance - matmul(white_cross.T, white_cross),
         whiten,
         white_cross,
         white_errors,
@@ -65,7 +65,7 @@ def update(means: Array, covariance: Array, y: Array, matrices: Matrices) -> Upd
 def predict(means: Array, covariance: Array, matrices: Matrices) -> tuple[Array, Array]:
     transition, offset, noise = matrices[:3]
     return (
-        product(transition, means) + in_first_column(offset, means),
+        matmul(transition, means) + in_first_column(offset, means),
         linalg.symmetrise(sandwich(transition, covariance) + noise),
     )
 
@@ -77,31 +77,31 @@ def step_back(
     scores, precision = ahead
     transition, covariance = matrices.transition, updated.covariance
     observation = observed_part(y, matrices)[1]
-    pulled = product(transition.T, scores)
-    half = product(precision, transition)
-    curvature = product(transition.T, half)
-    means = product(updated.means, mix) + product(covariance, pulled)
+    pulled = matmul(transition.T, scores)
+    half = matmul(precision, transition)
+    curvature = matmul(transition.T, half)
+    means = matmul(updated.means, mix) + matmul(covariance, pulled)
 
-    white = product(updated.white_errors, mix) - product(updated.white_cross, pulled)
-    errors = product(updated.whiten.T, white)
-    gain = product(updated.whiten.T, updated.white_cross)
-    gain_curvature = product(gain, curvature)
-    error_precision = product(updated.whiten.T, updated.whiten) + product(gain_curvature, gain.T)
+    white = matmul(updated.white_errors, mix) - matmul(updated.white_cross, pulled)
+    errors = matmul(updated.whiten.T, white)
+    gain = matmul(updated.whiten.T, updated.white_cross)
+    gain_curvature = matmul(gain, curvature)
+    error_precision = matmul(updated.whiten.T, updated.whiten) + matmul(gain_curvature, gain.T)
 
-    white_observation = product(updated.whiten, observation)
-    kept = jnp.eye(len(transition), dtype=gain.dtype) - product(observation.T, gain)
-    own_scores = pulled + product(observation.T, errors)
-    own_precision = product(white_observation.T, white_observation) + sandwich(kept, curvature)
+    white_observation = matmul(updated.whiten, observation)
+    kept = jnp.eye(len(transition), dtype=gain.dtype) - matmul(observation.T, gain)
+    own_scores = pulled + matmul(observation.T, errors)
+    own_precision = matmul(white_observation.T, white_observation) + sandwich(kept, curvature)
 
     seen = ~jnp.isnan(y)
     error_precision = jnp.where(seen[:, None] & seen, error_precision, 0.0)
     gradient = Matrices(
-        transition=product(scores, means.T) - product(half, covariance),
+        transition=matmul(scores, means.T) - matmul(half, covariance),
         state_offset=scores[:, 0],
-        state_covariance=(product(scores, scores.T) - precision) / 2,
-        observation=product(errors, means.T) - gain + product(gain_curvature, covariance),
+        state_covariance=(matmul(scores, scores.T) - precision) / 2,
+        observation=matmul(errors, means.T) - gain + matmul(gain_curvature, covariance),
         observation_offset=errors[:, 0],
-        observation_covariance=(product(errors, errors.T) - error_precision) / 2,
+        observation_covariance=(matmul(errors, errors.T) - error_precision) / 2,
     )
     smoothed = Smoothed(
         means[:, 0],
@@ -115,4 +115,4 @@ def step_back(
 
 
 def _start_spread(columns: Array) -> Array:
-    return product(columns[:, 1:], columns[:, 1:].T)
+    return matmul(columns[:, 1:], columns[:, 1:].T)

@@ -125,6 +125,9 @@ class CTCRW(StateSpaceModel):
             valid = (a >= 0) & (d >= 0) & ((b - c) ** 2 <= slack) & (b * c <= a * d + slack)
             require(valid, x[name], f"x[{name!r}]", "is not a covariance")
 
+    def admits(self, y: Array, x: Any) -> Array:
+        return jnp.all((x["gap"] >= 0) & (x["mobility"] > 0))
+
     def check_fittable(self, y: np.ndarray, x: Any, fixed: frozenset[str]) -> None:
         super().check_fittable(y, x, fixed)
         if not np.any(x["gap"][1:] > 0):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from scorefilt_jax._backend.programs import shapes_of
 from scorefilt_jax._core.arrays import as_parameter, is_traced
 from scorefilt_jax._core.constraints import Constraint, PositiveDefinite, Real
 from scorefilt_jax._core.model import SearchSpace
@@ -128,6 +129,10 @@ class LinearGaussian(StateSpaceModel):
             raise ValueError(f"build must return a kalman.System, not {type(system).__name__}")
         return system
 
+    def takes_padding(self, x: Any) -> bool:
+        """Only if no matrix varies: one that does may depend on later rows, or on their number."""
+        return super().takes_padding(x) and x is None and not shapes_of(_varying, self)
+
     def search_space(self, y: Array, x: Any) -> SearchSpace:
         space = super().search_space(y, x)
         if isinstance(self.build, GivenMatrices):
@@ -150,6 +155,10 @@ class LinearGaussian(StateSpaceModel):
                         f"{name} has perfectly correlated noises, which cannot be estimated "
                         "entry by entry; fix it, or build it with a function of its parameters"
                     )
+
+
+def _varying(model: LinearGaussian) -> bool:
+    return bool(model.system().varying)
 
 
 def _check_matrices(values: dict[str, Array]) -> None:

@@ -9,12 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core import linalg, loop
-from scorefilt_jax._core.devices import shapes_of
-from scorefilt_jax._core.model import Model, Simulation
+from scorefilt_jax._backend import loop
+from scorefilt_jax._backend.programs import shapes_of
+from scorefilt_jax._core import linalg
+from scorefilt_jax._core.arrays import last_row
+from scorefilt_jax._core.linalg import matmul, sandwich
+from scorefilt_jax._core.model import Model, Simulation, is_built_in
 from scorefilt_jax._core.space import Coordinates
 from scorefilt_jax.kalman import passes, steps
-from scorefilt_jax.kalman.algebra import decorrelate, product, sandwich
 from scorefilt_jax.kalman.starts import collapse_floor, implied_step_variance, rescaled_starts
 from scorefilt_jax.kalman.system import System
 
@@ -77,13 +79,13 @@ def signal(system: System, mean: Array, covariance: Array) -> tuple[Array, Array
 
     def one(row: dict, mean: Array, covariance: Array) -> tuple[Array, Array]:
         observation, offset, _ = system.matrices(row)[3:]
-        return product(observation, mean) + offset, sandwich(observation, covariance)
+        return matmul(observation, mean) + offset, sandwich(observation, covariance)
 
     return jax.vmap(one)(system.per_row(), mean, covariance)
 
 
-def smooth_system(system: System, y: Array) -> Smoothed:
-    result = passes.sweep(system.looking_ahead(), as_columns(y))
+def smooth_system(system: System, y: Array, length: Array | None = None) -> Smoothed:
+    result = passes.sweep(system.looking_ahead(), as_columns(y), length)
     mean, covariance = result.rows[:2]
     fitted, fitted_covariance = signal(system, mean, covariance)
     return Smoothed(
@@ -96,20 +98,18 @@ def smooth_system(system: System, y: Array) -> Smoothed:
     )
 
 
-def _filter_rows(system: System, y: Array) -> Any:
+def _filter_rows(system: System, y: Array, length: Array | None) -> Any:
     def step(state: steps.State, row: tuple[Array, dict]) -> tuple[steps.State, Any]:
         matrices = system.matrices(row[1])
         filtered, log_density = steps.update(state, row[0], matrices)
         outputs = state, steps.observe(state, matrices), filtered, log_density
         return steps.predict(filtered, matrices), outputs
 
-    return loop.scan(step, steps.initial_state(system), (y, system.per_row()))[1]
+    return loop.scan(step, steps.initial_state(system), (y, system.per_row()), count=length)[1]
 
 
 def _draw(covariance: Array, normal: Array) -> Array:
-    unmix, variances = decorrelate(covariance)
-    spread = jnp.where(variances == 0, 0.0, jnp.sqrt(jnp.where(variances == 0, 1.0, variances)))
-    return linalg.solve_lower(unmix, spread * normal)
+    return matmul(linalg.semidefinite_factor(covariance), normal)
 
 
 class StateSpaceModel(Model):
@@ -141,9 +141,9 @@ class StateSpaceModel(Model):
     def log_likelihood(self, y: Array, x: Any = None) -> Array:
         return passes.log_likelihood(self.system(x).looking_ahead(), self.centred(y))
 
-    def filter(self, y: Array, x: Any = None) -> Filtered:
+    def filter(self, y: Array, x: Any = None, *, length: Array | None = None) -> Filtered:
         system = self.system(x).looking_ahead()
-        predicted, forecast, filtered, log_densities = _filter_rows(system, as_columns(y))
+        predicted, forecast, filtered, log_densities = _filter_rows(system, as_columns(y), length)
         return Filtered(
             predicted.mean,
             predicted.covariance,
@@ -154,13 +154,15 @@ class StateSpaceModel(Model):
             jnp.any(forecast.diffuse, axis=1),
             log_densities,
             self.log_likelihood(y, x),
-            jax.tree.map(lambda rows: rows[-1], filtered),
+            last_row(filtered, length),
         )
 
-    def smooth(self, y: Array, x: Any = None) -> Smoothed:
-        return smooth_system(self.system(x), y)
+    def smooth(self, y: Array, x: Any = None, *, length: Array | None = None) -> Smoothed:
+        return smooth_system(self.system(x), y, length)
 
-    def simulate(self, n: int, key: Array, x: Any = None) -> Simulation:
+    def simulate(
+        self, n: int, key: Array, x: Any = None, *, length: Array | None = None
+    ) -> Simulation:
         """Diffuse directions start at zero. ``y`` is (n, p), or (n,) for one series."""
         system = self.system(x).looking_ahead()
         system.check_rows(n)
@@ -169,14 +171,17 @@ class StateSpaceModel(Model):
 
         def step(state: Array, row: tuple[Array, dict]) -> tuple[Array, tuple[Array, Array]]:
             normal, matrices = row[0], system.matrices(row[1])
-            y = product(matrices.observation, state) + matrices.observation_offset
+            y = matmul(matrices.observation, state) + matrices.observation_offset
             y += _draw(matrices.observation_covariance, normal[m:])
-            ahead = product(matrices.transition, state) + matrices.state_offset
+            ahead = matmul(matrices.transition, state) + matrices.state_offset
             return ahead + _draw(matrices.state_covariance, normal[:m]), (y, state)
 
         first = system.initial_mean + _draw(system.initial_covariance, normals[0, :m])
-        y, states = loop.scan(step, first, (normals[1:], system.per_row()))[1]
+        y, states = loop.scan(step, first, (normals[1:], system.per_row()), count=length)[1]
         return Simulation(y[:, 0] if p == 1 else y, states)
+
+    def takes_padding(self, x: Any) -> bool:
+        return is_built_in(self)
 
     def prepare(self, y: Any, x: Any = None) -> tuple[Self, Any, Any]:
         system = shapes_of(_system, self, x)

@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from scorefilt_jax._core import linalg, loop
+from scorefilt_jax._backend import devices
+from scorefilt_jax._core import linalg
+from scorefilt_jax._core.linalg import matmul, sandwich
 from scorefilt_jax.kalman import columns
-from scorefilt_jax.kalman.algebra import product, sandwich
 from scorefilt_jax.kalman.columns import Smoothed, Updated
 from scorefilt_jax.kalman.system import Matrices, System, observed_part
 
@@ -33,7 +34,7 @@ def parallel_in_time(enabled: bool = True) -> AbstractContextManager[Any]:
 
 def is_chosen(n_rows: int) -> bool:
     if _requested.value is None:
-        return not loop.on_cpu() and n_rows >= LONG_SERIES
+        return devices.suited(False, n_rows >= LONG_SERIES)
     return _requested.value
 
 
@@ -50,15 +51,15 @@ class _Span(NamedTuple):
 
 def _join(first: _Span, second: _Span) -> _Span:
     identity = jnp.eye(len(first.transition), dtype=first.means.dtype)
-    shrink = jnp.linalg.inv(identity + product(first.covariance, second.information))
-    onward, back = product(second.transition, shrink), product(shrink, first.transition).T
-    covariance = product(product(onward, first.covariance), second.transition.T)
-    information = product(product(back, second.information), first.transition)
+    shrink = jnp.linalg.inv(identity + matmul(first.covariance, second.information))
+    onward, back = matmul(second.transition, shrink), matmul(shrink, first.transition).T
+    covariance = matmul(matmul(onward, first.covariance), second.transition.T)
+    information = matmul(matmul(back, second.information), first.transition)
     return _Span(
-        product(onward, first.transition),
-        product(onward, first.means + product(first.covariance, second.score)) + second.means,
+        matmul(onward, first.transition),
+        matmul(onward, first.means + matmul(first.covariance, second.score)) + second.means,
         linalg.symmetrise(covariance + second.covariance),
-        product(back, second.score - product(second.information, first.means)) + first.score,
+        matmul(back, second.score - matmul(second.information, first.means)) + first.score,
         linalg.symmetrise(information + first.information),
     )
 
@@ -74,10 +75,10 @@ def forward(system: System, y: Array, start: tuple[Array, Array]) -> Updated:
 
     def span(transition: Array, means: Array, noise: Array, y: Array, own: Matrices) -> _Span:
         row = columns.update(means, noise, y, own)
-        seen = product(product(row.whiten, observed_part(y, own)[1]), transition)
-        kept = transition - product(row.white_cross.T, seen)
-        score = product(seen.T, row.white_errors)
-        return _Span(kept, row.means, row.covariance, score, product(seen.T, seen))
+        seen = matmul(matmul(row.whiten, observed_part(y, own)[1]), transition)
+        kept = transition - matmul(row.white_cross.T, seen)
+        score = matmul(seen.T, row.white_errors)
+        return _Span(kept, row.means, row.covariance, score, matmul(seen.T, seen))
 
     offsets = jax.vmap(columns.in_first_column, (0, None))(matrices.state_offset, start[0])
     moves = matrices.transition, offsets, matrices.state_covariance
@@ -95,13 +96,13 @@ def backward(system: System, y: Array, updated: Updated, mix: Array) -> tuple[An
     step = jax.vmap(columns.step_back, (0, 0, 0, 0, None))
 
     def slope(row: Updated, y: Array, own: Matrices) -> Array:
-        gain = product(row.white_cross.T, product(row.whiten, observed_part(y, own)[1]))
-        return (own.transition - product(own.transition, gain)).T
+        gain = matmul(row.white_cross.T, matmul(row.whiten, observed_part(y, own)[1]))
+        return (own.transition - matmul(own.transition, gain)).T
 
     def join(later: tuple[Array, ...], earlier: tuple[Array, ...]) -> tuple[Array, ...]:
         return (
-            product(earlier[0], later[0]),
-            product(earlier[0], later[1]) + earlier[1],
+            matmul(earlier[0], later[0]),
+            matmul(earlier[0], later[1]) + earlier[1],
             sandwich(earlier[0], later[2]) + earlier[2],
         )
 

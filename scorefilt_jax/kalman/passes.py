@@ -1,5 +1,6 @@
 """One forward and one backward pass, which give the likelihood, its gradient and the smoother."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -7,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from scorefilt_jax._core import loop
-from scorefilt_jax._core.linalg import diagonal
+from scorefilt_jax._backend import loop
+from scorefilt_jax._core.arrays import extent
+from scorefilt_jax._core.linalg import diagonal, inverse_root, matmul, sandwich
 from scorefilt_jax._core.special import LOG_TWO_PI
 from scorefilt_jax.kalman import columns, parallel
-from scorefilt_jax.kalman.algebra import inverse_root, product, sandwich
 from scorefilt_jax.kalman.columns import Smoothed, Updated
 from scorefilt_jax.kalman.system import Matrices, System
 
@@ -34,17 +35,17 @@ def _start(system: System) -> tuple[Array, Array]:
     reach = diagonal(sandwich(diffuse.T, noise + sandwich(transition, noise)))
     exact = jnp.any(diagonal(system.observation_covariance) == 0)
     spread = jax.lax.stop_gradient(jnp.where(exact, reach, 0.0))
-    covariance = system.initial_covariance + product(diffuse * spread, diffuse.T)
+    covariance = system.initial_covariance + matmul(diffuse * spread, diffuse.T)
     return jnp.concatenate([system.initial_mean[:, None], diffuse], axis=1), covariance
 
 
-def _forward(system: System, y: Array, start: tuple[Array, Array]) -> Updated:
+def _forward(system: System, y: Array, length: Array | None) -> Updated:
     def step(state: tuple[Array, Array], row: tuple[Array, dict]) -> tuple[Any, Updated]:
         matrices = system.matrices(row[1])
         updated = columns.update(*state, row[0], matrices)
         return columns.predict(updated.means, updated.covariance, matrices), updated
 
-    return loop.scan(step, start, (y, system.per_row()))[1]
+    return loop.scan(step, _start(system), (y, system.per_row()), count=length)[1]
 
 
 def _settle_start(updated: Updated, y: Array) -> tuple[Array, Array, Array]:
@@ -55,17 +56,20 @@ def _settle_start(updated: Updated, y: Array) -> tuple[Array, Array, Array]:
     if errors.shape[1] > 1:
         moments = errors[:, 1:].T @ errors
         root, log_determinant = inverse_root(moments[:, 1:])
-        estimate = -product(root.T, product(root, moments[:, 0]))
+        estimate = -matmul(root.T, matmul(root, moments[:, 0]))
         top = jnp.eye(1, errors.shape[1], dtype=errors.dtype)
         mix = jnp.concatenate([top, jnp.concatenate([estimate[:, None], root.T], axis=1)])
         identified = jnp.all(diagonal(root) > 0)
     # Squaring the residuals at δ̂ avoids subtracting two huge sums when the data are far from 0.
-    terms = (errors @ mix[:, 0]).reshape(y.shape) ** 2 - 2 * jnp.log(diagonal(updated.whiten))
+    scales = jnp.where(jnp.isnan(y), 1.0, diagonal(updated.whiten))
+    terms = (errors @ mix[:, 0]).reshape(y.shape) ** 2 - 2 * jnp.log(scales)
     deviances = jnp.sum(jnp.where(jnp.isnan(y), 0.0, terms + LOG_TWO_PI), axis=1)
     return deviances + jnp.where(jnp.arange(len(y)) == 0, log_determinant, 0.0), mix, identified
 
 
-def _backward(system: System, y: Array, updated: Updated, mix: Array) -> tuple[Any, dict, Smoothed]:
+def _backward(
+    system: System, y: Array, updated: Updated, mix: Array, length: Array | None
+) -> tuple[Any, dict, Smoothed]:
     def step(carry: Any, row: tuple[Updated, Array, dict]) -> tuple[Any, Any]:
         ahead, totals = carry
         own, gradient, smoothed = columns.step_back(
@@ -78,26 +82,32 @@ def _backward(system: System, y: Array, updated: Updated, mix: Array) -> tuple[A
     constant = [name for name in Matrices._fields if name not in system.varying]
     zeros = {name: jnp.zeros_like(getattr(system, name)) for name in constant}
     (first, totals), (varying, smoothed) = loop.scan(
-        step, (last, zeros), (updated, y, system.per_row()), reverse=True
+        step, (last, zeros), (updated, y, system.per_row()), reverse=True, count=length
     )
     return first, totals | varying, smoothed
 
 
-def _filtered(system: System, y: Array) -> Updated:
-    forward = parallel.forward if parallel.is_chosen(len(y)) else _forward
-    return forward(system, y, _start(system))
+def _filtered(system: System, y: Array, length: Array | None) -> Updated:
+    if parallel.is_chosen(len(y)):
+        return parallel.forward(system, y, _start(system))
+    return _forward(system, y, length)
 
 
-def sweep(system: System, y: Array) -> Sweep:
-    """Run both passes over ``y`` (n, p), for a system in the form of ``looking_ahead``."""
-    updated = _filtered(system, y)
+def sweep(system: System, y: Array, length: Array | None = None) -> Sweep:
+    """Run both passes over ``y`` (n, p), for a system in the form of ``looking_ahead``.
+
+    The rows from ``length`` on must be missing, and their results mean nothing.
+    """
+    updated = _filtered(system, y, length)
     deviances, mix, identified = _settle_start(updated, y)
-    backward = parallel.backward if parallel.is_chosen(len(y)) else _backward
+    backward = (
+        parallel.backward if parallel.is_chosen(len(y)) else partial(_backward, length=length)
+    )
     (scores, precision), gradients, smoothed = backward(system, y, updated, mix)
     gradient = system.replace(
         initial_mean=scores[:, 0],
-        initial_covariance=(product(scores, scores.T) - precision) / 2,
-        diffuse=product(scores, mix[1:].T),
+        initial_covariance=(matmul(scores, scores.T) - precision) / 2,
+        diffuse=matmul(scores, mix[1:].T),
         **gradients,
     )
     return Sweep(-jnp.sum(deviances) / 2, gradient, smoothed, identified, deviances)
@@ -105,14 +115,14 @@ def sweep(system: System, y: Array) -> Sweep:
 
 @jax.jit
 def _value_and_gradient(system: System, y: Array) -> tuple[Array, tuple[System, Array]]:
-    result = sweep(system, y)
+    result = sweep(system, y, extent(y))
     return result.log_likelihood, (result.system_gradient, -result.rows.error_score)
 
 
 @jax.custom_jvp
 def log_likelihood(system: System, y: Array) -> Array:
     """The diffuse log-likelihood. Its gradient is the backward pass, not automatic."""
-    updated = _filtered(system, y)
+    updated = _filtered(system, y, extent(y))
     return -jnp.sum(_settle_start(updated, y)[0]) / 2
 
 

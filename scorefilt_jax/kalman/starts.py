@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from scorefilt_jax._core import linalg, loop
+from scorefilt_jax._backend import loop
+from scorefilt_jax._core import linalg
 from scorefilt_jax._core.constraints import Positive, PositiveDefinite
-from scorefilt_jax._core.linalg import diagonal
+from scorefilt_jax._core.linalg import diagonal, sandwich
 from scorefilt_jax._core.space import Coordinates
-from scorefilt_jax.kalman.algebra import sandwich
 from scorefilt_jax.kalman.system import Matrices, System
 
 SQUARED_NORMAL_MEDIAN = 0.4549364231195724

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from scorefilt_jax._core import linalg
+from scorefilt_jax._core.linalg import decorrelate, matmul, sandwich, total
 from scorefilt_jax._core.special import LOG_TWO_PI
-from scorefilt_jax.kalman.algebra import decorrelate, product, sandwich, total
 from scorefilt_jax.kalman.system import Matrices, System, observed_part
 
 
@@ -46,7 +46,7 @@ def predict(state: State, matrices: Matrices) -> State:
     """
     transition = matrices.transition
     return State(
-        product(transition, state.mean) + matrices.state_offset,
+        matmul(transition, state.mean) + matrices.state_offset,
         linalg.symmetrise(sandwich(transition, state.covariance) + matrices.state_covariance),
         _loading(transition, state.diffuse),
     )
@@ -56,7 +56,7 @@ def observe(state: State, matrices: Matrices) -> Forecast:
     """The distribution N(Z a + d, Z P Zᵀ + H) of a row, given its predicted state."""
     observation = matrices.observation
     return Forecast(
-        product(observation, state.mean) + matrices.observation_offset,
+        matmul(observation, state.mean) + matrices.observation_offset,
         sandwich(observation, state.covariance) + matrices.observation_covariance,
         jax.vmap(total)(jnp.abs(_loading(observation, state.diffuse))) > 0,
     )
@@ -72,7 +72,7 @@ def update(state: State, y: Array, matrices: Matrices) -> tuple[State, Array]:
     y = jnp.atleast_1d(y)
     target, observation, noise = observed_part(y, matrices)
     unmix, variances = decorrelate(noise)
-    scalars = product(unmix, target), product(unmix, observation), variances
+    scalars = matmul(unmix, target), matmul(unmix, observation), variances
     state, deviances = jax.lax.scan(_update_scalar, state, scalars)
     return state, -total(jnp.where(jnp.isnan(y), 0.0, deviances + LOG_TWO_PI)) / 2
 
@@ -80,9 +80,9 @@ def update(state: State, y: Array, matrices: Matrices) -> tuple[State, Array]:
 def _update_scalar(state: State, scalar: tuple[Array, Array, Array]) -> tuple[State, Array]:
     mean, covariance, diffuse = state
     target, observation, noise = scalar
-    error = target - product(observation, mean)
-    cross = product(covariance, observation)
-    variance = product(observation, cross) + noise
+    error = target - matmul(observation, mean)
+    cross = matmul(covariance, observation)
+    variance = matmul(observation, cross) + noise
 
     # Eliminating one column, rather than projecting, keeps states of unlike units accurate.
     loading = _loading(observation[None], diffuse)[0]
@@ -97,7 +97,7 @@ def _update_scalar(state: State, scalar: tuple[Array, Array, Array]) -> tuple[St
 
     # Joseph's form: a sum of squares stays positive when the prior dwarfs the noise.
     kept = covariance - gain[:, None] * cross
-    covariance = kept + (noise * gain - product(kept, observation))[:, None] * gain
+    covariance = kept + (noise * gain - matmul(kept, observation))[:, None] * gain
     removed = gain[:, None] * loading
     diffuse = _drop_rounding(diffuse - removed, jnp.abs(removed))
     deviance = jnp.log(jnp.where(settles, pivot**2, pivot))
@@ -106,7 +106,7 @@ def _update_scalar(state: State, scalar: tuple[Array, Array, Array]) -> tuple[St
 
 
 def _loading(matrix: Array, diffuse: Array) -> Array:
-    return _drop_rounding(product(matrix, diffuse), product(jnp.abs(matrix), jnp.abs(diffuse)))
+    return _drop_rounding(matmul(matrix, diffuse), matmul(jnp.abs(matrix), jnp.abs(diffuse)))
 
 
 def _drop_rounding(values: Array, terms: Array) -> Array:

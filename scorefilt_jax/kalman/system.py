@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from scorefilt_jax._core.arrays import as_parameter
-from scorefilt_jax.kalman.algebra import product, sandwich
+from scorefilt_jax._core.linalg import matmul, sandwich
 
 
 class Matrices(NamedTuple):
@@ -154,9 +154,9 @@ class System(eqx.Module):
             return self
         transition, offset, noise = self.at(0)[:3]
         return self.replace(
-            initial_mean=product(transition, self.initial_mean) + offset,
+            initial_mean=matmul(transition, self.initial_mean) + offset,
             initial_covariance=sandwich(transition, self.initial_covariance) + noise,
-            diffuse=product(transition, self.diffuse),
+            diffuse=matmul(transition, self.diffuse),
             starts_before=False,
         )
 

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
 
-from scorefilt_jax._core.arrays import Labels
+from scorefilt_jax._host.labels import Labels
 from scorefilt_jax.io.writing import PathLike, atomic
 
 # From the palette of Okabe and Ito, which readers with any kind of colour vision tell apart.

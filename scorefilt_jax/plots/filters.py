@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from scorefilt_jax._core import verbs
-from scorefilt_jax._core.arrays import as_rows
+from scorefilt_jax._host import verbs
+from scorefilt_jax._host.inputs import as_rows
 from scorefilt_jax.plots.figure import DATA, ESTIMATE, literal, new_figure, time_axis
 
 

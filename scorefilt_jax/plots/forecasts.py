@@ -8,7 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.dates import ConciseDateFormatter, DateLocator
 from scipy import signal, stats
 
-from scorefilt_jax._core.arrays import Labels, as_rows
+from scorefilt_jax._host.inputs import as_rows
+from scorefilt_jax._host.labels import Labels
 from scorefilt_jax.forecasting import Forecast, Predictive, Rolling, predictive
 from scorefilt_jax.plots.figure import (
     DATA,

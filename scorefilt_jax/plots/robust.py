@@ -7,7 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from scipy import special
 
-from scorefilt_jax._core.arrays import Labels, as_rows
+from scorefilt_jax._host.inputs import as_rows
+from scorefilt_jax._host.labels import Labels
 from scorefilt_jax.kalman import CTCRW, DCRW
 from scorefilt_jax.kalman.model import as_columns
 from scorefilt_jax.plots.figure import (

@@ -11,16 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core import loop
+from scorefilt_jax._backend import loop
+from scorefilt_jax._backend.old_devices import Resident
+from scorefilt_jax._backend.programs import Program
+from scorefilt_jax._core import linalg
 from scorefilt_jax._core.arrays import missing_rows
-from scorefilt_jax._core.batch import Batch, Series, split_series, stack
-from scorefilt_jax._core.devices import Resident
 from scorefilt_jax._core.model import SearchSpace
 from scorefilt_jax._core.space import Coordinates, inside
 from scorefilt_jax._core.status import Status
+from scorefilt_jax._host.batch import Batch, Series, split_series, stack
 from scorefilt_jax.fitting import likelihood
 from scorefilt_jax.fitting.single import by_full_name
-from scorefilt_jax.kalman.algebra import is_small
 from scorefilt_jax.kalman.model import StateSpaceModel, as_columns, smooth_system
 from scorefilt_jax.robust import huber
 from scorefilt_jax.robust.minimum import minimise
@@ -180,7 +181,7 @@ class Trimmed(Huber):
         return huber.Loss.trimmed(p, self.share)
 
 
-@eqx.filter_jit
+@Program
 def _may_have_noise(model: StateSpaceModel, x: Any, fixed: frozenset[str]) -> Array:
     coordinates = Coordinates(model, dict(model.constraints()), fixed)
     return has_noise(coordinates.to_model(jnp.full(coordinates.size, 0.5)), x)
@@ -208,7 +209,7 @@ def _weighted_fit(
         return value, value
 
     # Only forward derivatives keep a small system's loop in one compiled call.
-    small = coordinates.size and is_small(model.system(x).initial_covariance)
+    small = coordinates.size and model.system(x).n_states <= linalg.SMALL
     slope = (jax.jacfwd if small else jax.grad)(deviance, has_aux=True)
     minima = jax.lax.map(
         lambda start: minimise(lambda vector: slope(vector)[::-1], start, n_rows, kinked=True),

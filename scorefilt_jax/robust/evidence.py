@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from scorefilt_jax._core.linalg import inverse_root, matmul, sandwich, total
 from scorefilt_jax._core.space import Coordinates
 from scorefilt_jax._core.special import LOG_TWO_PI
 from scorefilt_jax.kalman import passes
-from scorefilt_jax.kalman.algebra import inverse_root, product, sandwich, total
 from scorefilt_jax.kalman.starts import implied_step_variance
 from scorefilt_jax.kalman.system import System, observed_part
 
@@ -119,7 +119,7 @@ def without_rows(y: Array, outliers: Array) -> Array:
 def _distance(matrix: Array, vector: Array) -> tuple[Array, Array]:
     """``vector.T @ inv(matrix) @ vector`` and the log determinant of the matrix."""
     root, log_determinant = inverse_root(matrix)
-    return total(product(root, vector) ** 2), log_determinant
+    return total(matmul(root, vector) ** 2), log_determinant
 
 
 def _judge(
@@ -133,7 +133,7 @@ def _judge(
             sandwich(observation, smoothed.covariance) + noise,
             smoothed.error_precision + jnp.isnan(y) * jnp.eye(len(y), dtype=y.dtype),
         ),
-        jnp.where(flagged, target - product(observation, smoothed.mean), smoothed.error_score),
+        jnp.where(flagged, target - matmul(observation, smoothed.mean), smoothed.error_score),
     )
     return distance, jnp.where(flagged, log_determinant, -log_determinant)
 
@@ -149,7 +149,7 @@ def repeat_deviances(problem: Problem, point: Point) -> Array:
         matrices = system.matrices(row)
         target, observation, noise = observed_part(y, matrices)
         movement = sandwich(observation, matrices.state_covariance)
-        return target - product(observation, mean), noise, movement
+        return target - matmul(observation, mean), noise, movement
 
     errors, noise, movement = jax.vmap(residual)(problem.y, point.means, system.per_row())
     covariances = noise + jnp.roll(noise, 1, axis=0) + movement

@@ -9,12 +9,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core import loop
+from scorefilt_jax._backend import loop
+from scorefilt_jax._backend.old_devices import Resident
 from scorefilt_jax._core.arrays import is_traced
-from scorefilt_jax._core.batch import Series, stack
-from scorefilt_jax._core.devices import Resident
 from scorefilt_jax._core.model import Fixed, SearchSpace
 from scorefilt_jax._core.status import ConvergenceWarning
+from scorefilt_jax._host.batch import Series, stack
 from scorefilt_jax.fitting.preparation import Preparer
 from scorefilt_jax.fitting.single import by_full_name
 from scorefilt_jax.kalman.model import StateSpaceModel

@@ -3,16 +3,18 @@
 import math
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
 from scipy import special
 
-from scorefilt_jax._core import linalg, loop, verbs
+from scorefilt_jax._backend import loop
+from scorefilt_jax._backend.programs import Program
+from scorefilt_jax._core import linalg
 from scorefilt_jax._core.arrays import as_parameter
+from scorefilt_jax._core.linalg import inverse_root, matmul, total
+from scorefilt_jax._host import verbs
 from scorefilt_jax.kalman import steps
-from scorefilt_jax.kalman.algebra import inverse_root, product, total
 from scorefilt_jax.kalman.model import StateSpaceModel, as_columns
 from scorefilt_jax.kalman.system import System
 
@@ -51,11 +53,11 @@ def _rows(system: System, roots: tuple[Array, Array], y: Array) -> Weighted:
         forecast = steps.observe(state, matrices)
         judged = total(jnp.where(jnp.isnan(y) | forecast.diffuse, 1.0, 0.0)) == 0
         error = jnp.where(judged, y - forecast.mean, 0.0)
-        excess = jnp.maximum(jnp.abs(product(whiten, error)) / CORNER - 1, 0.0)
-        extra = product(root * excess, root)
+        excess = jnp.maximum(jnp.abs(matmul(whiten, error)) / CORNER - 1, 0.0)
+        extra = matmul(root * excess, root)
         noise = matrices.observation_covariance + extra
         inverse, log_determinant = inverse_root(forecast.covariance + extra)
-        square = total(product(inverse, error) ** 2)
+        square = total(matmul(inverse, error) ** 2)
         filtered = steps.update(state, y, matrices._replace(observation_covariance=noise))[0]
         log_determinant = jnp.where(judged, log_determinant, 0.0)
         weighted = Weighted(forecast.mean, square, log_determinant, noise, judged)
@@ -131,7 +133,7 @@ class Loss(NamedTuple):
         return jnp.sum(jnp.where(self.left_out(rows), 0.0, terms)) / (1 - self.share)
 
 
-@eqx.filter_jit
+@Program
 def _objective(loss: Loss, model: StateSpaceModel, y: Array, x: Any) -> Array:
     return loss.deviance(weigh(model, y, x)) / (2 * len(y))
 

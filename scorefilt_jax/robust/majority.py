@@ -13,9 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core import loop
-from scorefilt_jax._core.linalg import diagonal
-from scorefilt_jax.kalman.algebra import inverse_root, product
+from scorefilt_jax._backend import loop
+from scorefilt_jax._core.linalg import diagonal, inverse_root, matmul
 from scorefilt_jax.kalman.system import observed_part
 from scorefilt_jax.robust import criterion, mixture
 from scorefilt_jax.robust.descent import Descent, pick
@@ -94,15 +93,15 @@ def _in_noise_units(
 
     def ahead(mean: Array, row: dict) -> Array:
         matrices = system.matrices(row)
-        return product(matrices.transition, mean) + matrices.state_offset
+        return matmul(matrices.transition, mean) + matrices.state_offset
 
     def whitened(y: Array, mean: Array, shock: Array, row: dict) -> tuple[Array, Array, Array]:
         target, observation, noise = observed_part(y, system.matrices(row))
         root = inverse_root(noise + jnp.diag(~noisy))[0]
-        target = jnp.where(noisy, target, product(observation, shock))
+        target = jnp.where(noisy, target, matmul(observation, shock))
         observation = jnp.where(noisy[:, None], observation, 0.0)
-        residual = target - product(observation, mean)
-        return product(root, target), product(root, observation), product(root, residual)
+        residual = target - matmul(observation, mean)
+        return matmul(root, target), matmul(root, observation), matmul(root, residual)
 
     shocks = point.means - jnp.roll(jax.vmap(ahead)(point.means, system.per_row()), 1, axis=0)
     explained = jnp.any(point.events.breaks, axis=1) | (np.arange(len(y)) == 0)
@@ -140,8 +139,8 @@ def _shape(residuals: Array, seen: Array) -> tuple[Array, Array]:
     # Kurtosis less squared skewness is 3 for a Gaussian, and 1 for two points.
     flatness = count * (fourth - third**2 / second) / (3 * second**2)
     weights = correlation[jnp.argmax(flatness + 1 / flatness)]
-    line = product(correlation, weights)
-    return correlation, line * jax.lax.rsqrt(product(weights, line))
+    line = matmul(correlation, weights)
+    return correlation, line * jax.lax.rsqrt(matmul(weights, line))
 
 
 def _share(place: Array) -> Array:

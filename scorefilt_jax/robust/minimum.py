@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from scorefilt_jax._core import loop
 from scorefilt_jax._core.status import Status
+from scorefilt_jax._core.trees import select
 from scorefilt_jax.solvers import quasi_newton
 
 MOST_STEPS = 1000
@@ -59,7 +59,7 @@ def minimise(
         curvature = quasi_newton.learn(curvature, step, gradient, slope, instructive)._replace(
             reach=jnp.where(fell, 1.0, curvature.reach / 4)
         )
-        vector, value, gradient = loop.select(
+        vector, value, gradient = select(
             fell, (best.vector + step, value, slope), (best.vector, best.deviance, gradient)
         )
         rounding = 4 * jnp.finfo(value.dtype).eps * jnp.abs(value)
@@ -75,7 +75,7 @@ def minimise(
         status = jnp.where(jnp.isfinite(value), status, Status.NO_FINITE_START)
         return _Search(
             Minimum(vector, value, gradient, status),
-            loop.select(settled, fresh, curvature),
+            select(settled, fresh, curvature),
             jnp.where(settled, value, anchor),
             evaluations + 1,
         )

@@ -13,10 +13,10 @@ import numpy as np
 from jax import Array
 from scipy import special
 
-from scorefilt_jax._core import linalg, loop
-from scorefilt_jax._core.linalg import diagonal
+from scorefilt_jax._backend import loop
+from scorefilt_jax._core import linalg
+from scorefilt_jax._core.linalg import diagonal, matmul, sandwich, total
 from scorefilt_jax.kalman import columns
-from scorefilt_jax.kalman.algebra import product, sandwich, total
 from scorefilt_jax.kalman.system import System
 
 # Keeps the direction of a zero error, and of a ring with no radius, defined.
@@ -74,7 +74,7 @@ def _component(error: Array, covariance: Array, ring: Array | None) -> tuple[Arr
     p = len(error)
     curvature = identity = jnp.eye(p, dtype=error.dtype)
     whiten = linalg.solve_lower(linalg.cholesky(covariance), identity)
-    white = product(whiten, error)
+    white = matmul(whiten, error)
     square = total(white**2) + TINY
     density = total(jnp.log(diagonal(whiten))) - square / 2
     if ring is not None:
@@ -88,7 +88,7 @@ def _component(error: Array, covariance: Array, ring: Array | None) -> tuple[Arr
         curvature = (1 - radius * across) * identity
         curvature += radius * (across - along) / square * white[:, None] * white
         white *= 1 - radius * across
-    return density, product(whiten.T, white), sandwich(whiten.T, curvature)
+    return density, matmul(whiten.T, white), sandwich(whiten.T, curvature)
 
 
 def run(series: Series, mixture: Mixture) -> tuple[Array, Array]:
@@ -98,9 +98,9 @@ def run(series: Series, mixture: Mixture) -> tuple[Array, Array]:
     def step(carry: Any, row: Any) -> tuple[Any, Array]:
         mean, covariance, deviance = carry
         y, observation, seen, jump, varying = row
-        cross, width, both = product(observation, covariance), total(seen), seen[:, None] * seen
-        spread = product(cross, observation.T) + (1 - seen) * jnp.eye(p, dtype=y.dtype)
-        errors = y - product(observation, mean) - seen * mixture.means
+        cross, width, both = matmul(observation, covariance), total(seen), seen[:, None] * seen
+        spread = matmul(cross, observation.T) + (1 - seen) * jnp.eye(p, dtype=y.dtype)
+        errors = y - matmul(observation, mean) - seen * mixture.means
         # Part of a ring is no ring, so a partly missing row takes it as Gaussian.
         ring = jnp.where(width == p, mixture.ring, 0.0)
         wide = mixture.covariances[1] + mixture.ring - ring
@@ -118,7 +118,7 @@ def run(series: Series, mixture: Mixture) -> tuple[Array, Array]:
         matrices = system.matrices(varying)
         noise = mixture.movement[0] * matrices.state_covariance + mixture.movement[1] * series.spare
         means, covariance = columns.predict(
-            (mean + product(cross.T, first[1] + chance * gap))[:, None],
+            (mean + matmul(cross.T, first[1] + chance * gap))[:, None],
             covariance - sandwich(cross.T, curvature),
             matrices._replace(state_covariance=noise + jump),
         )

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from scorefilt_jax.kalman.algebra import inverse_root, product, total
+from scorefilt_jax._core.linalg import inverse_root, matmul, total
 from scorefilt_jax.robust.criterion import Prices
 from scorefilt_jax.robust.evidence import Events, Point, Problem
 
@@ -49,11 +49,11 @@ def _break_move(score: Array, precision: Array, size: Array, price: Array) -> tu
     """
     q, eps = len(score), jnp.finfo(score.dtype).eps
     root, log_precision = inverse_root(precision)
-    white = product(root, score)
+    white = matmul(root, score)
     # A huge break leaves only rounding error of C, so it shrinks in several moves.
-    spread = product(root.T, root) - (1 - eps**0.4) * size
+    spread = matmul(root.T, root) - (1 - eps**0.4) * size
     spread_root, log_spread = inverse_root(spread)
-    distance = total(product(spread_root, product(root.T, white)) ** 2)
+    distance = total(matmul(spread_root, matmul(root.T, white)) ** 2)
     now = total(white**2) - log_precision - log_spread + jnp.where(size[0, 0] > 0, price, 0.0)
     inflation = jnp.clip(distance / q, 1.0, eps**-0.75)
     best = distance / inflation + q * jnp.log(inflation) + price + SMALLEST_RESIZING_GAIN

@@ -3,16 +3,17 @@
 from typing import Any, Self
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core import loop
-from scorefilt_jax._core.arrays import as_inputs, as_parameter, as_rows, is_traced
+from scorefilt_jax._backend import loop
+from scorefilt_jax._backend.programs import Program
+from scorefilt_jax._core.arrays import as_parameter, is_traced, last_row
 from scorefilt_jax._core.constraints import Constraint, Positive
 from scorefilt_jax._core.linalg import diagonal
-from scorefilt_jax._core.model import Model, SearchSpace, Simulation
+from scorefilt_jax._core.model import Model, SearchSpace, Simulation, is_built_in
+from scorefilt_jax._host.inputs import as_inputs, as_rows
 from scorefilt_jax.kalman import steps
 from scorefilt_jax.kalman.model import Filtered, StateSpaceModel, as_columns
 from scorefilt_jax.kalman.system import System
@@ -100,12 +101,15 @@ class OnlineFilter(Model):
     def describe(self) -> str:
         return f"{self.model.describe()} with the {type(self.rule).__name__} rule"
 
-    def simulate(self, n: int, key: Array, x: Any = None) -> Simulation:
-        return self.model.simulate(n, key, x)
+    def simulate(self, n: int, key: Array, x: Any = None, **padding: Array) -> Simulation:
+        return self.model.simulate(n, key, x, **padding)
 
-    def filter(self, y: Array, x: Any = None) -> OnlineFiltered:
+    def takes_padding(self, x: Any) -> bool:
+        return is_built_in(self) and self.model.takes_padding(x)
+
+    def filter(self, y: Array, x: Any = None, *, length: Array | None = None) -> OnlineFiltered:
         system = self.model.system(x).looking_ahead()
-        predicted, filtered, verdicts = _filter_rows(self.rule, system, as_columns(y))
+        predicted, filtered, verdicts = _filter_rows(self.rule, system, as_columns(y), length)
         return OnlineFiltered(
             predicted=predicted.mean,
             predicted_covariance=predicted.covariance,
@@ -116,7 +120,7 @@ class OnlineFilter(Model):
             diffuse=jnp.any(verdicts.forecast.diffuse, axis=1),
             log_densities=verdicts.log_density,
             log_likelihood=jnp.sum(verdicts.log_density),
-            last=jax.tree.map(lambda rows: rows[-1], filtered),
+            last=last_row(filtered, length),
             distances=verdicts.distance,
             weights=verdicts.weight,
             outliers=verdicts.outlier,
@@ -141,13 +145,13 @@ class OnlineFilter(Model):
         return _step(self, state, y, x)
 
 
-@eqx.filter_jit
+@Program
 def has_noise(model: StateSpaceModel, x: Any) -> Array:
     """Whether every coordinate of every row has observation noise."""
     return jnp.all(diagonal(model.system(x).observation_covariance) > 0)
 
 
-@eqx.filter_jit
+@Program
 def _step(online: OnlineFilter, state: steps.State | None, y: Array, x: Any) -> Any:
     model, y, x = online.model.prepare(y, x)
     system = model.system(x)
@@ -156,10 +160,10 @@ def _step(online: OnlineFilter, state: steps.State | None, y: Array, x: Any) -> 
     return online.rule.update(state, y[0], matrices)
 
 
-def _filter_rows(rule: Rule, system: System, y: Array) -> Any:
+def _filter_rows(rule: Rule, system: System, y: Array, length: Array | None) -> Any:
     def step(state: steps.State, row: tuple[Array, dict]) -> tuple[steps.State, Any]:
         matrices = system.matrices(row[1])
         filtered, verdict = rule.update(state, row[0], matrices)
         return steps.predict(filtered, matrices), (state, filtered, verdict)
 
-    return loop.scan(step, steps.initial_state(system), (y, system.per_row()))[1]
+    return loop.scan(step, steps.initial_state(system), (y, system.per_row()), count=length)[1]

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core import verbs
+from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._core.arrays import as_parameter
 from scorefilt_jax._core.model import SearchSpace
 from scorefilt_jax._core.space import Coordinates, inside
 from scorefilt_jax._core.status import Status
+from scorefilt_jax._host import verbs
 from scorefilt_jax.kalman import passes
 from scorefilt_jax.kalman.model import StateSpaceModel, as_columns, signal
 from scorefilt_jax.kalman.starts import collapse_floor
@@ -95,7 +96,7 @@ class Settings(eqx.Module):
         return outlier_cost(width) + as_parameter(SURCHARGES)
 
 
-@eqx.filter_jit
+@Program
 def estimate(
     model: StateSpaceModel, y: Array, x: Any = None, settings: Settings | None = None
 ) -> RobustFit:
@@ -189,7 +190,7 @@ def objective(
     return _objective(model, y, x, outliers, penalty**2 + reference, extra)
 
 
-@eqx.filter_jit
+@Program
 def _objective(
     model: StateSpaceModel, y: Array, x: Any, outliers: Array, prices: Array, extra: Array | None
 ) -> Array:

@@ -9,24 +9,24 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from scipy import special
 
-from scorefilt_jax._core import loop
+from scorefilt_jax._backend import devices
+from scorefilt_jax._backend.old_devices import Resident
+from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._core.arrays import as_parameter
-from scorefilt_jax._core.batch import Series, member
 from scorefilt_jax._core.constraints import Positive
-from scorefilt_jax._core.devices import Resident
+from scorefilt_jax._core.linalg import inverse_root, matmul, total
 from scorefilt_jax._core.model import SearchSpace
 from scorefilt_jax._core.space import Coordinates, inside
 from scorefilt_jax._core.special import LOG_TWO_PI
 from scorefilt_jax._core.status import Status
+from scorefilt_jax._host.batch import Series, member
 from scorefilt_jax.kalman import DCRW
-from scorefilt_jax.kalman.algebra import inverse_root, product, total
 from scorefilt_jax.kalman.model import StateSpaceModel, as_columns
 from scorefilt_jax.robust.comparators import Estimator, assemble_stack
 from scorefilt_jax.robust.minimum import MOST_STEPS, minimise
@@ -75,7 +75,7 @@ def _fit_without(decode: Any, y: Array, x: Any, flags: Array, start: Array, limi
     judged = ~jnp.isnan(as_columns(y)).any(axis=1) & ~filtered.diffuse
     errors = jnp.where(judged[:, None], as_columns(y) - filtered.forecasts, 0.0)
     roots, log_determinants = jax.vmap(inverse_root)(filtered.forecast_covariance)
-    squares = jax.vmap(lambda root, error: total(product(root, error) ** 2))(roots, errors)
+    squares = jax.vmap(lambda root, error: total(matmul(root, error) ** 2))(roots, errors)
     return _Fit(
         best.vector,
         model.parameters(),
@@ -131,7 +131,7 @@ class _Alternation:
         self.known: dict[bytes, _Fit] = {}
 
     def _solve(self, flags: list[np.ndarray], starts: list[np.ndarray], limit: int) -> list[_Fit]:
-        lanes = CPU_LANES if loop.on_cpu() else ACCELERATOR_LANES
+        lanes = CPU_LANES if devices.on_cpu() else ACCELERATOR_LANES
         # Every block is under way before the first is awaited.
         blocks = []
         for first in range(0, len(flags), lanes):
@@ -328,7 +328,7 @@ class Published(Estimator):
         return path, status
 
 
-@eqx.filter_jit
+@Program
 def _first_start(model: StateSpaceModel, y: Any, x: Any, fixed: frozenset[str]) -> dict:
     return {name: values[0] for name, values in model.starts(y, x, fixed).items()}
 

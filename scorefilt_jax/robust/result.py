@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core.arrays import Labels, missing_rows
-from scorefilt_jax._core.batch import member, take
+from scorefilt_jax._core.arrays import missing_rows
 from scorefilt_jax._core.status import Status
-from scorefilt_jax._core.summary import Summary, entry_names
-from scorefilt_jax._core.verbs import with_labels
+from scorefilt_jax._host.batch import member, take
+from scorefilt_jax._host.labels import Labels
+from scorefilt_jax._host.summary import Summary, entry_names
+from scorefilt_jax._host.verbs import with_labels
 from scorefilt_jax.kalman.model import StateSpaceModel
 from scorefilt_jax.robust.doubts import Doubt
 

@@ -11,8 +11,8 @@ from jax import Array
 from scipy import special
 
 from scorefilt_jax._core.arrays import as_parameter, is_traced
+from scorefilt_jax._core.linalg import inverse_root, matmul, total
 from scorefilt_jax.kalman import steps
-from scorefilt_jax.kalman.algebra import inverse_root, product, total
 from scorefilt_jax.kalman.starts import step_variance
 from scorefilt_jax.kalman.structural import optional_parameter
 from scorefilt_jax.kalman.system import Matrices
@@ -43,7 +43,7 @@ def _square(error: Array, covariance: Array, seen: Array) -> Array:
     """The squared Mahalanobis length of the observed coordinates."""
     identity = jnp.eye(len(error), dtype=error.dtype)
     root = inverse_root(jnp.where(seen[:, None] & seen, covariance, identity))[0]
-    return total(product(root, error) ** 2)
+    return total(matmul(root, error) ** 2)
 
 
 class Rule(eqx.Module):

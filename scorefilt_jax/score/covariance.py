@@ -109,15 +109,3 @@ def condition(covariance: Array, gained: Array, design: Array | None) -> tuple[A
     shrink = linalg.cholesky(identity + linalg.matmul(seen.T, linalg.matmul(gained, seen)))
     half = linalg.solve_lower(shrink, factor.T)
     return linalg.matmul(half.T, half), 2 * jnp.sum(jnp.log(linalg.diagonal(shrink)))
-
-
-def factor(covariance: Array) -> Array:
-    """A lower triangular L with L Lᵀ = C, also where C is singular."""
-    floor = 100 * jnp.finfo(covariance.dtype).eps * linalg.diagonal(covariance)
-    columns = []
-    for j in range(len(covariance)):
-        regular = covariance[j, j] > floor[j]
-        column = covariance[:, j] * jax.lax.rsqrt(jnp.where(regular, covariance[j, j], 1.0))
-        columns.append(jnp.where(regular & (np.arange(len(floor)) >= j), column, 0.0))
-        covariance = covariance - columns[-1][:, None] * columns[-1]
-    return jnp.stack(columns, axis=1)

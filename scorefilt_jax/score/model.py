@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core.arrays import as_parameter
+from scorefilt_jax._backend.programs import shapes_of
+from scorefilt_jax._core.arrays import as_parameter, is_traced
 from scorefilt_jax._core.constraints import Constraint, Positive, PositiveDefinite, Real
-from scorefilt_jax._core.devices import shapes_of
-from scorefilt_jax._core.model import Model, SearchSpace, Simulation
+from scorefilt_jax._core.model import Model, Recurrence, SearchSpace, Simulation, is_built_in
 from scorefilt_jax.densities import Density
 from scorefilt_jax.score import checks, recursion, search
 from scorefilt_jax.score.rates import NetworkRate, RateRule
@@ -142,17 +142,33 @@ class ScoreFilter(Model):
         """Take in one observation: a pure function for streaming, or for a loop of your own."""
         return recursion.step(self, state, jnp.asarray(y, dtype=self.mean.dtype), x)
 
-    def filter(self, y: Array, x: Any = None, state: State | None = None) -> Filtered:
+    def filter(
+        self, y: Array, x: Any = None, state: State | None = None, *, length: Array | None = None
+    ) -> Filtered:
         """Filter arrays without checking them, going on from ``state`` if it is given."""
-        return recursion.run(self, y, x, state or self.initial_state())
+        return recursion.run(self, y, x, state or self.initial_state(), length)
 
     def log_likelihood(self, y: Array, x: Any = None) -> Array:
-        return recursion.log_likelihood(self, y, x, self.initial_state())
+        return recursion.log_likelihood(self, y, x)
 
-    def simulate(self, n: int, key: Array, x: Any = None, state: State | None = None) -> Simulation:
+    def simulate(
+        self,
+        n: int,
+        key: Array,
+        x: Any = None,
+        state: State | None = None,
+        *,
+        length: Array | None = None,
+    ) -> Simulation:
         """Draw each row from the density at its prediction, going on from ``state`` if given."""
-        model, x = self._with_regressors(x)
-        return recursion.simulate(model, n, key, x, state or model.initial_state())
+        model, x = self.sized_for(x)
+        return recursion.simulate(model, n, key, x, state or model.initial_state(), length)
+
+    def recurrence(self, y: Array, x: Any = None) -> Recurrence | None:
+        return recursion.recurrence(self, y, x) if is_built_in(self) else None
+
+    def takes_padding(self, x: Any) -> bool:
+        return is_built_in(self)
 
     def constraints(self) -> dict[str, Constraint]:
         domains: dict[str, Constraint] = {"mean": _REAL, "persistence": _REAL}
@@ -182,10 +198,10 @@ class ScoreFilter(Model):
     def prepare(self, y: Any, x: Any = None) -> tuple[Self, Any, Any]:
         if self.mean.ndim > (self.regressors == "moving" or len(self.density.state_shape)):
             raise ValueError(f"mean has shape {self.mean.shape}, which is not that of the state")
-        model, x = self._with_regressors(x)
+        model, x = self.sized_for(x)
         return model, checks.observations(self.density, y), x
 
-    def _with_regressors(self, x: Any) -> tuple[Self, Any]:
+    def sized_for(self, x: Any) -> tuple[Self, Any]:
         """The model sized for the regressors in ``x``, and ``x`` with them as columns."""
         checks.input_names(self, x)
         columns = recursion.regressors_of(x)
@@ -215,7 +231,12 @@ class ScoreFilter(Model):
 
     def inert(self, fixed: frozenset[str], x: Any) -> frozenset[str]:
         names = {_DENSITY + name for name in (x if isinstance(x, dict) else ())}
-        if "persistence" in fixed and self.initial is not None and self.lags == (1,):
+        if (
+            "persistence" in fixed
+            and self.initial is not None
+            and self.lags == (1,)
+            and not is_traced(self.persistence)
+        ):
             held = np.asarray(self.persistence)
             if np.all(held == (np.eye(len(held)) if held.ndim == 2 else 1)):
                 names.add("mean")
@@ -224,6 +245,12 @@ class ScoreFilter(Model):
     @property
     def kinked(self) -> bool:
         return self.density.KINKED
+
+    def admits(self, y: Array, x: Any) -> Array:
+        return search.admits(self, y, x)
+
+    def has_corners(self, fixed: frozenset[str]) -> bool:
+        return self.kinked and f"{_DENSITY}{self.density.CENTRE}" not in fixed
 
     def starts(self, y: Array, x: Any, fixed: frozenset[str]) -> dict[str, Array]:
         return search.starts(self, y, x, fixed)

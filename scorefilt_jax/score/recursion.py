@@ -7,10 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from scorefilt_jax._core import linalg, loop
-from scorefilt_jax._core.model import Simulation
-from scorefilt_jax._core.recurrence import recur
-from scorefilt_jax._core.running_gradient import carried, summed
+from scorefilt_jax._backend import loop
+from scorefilt_jax._backend.recurrence import recur
+from scorefilt_jax._backend.running_gradient import carried, summed
+from scorefilt_jax._core import linalg
+from scorefilt_jax._core.arrays import extent, last_row
+from scorefilt_jax._core.model import Recurrence, Simulation
+from scorefilt_jax._core.trees import select
 from scorefilt_jax.densities import Density
 from scorefilt_jax.score.rates import RateRule, Row
 
@@ -129,18 +132,6 @@ def predict(model: "ScoreFilter", state: State, x: Any) -> tuple[Array, Array, A
     return level, predicted, predicted
 
 
-def _update_signal(
-    model: "ScoreFilter", density: Density, y: Array, signal: Array, rate: Array, solution: Any
-) -> tuple[Array, Array, Any]:
-    """The density's updated state, the rate after scaling, and the update's solution."""
-    if model.update.scaling:
-        fisher = density.fisher(signal)
-        assert fisher is not None
-        rate = model.update.scaled(rate, fisher)
-    updated, solution = model.update.apply(density, y, signal, rate, solution)
-    return updated, rate, solution
-
-
 def _through_design(rate: Array, design: Array) -> tuple[Array, Array]:
     """The rate Z H Zᵀ of the signal Z·state, and the gain that carries its move to the state."""
     if design.ndim == 1:
@@ -164,7 +155,7 @@ def _advance(
         rate, memory = rate(state.memory, Row(model, density, signal, design, y, observed, x))
     if model.regressors == "moving":
         rate, gain = _through_design(rate, regressors_of(x))
-    updated, rate, solution = _update_signal(model, density, y, signal, rate, solution)
+    updated, solution = model.update.apply(density, y, signal, rate, solution)
     if model.regressors == "moving":
         updated = predicted + linalg.times(gain, updated - signal)
     filtered = jnp.where(observed, updated, predicted)
@@ -173,7 +164,7 @@ def _advance(
     if model.leverage is not None:
         # Measured from the move that a row at the centre causes, the size is never negative.
         centre = getattr(density.at(signal), str(density.CENTRE))
-        size = filtered - predicted - linalg.times(rate, density.score(centre, signal))
+        size = filtered - predicted - model.update.first_order(density, centre, signal, rate)
         shock = jnp.where(observed, jnp.sign(centre - y) * size, 0.0)
     moves = None if state.moves is None else _push(filtered - predicted, state.moves)
     return (
@@ -194,7 +185,7 @@ def _score_row(model: "ScoreFilter", state: State, row: Any) -> tuple[Array, Arr
     return predicted, signal, jnp.where(observed, density_of(model, x).log_density(y, signal), 0.0)
 
 
-def _log_density(model: "ScoreFilter", state: State, row: Any) -> Array:
+def _log_density(model: "ScoreFilter", state: State, row: Any, solution: Any) -> Array:
     return _score_row(model, state, row)[2]
 
 
@@ -231,18 +222,23 @@ def _needs_blocks(model: "ScoreFilter", y: Array) -> bool:
     return len(y) > 2 * BLOCK and (isinstance(model.learning_rate, RateRule) or model.mean.ndim > 0)
 
 
-def _run_in_blocks(model: "ScoreFilter", y: Array, x: Any, first: State) -> Filtered:
+def _run_in_blocks(
+    model: "ScoreFilter", y: Array, x: Any, first: State, length: Array | None
+) -> Filtered:
     """``run``, with a gradient that keeps one block at a time and computes it twice."""
 
     @jax.checkpoint
-    def block(state: State, rows: Any) -> tuple[State, Any]:
-        part = run(model, rows[0], rows[1], state)
-        return part.state, (part.predicted, part.filtered, part.signal, part.log_densities)
+    def block(carry: tuple[State, Array], rows: Any) -> tuple[tuple[State, Array], Any]:
+        state, left = carry
+        part = run(model, rows[0], rows[1], state, jnp.clip(left, 1, len(rows[0])))
+        outputs = part.predicted, part.filtered, part.signal, part.log_densities
+        return (select(left > 0, part.state, state), left - BLOCK), outputs
 
     split = (len(y) - 1) // BLOCK * BLOCK
     blocks = jax.tree.map(lambda rows: rows[:split].reshape(-1, BLOCK, *rows.shape[1:]), (y, x))
-    state, early = jax.lax.scan(block, first, blocks)
-    state, late = block(state, jax.tree.map(lambda rows: rows[split:], (y, x)))
+    start = first, jnp.int32(len(y) if length is None else length)
+    carry, early = jax.lax.scan(block, start, blocks)
+    (state, _), late = block(carry, jax.tree.map(lambda rows: rows[split:], (y, x)))
     predicted, filtered, signal, log_densities = (
         jnp.concatenate([a.reshape(split, *a.shape[2:]), b])
         for a, b in zip(early, late, strict=True)
@@ -250,39 +246,51 @@ def _run_in_blocks(model: "ScoreFilter", y: Array, x: Any, first: State) -> Filt
     return Filtered(predicted, filtered, signal, log_densities, jnp.sum(log_densities), state)
 
 
-def log_likelihood(model: "ScoreFilter", y: Array, x: Any, first: State) -> Array:
+def recurrence(model: "ScoreFilter", y: Array, x: Any) -> Recurrence:
+    return Recurrence(
+        initial_state, _transition, _log_density, (*masked_rows(model.density, y), x), extent(y)
+    )
+
+
+def log_likelihood(model: "ScoreFilter", y: Array, x: Any) -> Array:
+    first = initial_state(model)
     if _needs_blocks(model, y):
-        return _run_in_blocks(model, y, x, first).log_likelihood
-    parts = _transition, _log_density, model, first, (*masked_rows(model.density, y), x)
+        return _run_in_blocks(model, y, x, first, None).log_likelihood
+    parts = recurrence(model, y, x), model, first
     return carried(summed(*parts), *parts)
 
 
-def run(model: "ScoreFilter", y: Array, x: Any, first: State) -> Filtered:
+def run(model: "ScoreFilter", y: Array, x: Any, first: State, length: Array | None) -> Filtered:
     if _needs_blocks(model, y):
-        return _run_in_blocks(model, y, x, first)
-    rows = (*masked_rows(model.density, y), x)
-    states, solutions = recur(_transition, model, first, rows)
-    predicted, signal, log_densities = jax.vmap(lambda *row: _score_row(model, *row))(states, rows)
-    following, filtered, _ = jax.vmap(lambda *row: _advance(model, *row))(states, rows, solutions)
-    last = jax.tree.map(lambda history: history[-1], following)
-    total = carried(jnp.sum(log_densities), _transition, _log_density, model, first, rows)
-    return Filtered(predicted, filtered, signal, log_densities, total, last)
+        return _run_in_blocks(model, y, x, first, length)
+    terms = recurrence(model, y, x)._replace(count=length)
+    states, solutions = recur(_transition, model, first, terms.rows, length)
+    predicted, signal, log_densities = jax.vmap(lambda *row: _score_row(model, *row))(
+        states, terms.rows
+    )
+    following, filtered, _ = jax.vmap(lambda *row: _advance(model, *row))(
+        states, terms.rows, solutions
+    )
+    total = carried(jnp.sum(log_densities), terms, model, first)
+    return Filtered(predicted, filtered, signal, log_densities, total, last_row(following, length))
 
 
-def simulate(model: "ScoreFilter", n: int, key: Array, x: Any, first: State) -> Simulation:
+def simulate(
+    model: "ScoreFilter", n: int, key: Array, x: Any, first: State, length: Array | None = None
+) -> Simulation:
     def draw(state: State, row: tuple[Array, Any]) -> tuple[State, Simulation]:
         y = density_of(model, row[1]).sample(row[0], predict(model, state, row[1])[2])
         following, result = step(model, state, y, row[1])
         return following, Simulation(y, result.predicted)
 
-    return loop.scan(draw, first, (jax.random.split(key, n), x))[1]
+    return loop.scan(draw, first, (jax.random.split(key, n), x), count=length)[1]
 
 
-def empirical_contraction(model: "ScoreFilter", y: Array, x: Any) -> Array:
+def empirical_contraction(model: "ScoreFilter", y: Array, x: Any, length: Array) -> Array:
     """The mean factor a step by which a small change of the state shrinks along these data."""
     rows = (*masked_rows(model.density, y), x)
     first = initial_state(model)
-    states, solutions = recur(_transition, model, first, rows)
+    states, solutions = recur(_transition, model, first, rows, length)
 
     def carry_on(change: State, row: Any) -> tuple[State, Array]:
         change = jax.jvp(lambda state: _transition(model, state, *row[1:])[0], row[:1], (change,))[
@@ -293,4 +301,5 @@ def empirical_contraction(model: "ScoreFilter", y: Array, x: Any) -> Array:
 
     count = sum(leaf.size for leaf in jax.tree.leaves(first))
     change = jax.tree.map(lambda leaf: jnp.full_like(leaf, count**-0.5), first)
-    return jnp.exp(jnp.mean(jnp.log(loop.scan(carry_on, change, (states, rows, solutions))[1])))
+    factors = loop.scan(carry_on, change, (states, rows, solutions), count=length)[1]
+    return jnp.exp(jnp.sum(jnp.log(jnp.where(jnp.arange(len(y)) < length, factors, 1.0))) / length)

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from scorefilt_jax._core.arrays import missing_rows
 from scorefilt_jax._core.constraints import Constraint, Interval, Real, Stable
 from scorefilt_jax._core.model import SearchSpace
 from scorefilt_jax.densities import Density
 from scorefilt_jax.score.rates import RateRule, shaped_like
-from scorefilt_jax.score.recursion import masked_rows, regressors_of
+from scorefilt_jax.score.recursion import density_of, masked_rows, regressors_of
 from scorefilt_jax.score.updates import Implicit
 
 if TYPE_CHECKING:
@@ -182,6 +183,12 @@ def space(model: "ScoreFilter", y: Array, x: Any) -> SearchSpace:
         # Tying the rate to the information keeps the gain still while a static spread moves.
         rules["learning_rate"] = lambda fitted: Interval(0.0, _largest_rate(fitted, state, y, x))
     return rules
+
+
+def admits(model: Any, y: Array, x: Any) -> Array:
+    rows, observed = masked_rows(model.density, y)
+    inside = jax.vmap(lambda y, x: density_of(model, x).admits(y))(rows, x)
+    return jnp.all(jnp.where(observed, inside, missing_rows(y)))
 
 
 def has_collapsed(model: Any, y: Array, x: Any) -> Array:

@@ -20,6 +20,17 @@ class Update(Module):
         if self.scaling not in (0, 0.5, 1):
             raise ValueError(f"scaling must be 0, 0.5 or 1, but it is {self.scaling}")
 
+    def first_order(self, density: Density, y: Array, prediction: Array, rate: Array) -> Array:
+        """The scaled rate times the score at the prediction."""
+        natural = density.natural_score(y, density.at(prediction)) if self.scaling == 1 else None
+        if natural is not None:
+            return rate * natural
+        return linalg.times(self._at(density, prediction, rate), density.score(y, prediction))
+
+    def _at(self, density: Density, prediction: Array, rate: Array) -> Array:
+        fisher = density.fisher(prediction) if self.scaling else None
+        return rate if fisher is None else self.scaled(rate, fisher)
+
     def scaled(self, rate: Array, fisher: Array) -> Array:
         """The learning rate after scaling by the information at the prediction."""
         if fisher.ndim == 0:
@@ -55,7 +66,9 @@ class Implicit(Update):
     def apply(
         self, density: Density, y: Array, prediction: Array, rate: Array, solution: Array | None
     ) -> tuple[Array, Array | None]:
-        updated = density.implicit_update(y, prediction, rate, solution)
+        updated = density.implicit_update(
+            y, prediction, self._at(density, prediction, rate), solution
+        )
         return updated, updated
 
 
@@ -73,4 +86,4 @@ class Explicit(Update):
     def apply(
         self, density: Density, y: Array, prediction: Array, rate: Array, solution: Array | None
     ) -> tuple[Array, Array | None]:
-        return prediction + linalg.times(rate, density.score(y, prediction)), None
+        return prediction + self.first_order(density, y, prediction, rate), None

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from scorefilt_jax._core import loop
+from scorefilt_jax._backend import loop
 
 # Each step of a filter waits for the last, so these solvers are written for latency. They reach
 # the root to about three digits, from where one fourth-order correction gives all the rest.

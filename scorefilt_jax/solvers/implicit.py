@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from scorefilt_jax._backend.derivative import call_with_derivative
+from scorefilt_jax._backend.jaxprs import Closure
 from scorefilt_jax._core import linalg
-from scorefilt_jax._core.derivative import call_with_derivative
-from scorefilt_jax._core.tracing import pruned
+from scorefilt_jax._core.trees import without_gradient
 from scorefilt_jax.solvers.newton import bracketed_root, damped_maximum
 
 # A function of the point and of a pytree that holds every traced value it needs.
@@ -23,18 +24,19 @@ def fixed_point(mapping: Function, arguments: Any, solution: Array) -> Array:
     They come from the implicit function theorem, dx = (I − ∂mapping/∂x)⁻¹ ∂mapping/∂arguments,
     and hold at every order, also inside ``lax.scan``. How ``solution`` was found plays no part.
     """
+    solution = jax.lax.stop_gradient(solution)
+    closed = Closure(lambda point: mapping(point, arguments), solution)
+    return call_with_derivative(lambda given: given[1], _move_of_fixed_point, (closed, solution))
 
-    def derivative(given: Any, point: Array, tangents: Any) -> Array:
-        push = eqx.filter_jvp(lambda a: mapping(point, a), (given[0],), (tangents[0],))[1]
-        if push is None:
-            return jnp.zeros_like(point)
-        slope = jax.jacfwd(mapping)(point, given[0])
-        if point.ndim == 0:
-            return push / (1 - slope)
-        return linalg.solve(jnp.eye(len(point), dtype=point.dtype) - slope, push)
 
-    given = (arguments, jax.lax.stop_gradient(solution))
-    return call_with_derivative(lambda given: given[1], derivative, given)
+def _move_of_fixed_point(given: tuple[Closure, Array], point: Array, tangents: Any) -> Array:
+    push = eqx.filter_jvp(lambda mapping: mapping(point), given[:1], tangents[:1])[1]
+    if push is None:
+        return jnp.zeros_like(point)
+    slope = jax.jacfwd(lambda point: given[0](point))(point)
+    if point.ndim == 0:
+        return push / (1 - slope)
+    return linalg.solve(jnp.eye(len(point), dtype=point.dtype) - slope, push)
 
 
 def maximiser(
@@ -96,8 +98,4 @@ def proximal(
         arguments, prediction, rate = given
         return prediction + linalg.times(rate, jax.grad(log_density)(point, arguments))
 
-    return fixed_point(pruned(mapping), (arguments, prediction, rate), solution)
-
-
-def without_gradient(tree: Any) -> Any:
-    return jax.tree.map(lambda a: jax.lax.stop_gradient(a) if eqx.is_array(a) else a, tree)
+    return fixed_point(mapping, (arguments, prediction, rate), solution)

@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from scorefilt_jax._core import linalg, loop
+from scorefilt_jax._backend import loop
+from scorefilt_jax._core import linalg
+from scorefilt_jax._core.trees import select
 
 LIMIT = 100
 
@@ -92,7 +94,7 @@ def damped_maximum(objective: Callable[[Array], Array], start: Array) -> Array:
         promise = jnp.sum(slope * direction)
         finished = promise < tolerance * (1 + jnp.abs(value))
         moved = _Ascent(point, value, direction, promise, jnp.ones_like(value), finished)
-        return loop.select(accepted, moved, state._replace(length=state.length / 4))
+        return select(accepted, moved, state._replace(length=state.length / 4))
 
     zero = jnp.zeros((), start.dtype)
     first = _Ascent(start, zero - jnp.inf, 0 * start, zero, zero, jnp.asarray(False))

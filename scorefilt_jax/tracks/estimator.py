@@ -14,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core import loop
+from scorefilt_jax._backend import loop
 from scorefilt_jax._core.constraints import Positive
 from scorefilt_jax._core.space import Coordinates
+from scorefilt_jax._core.trees import select
 from scorefilt_jax.kalman import CTCRW
 from scorefilt_jax.robust.criterion import Prices, going_rates, is_crowded
 from scorefilt_jax.robust.descent import Rules, blank, descend
@@ -163,7 +164,7 @@ def estimate(model: CTCRW, y: Array, x: dict[str, Array], robust: Array, stated:
             deviance=point.deviance,
             spreads=point.spreads,
         )
-        now = loop.select(anew & ~(found.deviance < now.deviance), now, found)
+        now = select(anew & ~(found.deviance < now.deviance), now, found)
 
         def reweighed() -> tuple[Solution, Solution]:
             noise = coordinates.to_model(now.vector).system(inputs).state_covariance
@@ -181,10 +182,10 @@ def estimate(model: CTCRW, y: Array, x: dict[str, Array], robust: Array, stated:
             # Parameters fitted to the rests alone may leave no movement to scale up.
             restarted = now._replace(vector=starts[0], inverse_hessian=fresh.inverse)
             released = restarted._replace(outliers=flags & ~doubtful)
-            return loop.select(jnp.any(flags & doubtful), released, now), now
+            return select(jnp.any(flags & doubtful), released, now), now
 
         def decided() -> tuple[Solution, Solution]:
-            return loop.select(stands(now, steady), steady, now), steady
+            return select(stands(now, steady), steady, now), steady
 
         branches = [lambda: (now, steady), reweighed, set_aside, decided]
         return (*jax.lax.switch(stage.then, branches), end.smoothed), end.status

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from scorefilt_jax import io
-from scorefilt_jax._core.summary import Summary
+from scorefilt_jax._host.summary import Summary
 from scorefilt_jax.io.writing import PathLike
 from scorefilt_jax.robust import RobustFit
 from scorefilt_jax.tracks.plane import wrap

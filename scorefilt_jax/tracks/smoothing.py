@@ -10,9 +10,10 @@ import jax
 import numpy as np
 
 from scorefilt_jax import robust
-from scorefilt_jax._core import loop, verbs
-from scorefilt_jax._core.batch import Batch, take
+from scorefilt_jax._backend import devices
 from scorefilt_jax._core.status import ConvergenceWarning, Status
+from scorefilt_jax._host import verbs
+from scorefilt_jax._host.batch import Batch, take
 from scorefilt_jax.kalman import CTCRW, DCRW
 from scorefilt_jax.tracks.animal import Animal, gaps
 from scorefilt_jax.tracks.estimator import Estimate, estimate_stack
@@ -61,7 +62,7 @@ def in_continuous_time(
     ys, xs = zip(*(_padded(animal.y, animal.inputs(names)) for animal in animals), strict=True)
     batch = Batch.of(verbs.prepare, CTCRW(), ys, xs)
     # On a CPU one track at a time keeps every core busy, and any number of animals shares code.
-    chunk_size = 1 if loop.on_cpu() else None
+    chunk_size = 1 if devices.on_cpu() else None
     options = np.asarray(is_robust), np.array(names) != "unknown"
     found = batch.map(estimate_stack, *options, chunk_size=chunk_size, progress=progress)
     return [

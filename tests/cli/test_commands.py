@@ -6,15 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import equinox as eqx
 import numpy as np
 import pandas as pd
 import pytest
 
 import scorefilt_jax as sf
 from scorefilt_jax import cli
-from scorefilt_jax._core import devices
-from scorefilt_jax.cli import cache, score_model
+from scorefilt_jax.cli import score_model
 
 YEARS, FLOW = sf.io.nile()
 
@@ -148,42 +146,3 @@ def test_a_second_fit_reuses_its_programs_and_imports_nothing_slow(tmp_path):
     first = run()
     assert run("from scorefilt_jax.fitting import likelihood; likelihood._cost = None") == first
     assert list(tmp_path.glob("**/scorefilt/*cache"))
-
-
-def test_a_kept_trace_serves_only_the_same_program(tmp_path, monkeypatch):
-    def result(model, y, scale=2.0, name="scale"):
-        decoder = eqx.filter_closure_convert(lambda y: y * scale, y)
-
-        def function(y, static):
-            traces.append(name)
-            return decoder(y) + static.constants[-1]
-
-        static = devices._split((model, decoder, 1))[1]
-        return cache._trace_once(tmp_path, name, function, y, static)
-
-    monkeypatch.setattr(cache.loop, "on_cpu", lambda: True)
-    traces, y = [], np.arange(3.0)
-    model = sf.ScoreFilter(sf.densities.Normal())
-    assert result(model, y).tolist() == [1, 3, 5]
-    assert result(model, y + 1).tolist() == [3, 5, 7] and len(traces) == 1
-    assert result(model, y, scale=3.0).tolist() == [1, 4, 7]
-    result(model, y[:2])
-    result(model, y, name="other")
-    result(sf.ScoreFilter(sf.densities.Normal(), sf.Explicit()), y)
-    assert len(traces) == 5
-    for damage in (lambda data: data[:100], lambda data: data[:300] + bytes(50) + data[350:]):
-        for file in tmp_path.glob("*-trace"):
-            file.write_bytes(damage(file.read_bytes()))
-        assert result(model, y).tolist() == [1, 3, 5]
-    assert len(traces) == 7
-
-
-def test_the_cache_drops_its_oldest_files_past_its_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache.platformdirs, "user_cache_path", lambda *_, **__: tmp_path / "cache")
-    monkeypatch.setattr(cache, "MOST_BYTES", 25)
-    folder = Path(cache._own_folder())
-    for age in range(4):
-        (folder / str(age)).write_bytes(bytes(10))
-        os.utime(folder / str(age), (1000 - age, 1000 - age))
-    cache._own_folder()
-    assert sorted(file.name for file in folder.iterdir()) == ["0", "1"]

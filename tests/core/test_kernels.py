@@ -11,12 +11,12 @@ import pytest
 from jax import lax
 
 import scorefilt_jax as sf
-from scorefilt_jax._core import loop, recurrence
-from scorefilt_jax._core.kernels import launch, source
+from scorefilt_jax._backend import devices, loop, recurrence
+from scorefilt_jax._backend.kernels import launch, source
 from tests.kernel_emulation import kernels
 
 pytestmark = pytest.mark.skipif(
-    loop.on_cpu() and not shutil.which("c++"), reason="there is neither a GPU nor a C++ compiler"
+    devices.on_cpu() and not shutil.which("c++"), reason="there is neither a GPU nor a C++ compiler"
 )
 RANDOM = np.random.default_rng(0)
 COUNTS = RANDOM.poisson(np.exp(np.sin(np.arange(60) / 5))).astype(float)

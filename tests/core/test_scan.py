@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from scorefilt_jax._core import cpu_scan, loop
+from scorefilt_jax._backend import cpu_scan, loop
 
 RANDOM = np.random.default_rng(0)
 

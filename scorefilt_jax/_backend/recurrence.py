@@ -13,33 +13,45 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from scorefilt_jax._core import linalg, loop
-from scorefilt_jax._core.derivative import call_with_derivative
+from scorefilt_jax._backend import devices, loop
+from scorefilt_jax._backend.derivative import call_with_derivative
+from scorefilt_jax._backend.jaxprs import Closure
+from scorefilt_jax._core import linalg
 
 # step(constants, state, row, solution) -> (next state, solution). A step that solves an
 # equation returns the solution, and is spared the search when it gets that back.
 Step = Callable[[Any, Any, Any, Any], tuple[Any, Any]]
+Advance = Callable[[Any, Any], tuple[Any, Any]]
 
 # On an accelerator, a series of this many segments or more runs them in parallel.
 SEGMENT_ROWS, FEWEST_SEGMENTS = 1024, 16
 
 
-def recur(step: Step, constants: Any, first: Any, rows: Any) -> tuple[Any, Any]:
-    """The state before each row, and each row's solution, which carries no derivative."""
+def recur(
+    step: Step, constants: Any, first: Any, rows: Any, count: Array | None = None
+) -> tuple[Any, Any]:
+    """The state before each row, and each row's solution, which carries no derivative.
+
+    The rows from ``count`` on are padding, and get any finite state.
+    """
     start, unravel = ravel_pytree(first)
     if len(start) > linalg.SMALL:
         # A Jacobian for every row would cost more than differentiating the loop itself.
-        states, solutions = _run(step, (constants, first, rows))
+        states, solutions = _run(lambda *given: step(constants, *given, None), first, rows, count)
         return states, jax.lax.stop_gradient(solutions)
 
-    def flat_step(constants: Any, state: Array, row: Any, solution: Any) -> tuple[Array, Any]:
+    def flat_step(state: Array, row: Any, solution: Any = None) -> tuple[Array, Any]:
         following, solution = step(constants, unravel(state), row, solution)
         return ravel_pytree(following)[0], solution
 
+    row = jax.tree.map(lambda column: jnp.zeros(column.shape[1:], column.dtype), rows)
+    advance = Closure(flat_step, start, row)
+    solution = jax.tree.map(jnp.zeros_like, advance.shapes()[1])
+    repeat = Closure(lambda *given: flat_step(*given)[0], start, row, solution)
     states, solutions = call_with_derivative(
-        lambda arguments: (_run if loop.on_cpu() else _run_in_segments)(flat_step, arguments),
-        lambda arguments, result, tangents: _derivative(flat_step, arguments, result, tangents),
-        (constants, start, rows),
+        lambda arguments: devices.suited(_run, _run_in_segments)(*arguments[1:]),
+        _derivative,
+        (repeat, advance, start, rows, count),
     )
     return jax.vmap(unravel)(states), jax.lax.stop_gradient(solutions)
 
@@ -48,35 +60,40 @@ def is_long(length: int) -> bool:
     return length >= SEGMENT_ROWS * FEWEST_SEGMENTS
 
 
-def _run(step: Step, arguments: Any) -> tuple[Any, Any]:
-    return _sweep(step, *arguments)[1]
+def _run(advance: Advance, first: Any, rows: Any, count: Array | None) -> tuple[Any, Any]:
+    results = states_along(advance, first, rows, count)[1]
+    if count is None:
+        return results
+    # Zeros may lie outside a density's domain, and a NaN would reach the derivatives.
+    return jax.tree.map(lambda a: jnp.where(jnp.arange(len(a)) < count, a.T, a[:1].T).T, results)
 
 
-def _sweep(step: Step, constants: Any, first: Any, rows: Any) -> tuple[Any, Any]:
-    def advance(state: Any, row: Any) -> tuple[Any, Any]:
-        following, solution = step(constants, state, row, None)
+def states_along(
+    advance: Advance, first: Any, rows: Any, count: Array | None = None
+) -> tuple[Any, Any]:
+    def record(state: Any, row: Any) -> tuple[Any, Any]:
+        following, solution = advance(state, row)
         return following, (state, solution)
 
-    return loop.scan(advance, first, rows)
+    return loop.scan(record, first, rows, count=count)
 
 
-def _run_in_segments(step: Step, arguments: Any) -> tuple[Any, Any]:
+def _run_in_segments(advance: Advance, first: Array, rows: Any, live: Array | None) -> Any:
     """``_run`` for a long series, with its segments side by side.
 
     Each sweep starts every segment where the one before it last ended, until the seams agree. A
     stable filter forgets its start, so two sweeps are usual; any filter is exact after one
     sweep per segment.
     """
-    constants, first, rows = arguments
     length = len(jax.tree.leaves(rows)[0])
     if not is_long(length):
-        return _run(step, arguments)
+        return _run(advance, first, rows, live)
     count = -(-length // SEGMENT_ROWS)
     places = jnp.minimum(jnp.arange(count * SEGMENT_ROWS), length - 1).reshape(count, -1)
     segments = jax.tree.map(lambda column: column[places], rows)
 
     def sweep(starts: Array) -> tuple[Array, Any, Array]:
-        ends, results = jax.vmap(lambda *given: _sweep(step, constants, *given))(starts, segments)
+        ends, results = jax.vmap(lambda *given: states_along(advance, *given))(starts, segments)
         following = jnp.concatenate([first[None], ends[:-1]])
         slack = 1000 * jnp.finfo(first.dtype).eps * jnp.mean(jnp.abs(results[0][0]), axis=0)
         agree = (jnp.abs(following - starts) <= slack) | (following == starts)
@@ -91,33 +108,28 @@ def _run_in_segments(step: Step, arguments: Any) -> tuple[Any, Any]:
     return jax.tree.map(lambda column: column.reshape(-1, *column.shape[2:])[:length], results)
 
 
-def _derivative(step: Step, arguments: Any, result: Any, tangents: Any) -> tuple[Array, Any]:
-    (constants, start, rows), (states, solutions) = arguments, result
-    constant_tangents, start_tangent, row_tangents = tangents
+def _derivative(arguments: Any, result: Any, tangents: Any) -> tuple[Array, Any]:
+    (repeat, _, start, rows, count), (states, solutions) = arguments, result
+    step_tangents, _, start_tangent, row_tangents, _ = tangents
     fixed = jax.lax.stop_gradient(solutions)
 
-    def following(constants: Any, state: Array, row: Any, solution: Any) -> Array:
-        return step(constants, state, row, solution)[0]
+    def over_rows(function: Any, rows: Any) -> Array:
+        return jax.vmap(function)(states, rows, fixed)
 
-    def over_rows(function: Any, constants: Any, rows: Any) -> Array:
-        return jax.vmap(lambda *row: function(constants, *row))(states, rows, fixed)
-
-    slopes = over_rows(jax.jacfwd(following, argnums=1), constants, rows)
+    slopes = over_rows(jax.jacfwd(lambda *given: repeat(*given)), rows)
     pushes = None
-    if jax.tree.leaves((constant_tangents, row_tangents)):
-        pushes = eqx.filter_jvp(
-            lambda constants, rows: over_rows(following, constants, rows),
-            (constants, rows),
-            (constant_tangents, row_tangents),
-        )[1]
+    if jax.tree.leaves((step_tangents, row_tangents)):
+        pushes = eqx.filter_jvp(over_rows, (repeat, rows), (step_tangents, row_tangents))[1]
     pushes = jnp.zeros_like(states) if pushes is None else pushes
+    if count is not None:
+        slopes = jnp.where((jnp.arange(len(states)) < count)[:, None, None], slopes, 0.0)
     first = jnp.zeros_like(start) if start_tangent is None else start_tangent
     return _linear_recurrence(slopes, pushes, first), jax.tree.map(jnp.zeros_like, solutions)
 
 
 def _linear_recurrence(slopes: Array, pushes: Array, first: Array) -> Array:
     """The value before each row of ``value ← slope @ value + push``."""
-    if loop.on_cpu():
+    if devices.on_cpu():
         return _accumulate(slopes, pushes, first)
     earlier = jnp.concatenate([first[None], pushes[:-1]])
     if is_long(len(slopes)):

@@ -2,15 +2,21 @@
 
 import dataclasses
 import warnings
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core.arrays import Labels, as_inputs, as_rows, check_aligned, is_traced
+from scorefilt_jax._backend import sizes
+from scorefilt_jax._backend.jaxprs import is_tracing
+from scorefilt_jax._backend.programs import Program
+from scorefilt_jax._core.arrays import is_traced
 from scorefilt_jax._core.model import Model, Simulation
+from scorefilt_jax._core.trees import Tree
+from scorefilt_jax._host.inputs import as_inputs, as_rows, check_aligned
+from scorefilt_jax._host.labels import Labels
 
 
 def prepare(model: Model, y: Any, x: Any = None) -> tuple[Any, Any, Any]:
@@ -59,9 +65,45 @@ def with_labels(result: Any, labels: Labels) -> Any:
     )
 
 
-@eqx.filter_jit
-def _run(method: str, model: Model, *arguments: Any) -> Any:
-    return getattr(model, method)(*arguments)
+class Padded(NamedTuple):
+    """Rows as compiled code takes them. ``length`` is the true one, or ``None`` if unpadded."""
+
+    y: Any
+    x: Any
+    length: np.int32 | None
+
+    @classmethod
+    def of(cls, model: Model, y: Any, x: Any) -> Self:
+        """Prepared rows in their size class, unless the model or a caller's trace forbids it."""
+        if is_tracing() or not model.takes_padding(x):
+            return cls(y, x, None)
+        capacity = sizes.size_class(len(y))
+        return cls(sizes.padded(y, capacity), sizes.padded_inputs(x, capacity), np.int32(len(y)))
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """What a model's ``filter``, ``smooth`` or ``simulate`` must be told."""
+        return {} if self.length is None else {"length": self.length}
+
+    def trimmed(self, result: Tree) -> Tree:
+        """A result without the padding in those of its fields that have a row for each row."""
+        if self.length is None or self.length == len(self.y):
+            return result
+        names = [name for name, rows in vars(result).items() if eqx.is_array(rows) and rows.ndim]
+        # Slicing on the device would compile for each length.
+        rows = jax.device_put([np.asarray(getattr(result, name))[: self.length] for name in names])
+        return dataclasses.replace(result, **dict(zip(names, rows, strict=True)))  # type: ignore[type-var]
+
+
+@Program
+def _run(method: str, model: Model, *arguments: Any, **options: Any) -> Any:
+    return getattr(model, method)(*arguments, **options)
+
+
+def _on_rows(method: str, model: Model, y: Any, x: Any) -> Any:
+    model, y, x = prepare(model, y, x)
+    rows = Padded.of(model, y, x)
+    return rows.trimmed(_run(method, model, rows.y, rows.x, **rows.options))
 
 
 def _warn_if_diverged(rows: Any, what: str) -> None:
@@ -90,19 +132,20 @@ def filter(model: Model, y: Any, x: Any = None) -> Any:
         ``log_densities`` (one per row) and their sum ``log_likelihood``. A pandas input's
         index is kept.
     """
-    result = _run("filter", *prepare(model, y, x))
+    result = _on_rows("filter", model, y, x)
     _warn_if_diverged(result.log_densities, "the log density")
     return with_labels(result, Labels.of(y))
 
 
 def log_likelihood(model: Model, y: Any, x: Any = None) -> Array:
     """The log-likelihood alone, with all constants. Arguments are those of ``filter``."""
-    return _run("log_likelihood", *prepare(model, y, x))
+    model, y, x = prepare(model, y, x)
+    return _run("log_likelihood", model, *Padded.of(model, y, x)[:2])
 
 
 def smooth(model: Model, y: Any, x: Any = None) -> Any:
     """Estimate the state at each row from all rows. Arguments are those of ``filter``."""
-    return with_labels(_run("smooth", *prepare(model, y, x)), Labels.of(y))
+    return with_labels(_on_rows("smooth", model, y, x), Labels.of(y))
 
 
 def simulate(model: Model, n: int, *, key: Array | int, x: Any = None) -> Simulation:
@@ -121,6 +164,9 @@ def simulate(model: Model, n: int, *, key: Array | int, x: Any = None) -> Simula
         raise ValueError(f"n must be a positive whole number, but it is {n!r}")
     if isinstance(key, int | np.integer):
         key = jax.random.key(key)
-    result = _run("simulate", model, int(n), key, as_inputs(x, n))
+    # The model is sized for its inputs here, so that it does not take the mean of any padding.
+    model, x = model.sized_for(as_inputs(x, n))
+    rows = Padded.of(model, np.empty((n, 0)), x)
+    result = rows.trimmed(_run("simulate", model, len(rows.y), key, rows.x, **rows.options))
     _warn_if_diverged(result.y, "the simulated series")
     return result

@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import jax
 import numpy as np
-from jax.extend.core import Literal
 
-from scorefilt_jax._core.kernels import operations, random
-from scorefilt_jax._core.kernels.operations import UnsupportedError, c_type, literals
+from scorefilt_jax._backend.jaxprs import Listing
+from scorefilt_jax._backend.kernels import operations, random
+from scorefilt_jax._backend.kernels.operations import UnsupportedError, c_type, literals
 
 NAME = "time_loop"
 # A longer step compiles slowly, and has enough work in its matrices for XLA's own kernels.
@@ -18,7 +17,6 @@ NAME = "time_loop"
 MOST_STATEMENTS, STATEMENTS_A_CALL = 16_000, 40
 # Short steps are unrolled to about this many statements, so that their rows are fetched early.
 UNROLLED_STATEMENTS, MOST_UNROLLED = 600, 16
-_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
 
 Entries = np.ndarray  # a C name or constant for each entry of an array
 
@@ -87,32 +85,21 @@ class Writer:
 
     def run(self, program: Any, arguments: Sequence[Entries]) -> list[Entries]:
         """Write a jaxpr's statements, and return its results."""
-        jaxpr = getattr(program, "jaxpr", program)
-        known = dict(zip(jaxpr.invars, arguments, strict=True))
-        for variable, value in zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True):
-            known[variable] = literals(value, variable.aval.dtype)
-
-        def read(atom: Any) -> Entries:
-            dtype = atom.aval.dtype
-            return literals(atom.val, dtype) if isinstance(atom, Literal) else known[atom]
-
-        for equation in _needed(jaxpr):
-            results = self._apply(equation, [read(atom) for atom in equation.invars])
+        listing = Listing.of(program)
+        known = {n: literals(value, listing.types[n].dtype) for n, value in listing.known.items()}
+        known.update(enumerate(arguments))
+        for equation, inputs, outputs in listing.operations:
+            results = self._apply(equation, [known[number] for number in inputs])
             results = results if isinstance(results, list) else [results]
-            for variable, result in zip(equation.outvars, results, strict=True):
-                known[variable] = np.asarray(result, object).reshape(variable.aval.shape)
-        return [read(atom) for atom in jaxpr.outvars]
+            for number, result in zip(outputs, results, strict=True):
+                known[number] = np.asarray(result, object).reshape(listing.types[number].shape)
+        return [known[number] for number in listing.results]
 
     def _apply(self, equation: Any, operands: list[Entries]) -> Any:
         name, params, results = equation.primitive.name, equation.params, equation.outvars
         if name in operations.REARRANGEMENTS:
             return operations.rearranged(name, operands, params)
-        if name in _CALLS:
-            return self.run(params.get("call_jaxpr", params.get("jaxpr")), operands)
         match name:
-            case "call_with_derivative":
-                shapes = (atom.aval for atom in equation.invars)
-                return self.run(jax.make_jaxpr(params["function"])(*shapes), operands)
             case "while":
                 return self._while(operands, results, **params)
             case "scan":
@@ -230,16 +217,6 @@ class Writer:
             with self.block(f"if ({operands[0].item()} == {k})"):
                 self.assign(targets, self.run(branch, operands[1:]), results)
         return targets
-
-
-def _needed(jaxpr: Any) -> list[Any]:
-    """The equations on which the results depend."""
-    wanted, kept = set(map(id, jaxpr.outvars)), []
-    for equation in reversed(jaxpr.eqns):
-        if not wanted.isdisjoint(map(id, equation.outvars)):
-            wanted.update(map(id, equation.invars))
-            kept.append(equation)
-    return kept[::-1]
 
 
 def kernel(

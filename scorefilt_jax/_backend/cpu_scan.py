@@ -6,7 +6,7 @@ Left alone, XLA may dispatch a loop's body operation by operation, about ten tim
 import functools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +15,8 @@ from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive, jaxprs_in_params
 
-from scorefilt_jax._core.scanning import Loop, by_xla
+from scorefilt_jax._backend.cpu_step import Step
+from scorefilt_jax._backend.scanning import Loop, by_xla
 
 # What XLA hands to a library or to its runtime, which one function cannot reach.
 _RUNTIME_NAMES = {value.name for value in vars(lax.linalg).values() if isinstance(value, Primitive)}
@@ -36,67 +37,77 @@ _written = functools.partial(lax.dynamic_update_index_in_dim, axis=0, allow_nega
 
 def run(*operands: Array, loop: Loop) -> list[Array]:
     """The loop, with a whole batch in each step."""
-    constants, first, rows = loop.split(operands)
-    of_constants, of_states, of_rows = loop.split(loop.mapped)
-    if first:
-        first = list(loop.over_batch(lambda *states: states, of_states)(*first))
-    rows = [jnp.moveaxis(row, sum(mapped), 0) for row, mapped in zip(rows, of_rows, strict=True)]
-    mapped = [*of_constants, *[(True,) * len(loop.batch)] * len(first), *of_rows]
-    step = jax.jit(loop.over_batch(functools.partial(jax.core.eval_jaxpr, loop.step, ()), mapped))
-    row = [jax.ShapeDtypeStruct(column.shape[1:], column.dtype) for column in rows]
-    traced = step.trace(*constants, *first, *row).jaxpr
-    outputs = traced.out_avals[loop.n_states :]
-    # An array that is written in place counts twice.
-    touched = sum(map(_bytes, row)) + 2 * max(map(_bytes, outputs), default=0)
-    block = int(min(loop.length, _MOST_BYTES / (1.1 * touched + 1)))
-    if block < _SHORTEST_BLOCK or 0 in loop.batch or _needs_runtime(traced.jaxpr, _LARGE_SUM):
+    if 0 in loop.batch:
         return by_xla(*operands, loop=loop)
+    limit, plain = loop.limit(operands), loop.uncounted()
+    constants, first, rows = plain.split(operands[loop.counted :])
+    step = Step(plain, constants)
+    rows = [
+        jnp.moveaxis(column, sum(mapped), 0)
+        for column, mapped in zip(rows, plain.split(plain.mapped)[2], strict=True)
+    ]
+    outputs = [
+        jax.ShapeDtypeStruct(loop.batch + result.aval.shape, result.aval.dtype)
+        for result in loop.step.outvars[loop.n_states :]
+    ]
+    # An array that is written in place counts twice.
+    touched = sum(map(_bytes, rows)) / loop.length + 2 * max(map(_bytes, outputs), default=0)
+    block = int(min(loop.length, _MOST_BYTES / (1.1 * touched + 1)))
+    large_sum = _LARGE_SUM // math.prod(loop.batch)
+    calls_out = _needs_runtime([operation.equation for operation in step.operations], large_sum)
 
-    def blank(length: int) -> list[Array]:
-        return [jnp.zeros((length, *output.shape), output.dtype) for output in outputs]
-
-    def sweep(constants: Any, states: Any, rows: Any, count: Any = block) -> Any:
-        """The first ``count`` turns on a block of rows."""
+    def sweep(constants: Any, state: Any, rows: Any, stacks: Any, start: Any, stop: Any) -> Any:
+        """The turns on the rows from ``start`` to ``stop``."""
 
         def turn(done: Array, carried: Any) -> Any:
-            at = block - 1 - done if loop.reverse else done
-            results = step(*constants, *carried[0], *(_row_at(column, at) for column in rows))
-            pairs = zip(carried[1], results[loop.n_states :], strict=True)
-            return results[: loop.n_states], [_written(stack, new, at) for stack, new in pairs]
+            at = stop - 1 - done if loop.reverse else start + done
+            state, results = step(constants, carried[0], [_row_at(column, at) for column in rows])
+            return state, [_written(*pair, at) for pair in zip(carried[1], results, strict=True)]
 
-        return _count_to(count, turn, (states, blank(block)))
-
-    blocks = -(-loop.length // block)
+        return _count_to(stop - start, turn, (state, stacks))
 
     def next_block(number: Array, carried: Any) -> Any:
-        # The short block comes first, so that the next overwrites what it leaves blank.
-        end = loop.length - (blocks - 1 - number) * block
-        done = jnp.maximum(end - block, 0)
-        start = loop.length - block - done if loop.reverse else done
-        part = [lax.dynamic_slice_in_dim(column, start, block) for column in rows]
-        states, stacks = _as_one_call(sweep, constants, carried[0], part, end - done)
+        start = block * (blocks - 1 - number if loop.reverse else number)
+        # The last block reaches back into the one before, whose rows it leaves as they are.
+        edge = jnp.minimum(start, loop.length - block)
+        part, stacks = jax.tree.map(
+            lambda column: lax.dynamic_slice_in_dim(column, edge, block), (rows, carried[1])
+        )
+        span = start - edge, jnp.minimum(start + block, limit) - edge
+        state, stacks = _as_one_call(sweep, step.constants, carried[0], part, stacks, *span)
         pairs = zip(carried[1], stacks, strict=True)
-        return states, [lax.dynamic_update_slice_in_dim(*pair, start, 0) for pair in pairs]
+        return state, [lax.dynamic_update_slice_in_dim(*pair, edge, 0) for pair in pairs]
 
-    if blocks == 1:
-        states, stacks = _as_one_call(sweep, constants, first, rows)
+    state, blocks = step.packed(first), -(-limit // max(block, 1))
+    stacks = [jnp.zeros((loop.length, *output.shape), output.dtype) for output in outputs]
+    if calls_out or block < min(_SHORTEST_BLOCK, loop.length):
+        state, stacks = sweep(step.constants, state, rows, stacks, 0, limit)
+    elif block == loop.length:
+        state, stacks = _as_one_call(
+            lambda *given: sweep(*given[:-1], 0, given[-1]),
+            step.constants,
+            state,
+            rows,
+            stacks,
+            limit,
+        )
     else:
-        states, stacks = _count_to(blocks, next_block, (first, blank(loop.length)))
-    return [*states, *(jnp.moveaxis(stack, 0, len(loop.batch)) for stack in stacks)]
+        state, stacks = _count_to(blocks, next_block, (state, stacks))
+    return [*step.unpacked(state), *(jnp.moveaxis(stack, 0, len(loop.batch)) for stack in stacks)]
 
 
 def differentiable(*operands: Array, loop: Loop) -> list[Array]:
     """XLA's loop, with a request to compile it whole that lasts through forward derivatives."""
     plain = functools.partial(by_xla, loop=loop)
     # A ``vmap`` yet to come could make any sum a large one, or spread the batch over devices.
-    if _needs_runtime(loop.step, large_sum=0) or jax.device_count("cpu") > 1:
+    if _needs_runtime(loop.step.eqns, large_sum=0) or jax.device_count("cpu") > 1:
         return plain(*operands)
     return _as_one_call(plain, *operands)
 
 
 def _count_to(count: Any, turn: Callable[[Array, Any], Any], first: Any) -> Any:
     """``lax.fori_loop``, without the scan that it would trace for a known count."""
-    start: tuple[Any, Any] = 0, first
+    start: tuple[Any, Any] = jnp.int32(0), first
     return lax.while_loop(lambda at: at[0] < count, lambda at: (at[0] + 1, turn(*at)), start)[1]
 
 
@@ -123,11 +134,11 @@ def _numbers(array: Array) -> Array:
     return jax.random.key_data(array) if is_key else array
 
 
-def _needs_runtime(jaxpr: Any, large_sum: int) -> bool:
+def _needs_runtime(equations: Sequence[Any], large_sum: int) -> bool:
     return any(
         _calls_out(equation, large_sum)
-        or any(_needs_runtime(inner, large_sum) for inner in jaxprs_in_params(equation.params))
-        for equation in jaxpr.eqns
+        or any(_needs_runtime(inner.eqns, large_sum) for inner in jaxprs_in_params(equation.params))
+        for equation in equations
     )
 
 

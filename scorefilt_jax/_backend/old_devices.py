@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from scorefilt_jax._core import loop
+from scorefilt_jax._backend import devices
 
 _SPLIT = PartitionSpec("series")
 _OPTIONS_FOR_JAX_0_10 = {
@@ -24,7 +24,7 @@ trace_with: Callable[..., Any] | None = None
 
 
 def _mesh() -> Mesh:
-    return Mesh(jax.local_devices(backend=loop.platform()), ("series",))
+    return Mesh(jax.local_devices(backend=devices.platform()), ("series",))
 
 
 class _Static:
@@ -66,7 +66,7 @@ def _split(tree: Any) -> tuple[list[Any], _Static]:
 
 
 def _is_large_on_host(array: Any) -> bool:
-    return isinstance(array, np.ndarray) and array.size > (2**13 if loop.on_cpu() else 64)
+    return isinstance(array, np.ndarray) and array.size > (2**13 if devices.on_cpu() else 64)
 
 
 def shapes_of(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -91,7 +91,7 @@ class Resident:
     def __init__(self, tree: tuple[Any, ...]) -> None:
         arrays, self._static = _split(tree)
         count = len(jax.tree.leaves(arrays)[0])
-        self.devices = 1 if count % loop.device_count() else loop.device_count()
+        self.devices = 1 if count % devices.count() else devices.count()
         if self.devices > 1:
             arrays = jax.device_put(arrays, NamedSharding(_mesh(), _SPLIT))
         else:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from scorefilt_jax._core.kernels import random
+from scorefilt_jax._backend.kernels import random
 
 C_TYPES = {
     "bool": "bool",

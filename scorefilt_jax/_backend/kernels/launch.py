@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core.kernels.operations import UnsupportedError
-from scorefilt_jax._core.kernels.source import NAME
+from scorefilt_jax._backend.kernels.operations import UnsupportedError
+from scorefilt_jax._backend.kernels.source import NAME
 
 # One warp a block spreads even a small batch over the multiprocessors.
 THREADS = 32

@@ -13,9 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.interpreters import ad, mlir, partial_eval
 
-_DEBUGGING = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")
+from scorefilt_jax._backend import jaxprs
+from scorefilt_jax._core.trees import select
+
 _scan = Primitive("time_loop")
 _scan.multiple_results = True
 
@@ -26,7 +28,8 @@ class Loop:
 
     ``batch`` holds the sizes of the axes that ``vmap`` has added. Results have them all in front;
     ``mapped`` says which of them each operand has. ``differentiable`` is called like ``by_xla``,
-    and takes the loop's place under a derivative.
+    and takes the loop's place under a derivative. A ``counted`` loop has one more operand in
+    front, the number of rows that matter.
     """
 
     step: Any
@@ -37,6 +40,14 @@ class Loop:
     differentiable: Callable[..., list[Array]]
     batch: tuple[int, ...]
     mapped: tuple[tuple[bool, ...], ...]
+    counted: bool
+
+    def limit(self, operands: Sequence[Array]) -> Array | int:
+        """The rows to run: as many as any series of the batch needs."""
+        return jnp.max(operands[0], initial=0) if self.counted else self.length
+
+    def uncounted(self) -> "Loop":
+        return dataclasses.replace(self, mapped=self.mapped[self.counted :], counted=False)
 
     def shapes(self) -> list[tuple[int, ...]]:
         """Those of the results for one series."""
@@ -63,10 +74,11 @@ def scan(
     first: Any,
     rows: Any,
     reverse: bool,
+    count: Array | None,
     differentiable: Callable[..., list[Array]],
 ) -> tuple[Any, Any]:
-    """``lax.scan``."""
-    if any(map(jax.config.values.get, _DEBUGGING)):
+    """``lax.scan``, which may skip the rows from ``count`` on."""
+    if jaxprs.is_debugging():
         return jax.lax.scan(step, first, rows, reverse=reverse)
     first, rows = jax.tree.map(jnp.asarray, (first, rows))
     row = jax.tree.map(lambda column: jax.ShapeDtypeStruct(column.shape[1:], column.dtype), rows)
@@ -75,7 +87,8 @@ def scan(
     settled = [(a.shape, a.dtype) for a in states] == [
         (a.shape, a.dtype) for a in jax.tree.leaves(results[0])
     ]
-    operands = [*traced.consts, *states, *jax.tree.leaves(rows)]
+    flat, constants = jaxprs.opened(traced)
+    operands = [*constants, *states, *jax.tree.leaves(rows)]
     # Only JAX's own operations can track how arrays lie on a mesh.
     if axes := _varying(operands):
         first = jax.tree.map(
@@ -83,23 +96,27 @@ def scan(
         )
     if axes or _is_sharded_explicitly(operands) or traced.effects or not length or not settled:
         return jax.lax.scan(step, first, rows, reverse=reverse)
-    flat = traced.jaxpr.replace(constvars=[], invars=traced.jaxpr.constvars + traced.jaxpr.invars)
-    counts = len(traced.consts), len(states), length
-    loop = Loop(flat, *counts, reverse, differentiable, (), ((),) * len(operands))
+    if count is not None:
+        operands.insert(0, jnp.asarray(count, jnp.int32))
+    sizes = len(constants), len(states), length
+    loop = Loop(flat, *sizes, reverse, differentiable, (), ((),) * len(operands), count is not None)
     return jax.tree.unflatten(jax.tree.structure(results), _scan.bind(*operands, loop=loop))
 
 
 def by_xla(*operands: Array, loop: Loop, unroll: int = 1) -> list[Array]:
-    """The loop as XLA runs any other."""
+    """The loop as XLA runs any other. Over padding the states hold still, and so stay finite."""
 
     def one(*operands: Array) -> list[Array]:
-        constants, first, rows = loop.split(operands)
+        constants, first, rows = loop.split(operands[loop.counted :])
+        live = jnp.arange(loop.length) < operands[0] if loop.counted else None
 
         def step(states: Any, row: Any) -> tuple[Any, Any]:
-            results = jax.core.eval_jaxpr(loop.step, (), *constants, *states, *row)
-            return results[: loop.n_states], results[loop.n_states :]
+            results = jaxprs.evaluate(loop.step, *constants, *states, *row[0])
+            following = results[: loop.n_states]
+            following = following if live is None else select(row[1], following, states)
+            return following, results[loop.n_states :]
 
-        results = jax.lax.scan(step, first, rows, loop.length, loop.reverse, unroll)
+        results = jax.lax.scan(step, first, (rows, live), loop.length, loop.reverse, unroll)
         return jax.tree.leaves(results)
 
     return loop.over_batch(one, loop.mapped)(*operands)
@@ -139,8 +156,7 @@ def _batch(operands: Sequence[Array], axes: Any, *, loop: Loop) -> Any:
     moved = [a if axis is None else jnp.moveaxis(a, axis, 0) for a, axis in pairs]
     mapped = tuple((axis is not None, *m) for axis, m in zip(axes, loop.mapped, strict=True))
     wider = dataclasses.replace(loop, batch=(size, *loop.batch), mapped=mapped)
-    results = _scan.bind(*moved, loop=wider)
-    return results, [0] * len(results)
+    return _scan.bind(*moved, loop=wider)
 
 
 def _jvp(operands: Sequence[Array], tangents: Any, *, loop: Loop) -> Any:
@@ -167,13 +183,14 @@ def _prune(used: list[bool], *context: Any) -> tuple[list[bool], Any]:
     loop = equation.params["loop"]
     states, outputs = used[: loop.n_states], used[loop.n_states :]
     while True:
-        kept = [False] * len(equation.invars)
+        kept = [False] * len(loop.step.invars)
         kept[loop.n_constants : loop.n_constants + loop.n_states] = states
         step, needed = partial_eval.dce_jaxpr(loop.step, states + outputs, kept)
         constants, feeding, _ = loop.split(needed)
         if feeding == states:
             break
         states = feeding
+    needed = [True] * loop.counted + needed
     smaller = dataclasses.replace(
         loop,
         step=step,
@@ -196,6 +213,6 @@ def _eagerly(*operands: Array, loop: Loop) -> list[Array]:
 _scan.def_impl(_eagerly)
 _scan.def_abstract_eval(_abstract)
 ad.primitive_jvps[_scan] = _jvp
-batching.primitive_batchers[_scan] = _batch
+jaxprs.batch_by(_scan, _batch)
 partial_eval.dce_rules[_scan] = _prune
 compile_by(by_xla, None)

@@ -9,10 +9,11 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from scorefilt_jax._core import loop
-from scorefilt_jax._core.devices import Resident
+from scorefilt_jax._backend import devices
+from scorefilt_jax._backend.devices import cores
+from scorefilt_jax._backend.old_devices import Resident
+from scorefilt_jax._backend.threads import in_threads
 from scorefilt_jax._core.model import Model
-from scorefilt_jax._core.threads import cores, in_threads
 
 # Rows of data in a chunk. On a CPU, each core works on a chunk of its own.
 CPU_CHUNK_ROWS = 2**18
@@ -140,9 +141,9 @@ def split_inputs(xs: Any) -> list[Any] | None:
 
 def rows_at_once(model: Model, y: Any, x: Any) -> int:
     """How many rows of series like this one make a chunk."""
-    if loop.on_cpu():
+    if devices.on_cpu():
         return CPU_CHUNK_ROWS
-    memory = jax.local_devices(backend=loop.platform())[0].memory_stats() or {}
+    memory = jax.local_devices(backend=devices.platform())[0].memory_stats() or {}
     # For each row, a gradient keeps about eight matrices and four copies of the inputs.
     numbers = 8 * (model.state_size(x) + y[0].size) ** 2
     numbers += 4 * sum(inputs[0].size for inputs in jax.tree.leaves(x))
@@ -156,17 +157,17 @@ def _chunks(
     if size is not None and size < 1:
         raise ValueError(f"chunk_size must be at least 1, but it is {size}")
     waiting = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
-    devices = loop.device_count()
+    n_dev = devices.count()
     while len(waiting):
         length = int(lengths[waiting[0]])
         group, waiting = np.split(waiting, [np.sum(lengths[waiting] * LENGTH_RATIO > length)])
         fitting = rows_at_once(*example) // length
-        if loop.on_cpu():
+        if devices.on_cpu():
             fitting += -fitting % CPU_LANES if fitting > CPU_LANES else 0
             fitting = min(fitting, CPU_CHUNK_SERIES, -(-len(group) // cores()))
-        members = min(size or max(fitting, 1) * devices, len(group))
+        members = min(size or max(fitting, 1) * n_dev, len(group))
         for start in range(0, len(group), members):
-            yield group[start : start + members], -(-members // devices) * devices, length
+            yield group[start : start + members], -(-members // n_dev) * n_dev, length
 
 
 def stack(series: list[Any], length: int) -> Series:

@@ -11,7 +11,9 @@ from typing import Any
 import equinox as eqx
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
+
+from scorefilt_jax._backend import jaxprs
 
 _call = Primitive("call_with_derivative")
 _call.multiple_results = True
@@ -26,7 +28,7 @@ def call_with_derivative(
 
     ``tangents`` mirrors ``arguments``, with ``None`` for leaves that do not move. The rule
     returns the tangent of the result, and is itself differentiated for higher orders. Neither
-    function may close over traced values.
+    function may close over traced values: pass a ``Closure`` among the arguments instead.
     """
     leaves, structure = jax.tree.flatten(arguments)
     places = [i for i, leaf in enumerate(leaves) if eqx.is_array(leaf)]
@@ -66,16 +68,15 @@ def _jvp(arrays: Any, tangents: Any, **call: Any) -> tuple[Any, Any]:
 
 
 def _batch(arrays: Any, axes: Any, *, function: Any, derivative: Any) -> Any:
-    results = _call.bind(
+    return _call.bind(
         *arrays,
         function=jax.jit(jax.vmap(function, tuple(axes))),
         derivative=jax.vmap(derivative, (list(axes), 0, list(axes))),
     )
-    return results, [0] * len(results)
 
 
 _call.def_impl(_evaluate)
 _call.def_abstract_eval(_shapes)
 ad.primitive_jvps[_call] = _jvp
-batching.primitive_batchers[_call] = _batch
+jaxprs.batch_by(_call, _batch)
 mlir.register_lowering(_call, mlir.lower_fun(_evaluate))

@@ -15,9 +15,9 @@ import numpy as np
 from jax import Array
 from jax.extend.core import jaxprs_in_params
 
-from scorefilt_jax._core.kernels import launch, random, source
-from scorefilt_jax._core.kernels.operations import UnsupportedError
-from scorefilt_jax._core.scanning import Loop, by_xla
+from scorefilt_jax._backend.kernels import launch, random, source
+from scorefilt_jax._backend.kernels.operations import UnsupportedError
+from scorefilt_jax._backend.scanning import Loop, by_xla
 
 # Where XLA runs the loop, short steps are unrolled so that several share a launch.
 UNROLL, SHORT_STEP = 8, 40
@@ -51,6 +51,7 @@ def _launch(operands: Sequence[Array], loop: Loop) -> list[Array]:
         raise UnsupportedError("an empty batch")
     if any(str(result.aval.dtype) == random.KEY for result in loop.step.outvars):
         raise UnsupportedError("a key among its results")
+    limit, operands, loop = loop.limit(operands), operands[loop.counted :], loop.uncounted()
     text = source.kernel(loop.step, loop.n_constants, loop.n_states, loop.reverse, loop.mapped)
     inputs = [
         _raw(jnp.moveaxis(operand, range(sum(axes)), range(-sum(axes), 0))).ravel()
@@ -61,13 +62,16 @@ def _launch(operands: Sequence[Array], loop: Loop) -> list[Array]:
         jax.ShapeDtypeStruct((math.prod(shape) * threads,), result.aval.dtype)
         for shape, result in zip(loop.shapes(), loop.step.outvars, strict=True)
     ]
-    sizes = jnp.asarray(np.array([loop.length, *loop.batch], np.int32))
+    sizes = jnp.array([limit, *loop.batch], np.int32)
     filled = iter(launch.launch(text, threads, [sizes, *inputs], [o for o in outputs if o.size]))
     flat = (next(filled) if output.size else jnp.zeros_like(output) for output in outputs)
-    return [
-        jnp.moveaxis(result.reshape(shape + loop.batch), range(-levels, 0), range(levels))
-        for result, shape in zip(flat, loop.shapes(), strict=True)
-    ]
+    results = [a.reshape(shape + loop.batch) for a, shape in zip(flat, loop.shapes(), strict=True)]
+    if not isinstance(limit, int):
+        # The kernel leaves the rows that it skips as it found them.
+        for k, rows in enumerate(results[loop.n_states :], loop.n_states):
+            written = jax.lax.broadcasted_iota(np.int32, rows.shape, 0) < limit
+            results[k] = jnp.where(written, rows, jnp.zeros_like(rows))
+    return [jnp.moveaxis(result, range(-levels, 0), range(levels)) for result in results]
 
 
 def _raw(array: Array) -> Array:

@@ -1,0 +1,1 @@
+"""The only code that knows a device, or a part of JAX that may change."""

@@ -1,0 +1,152 @@
+"""Traced functions as data: closing them, pruning them, and taking them apart."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+from jax.extend.core import Jaxpr, Literal, find_top_trace
+from jax.interpreters import batching, partial_eval
+
+from scorefilt_jax._core.trees import Static, split
+
+_DEBUGGING = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")
+_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
+
+
+def is_tracing() -> bool:
+    """Whether a JAX transformation is under way, whose values any function may close over."""
+    return type(find_top_trace(())).__name__ != "EvalTrace"
+
+
+def is_debugging() -> bool:
+    return any(getattr(jax.config, name) for name in _DEBUGGING)
+
+
+def opened(program: Any) -> tuple[Jaxpr, list[Any]]:
+    """A jaxpr that takes its constants as its first arguments, and those constants."""
+    # Before JAX 0.12, a wrapper held the constants.
+    jaxpr = program if isinstance(program, Jaxpr) else program.jaxpr
+    if jaxpr.constvars:
+        jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+    return jaxpr, list(getattr(program, "consts", ()))
+
+
+def evaluate(jaxpr: Jaxpr, *arguments: Any) -> list[Any]:
+    return jax.core.eval_jaxpr(jaxpr, (), *arguments)
+
+
+def batch_by(primitive: Any, rule: Callable[..., list[jax.Array]]) -> None:
+    """Have ``rule(operands, axes, **parameters)`` give a primitive's results, batch first."""
+
+    def batched(_: object, operands: Any, axes: Any, **parameters: Any) -> tuple[Any, Any]:
+        mapped = any(axis is not None for axis in axes)
+        results = (
+            rule(operands, axes, **parameters)
+            if mapped
+            else primitive.bind(*operands, **parameters)
+        )
+        return results, [0 if mapped else None] * len(results)
+
+    batching.fancy_primitive_batchers[primitive] = batched
+
+
+class Closure(eqx.Module):
+    """A function as the bare operations that its result needs, with all it closed over as leaves.
+
+    Tracing it again costs little: most of the first trace goes to ``jax.numpy``'s wrappers, and to
+    values that a gradient computes and drops.
+    """
+
+    constants: list[Any]
+    jaxpr: Jaxpr = eqx.field(static=True)
+    result: Static = eqx.field(static=True)
+
+    def __init__(self, function: Callable[..., Any], *arguments: object) -> None:
+        arrays, static = split(arguments)
+        traced, (_, self.result) = jax.make_jaxpr(
+            lambda *arrays: split(function(*static.join(arrays))), return_shape=True
+        )(*arrays)
+        jaxpr, constants = opened(traced)
+        kept = [False] * len(constants) + [True] * len(arrays)
+        self.jaxpr, used = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), kept)
+        self.constants = list(itertools.compress(constants, used))
+
+    def __call__(self, *arguments: object) -> Any:
+        return self.result.join(evaluate(self.jaxpr, *self.constants, *split(arguments)[0]))
+
+    def shapes(self) -> Any:
+        """Those of the result."""
+        kinds = (variable.aval for variable in self.jaxpr.outvars)
+        return self.result.join([jax.ShapeDtypeStruct(kind.shape, kind.dtype) for kind in kinds])
+
+
+class Operation(NamedTuple):
+    """An equation of a jaxpr, applied to numbered values."""
+
+    equation: Any
+    inputs: list[int]
+    outputs: list[int]
+
+
+class Listing(NamedTuple):
+    """A jaxpr's values as numbered operations, with no calls and so no derivative rules.
+
+    The arguments take the first numbers. ``known`` holds the values of its literals.
+    """
+
+    operations: list[Operation]
+    known: dict[int, Any]
+    results: list[int]
+    types: list[Any]
+
+    @classmethod
+    def of(cls, program: Any) -> "Listing":
+        jaxpr, constants = opened(program)
+        listing = cls([], {}, [], [variable.aval for variable in jaxpr.invars[len(constants) :]])
+        listing.results.extend(listing._add(program, range(len(listing.types))))
+        wanted, kept = set(listing.results), []
+        for operation in reversed(listing.operations):
+            if wanted.intersection(operation.outputs):
+                wanted.update(operation.inputs)
+                kept.append(operation)
+        return listing._replace(operations=kept[::-1])
+
+    def _number(self, kind: Any, value: Any = None) -> int:
+        self.types.append(kind)
+        if value is not None:
+            self.known[len(self.types) - 1] = value
+        return len(self.types) - 1
+
+    def _add(self, program: Any, arguments: Iterable[int]) -> list[int]:
+        jaxpr, constants = opened(program)
+        given = [self._number(v.aval, c) for v, c in zip(jaxpr.invars, constants, strict=False)]
+        numbers = dict(zip(jaxpr.invars, [*given, *arguments], strict=True))
+
+        def read(atom: Any) -> int:
+            return self._number(atom.aval, atom.val) if isinstance(atom, Literal) else numbers[atom]
+
+        for equation in jaxpr.eqns:
+            name, parameters = equation.primitive.name, equation.params
+            inputs = [read(atom) for atom in equation.invars]
+            if name in _CALLS:
+                outputs = self._add(parameters.get("call_jaxpr", parameters.get("jaxpr")), inputs)
+            elif name == "call_with_derivative":
+                kinds = (atom.aval for atom in equation.invars)
+                outputs = self._add(jax.make_jaxpr(parameters["function"])(*kinds), inputs)
+            else:
+                outputs = [self._number(variable.aval) for variable in equation.outvars]
+                self.operations.append(Operation(equation, inputs, outputs))
+            numbers.update(zip(equation.outvars, outputs, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+
+def run(operations: Sequence[Operation], values: dict[int, Any]) -> dict[int, Any]:
+    """The values, and those that the operations add."""
+    values = dict(values)
+    for equation, inputs, outputs in operations:
+        results = equation.primitive.bind(*(values[n] for n in inputs), **equation.params)
+        results = results if equation.primitive.multiple_results else [results]
+        values.update(zip(outputs, results, strict=True))
+    return values
