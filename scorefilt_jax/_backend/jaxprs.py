@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
-from jax.extend.core import Jaxpr, Literal, find_top_trace
+import numpy as np
+from jax.extend.core import Jaxpr, Literal, Var, find_top_trace
 from jax.interpreters import batching, partial_eval
 
 from scorefilt_jax._core.trees import Static, split
@@ -52,6 +53,22 @@ def batch_by(primitive: Any, rule: Callable[..., list[jax.Array]]) -> None:
     batching.fancy_primitive_batchers[primitive] = batched
 
 
+def varying(array: jax.Array) -> jax.Array:
+    """Inside a user's ``shard_map``, the array as one that may differ from device to device."""
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+    steady = axes and tuple(set(axes) - jax.typeof(array).mat.varying)
+    return jax.lax.pcast(array, steady, to="varying") if steady else array
+
+
+def _on_the_mesh(array: jax.Array) -> Any:
+    """A trace of a constant, which belongs to no mesh, could not take a sharded batch later."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty or not jax.typeof(array := varying(array)).sharding.mesh.empty:
+        return array
+    whole = jax.NamedSharding(mesh, jax.P())
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=whole)
+
+
 class Closure(eqx.Module):
     """A function as the bare operations that its result needs, with all it closed over as leaves.
 
@@ -67,19 +84,68 @@ class Closure(eqx.Module):
         arrays, static = split(arguments)
         traced, (_, self.result) = jax.make_jaxpr(
             lambda *arrays: split(function(*static.join(arrays))), return_shape=True
-        )(*arrays)
+        )(*map(_on_the_mesh, arrays))
         jaxpr, constants = opened(traced)
         kept = [False] * len(constants) + [True] * len(arrays)
         self.jaxpr, used = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), kept)
         self.constants = list(itertools.compress(constants, used))
 
     def __call__(self, *arguments: object) -> Any:
-        return self.result.join(evaluate(self.jaxpr, *self.constants, *split(arguments)[0]))
+        arrays = map(varying, split(arguments)[0])
+        return self.result.join(evaluate(self.jaxpr, *self.constants, *arrays))
 
     def shapes(self) -> Any:
         """Those of the result."""
         kinds = (variable.aval for variable in self.jaxpr.outvars)
         return self.result.join([jax.ShapeDtypeStruct(kind.shape, kind.dtype) for kind in kinds])
+
+
+class _Code:
+    """A jaxpr that equals any other which computes the same, in this process or another."""
+
+    def __init__(self, jaxpr: Jaxpr) -> None:
+        kinds = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in jaxpr.invars]
+        program = jax.jit(lambda *arguments: evaluate(jaxpr, *arguments), keep_unused=True)
+        # One text lacks the constants of inner calls, and the other the rules for derivatives.
+        self.jaxpr, self._text = jaxpr, str(jaxpr) + program.lower(*kinds).as_text()
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Code) and self._text == other._text
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Only to describe it."""
+        return str, (self._text,)
+
+
+class Portable(eqx.Module):
+    """A user's function of a pytree, as an argument of a program.
+
+    Its numbers are leaves, so another function that differs only in those compiles nothing.
+    """
+
+    numbers: list[Any]
+    code: _Code = eqx.field(static=True)
+    result: Static = eqx.field(static=True)
+
+    def __init__(self, function: Callable[..., Any], *arguments: object) -> None:
+        closed, literals = Closure(function, *arguments), {}
+
+        def hoisted(atom: Any) -> Any:
+            if not (isinstance(atom, Literal) and np.issubdtype(atom.aval.dtype, np.floating)):
+                return atom
+            literals[variable := Var(atom.aval)] = np.asarray(atom.val, atom.aval.dtype)
+            return variable
+
+        equations = [e.replace(invars=list(map(hoisted, e.invars))) for e in closed.jaxpr.eqns]
+        jaxpr = closed.jaxpr.replace(invars=[*literals, *closed.jaxpr.invars], eqns=equations)
+        self.numbers = [*literals.values(), *closed.constants]
+        self.code, self.result = _Code(jaxpr), closed.result
+
+    def __call__(self, *arguments: object) -> Any:
+        return self.result.join(evaluate(self.code.jaxpr, *self.numbers, *split(arguments)[0]))
 
 
 class Operation(NamedTuple):

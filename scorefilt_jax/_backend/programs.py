@@ -26,7 +26,7 @@ from jax._src.config import persistent_cache_min_compile_time_secs, trace_contex
 from jax.experimental import serialize_executable
 
 from scorefilt_jax._backend import devices, disk, jaxprs
-from scorefilt_jax._backend.threads import in_background
+from scorefilt_jax._backend.threads import interruptibly
 from scorefilt_jax._core.trees import Static, split
 
 MOST_IN_MEMORY = 48
@@ -51,7 +51,7 @@ class Executable:
 
     code: Any
     result: Static
-    pace: float = math.inf
+    pace: float | None = None
 
     def __call__(self, arrays: Sequence[object]) -> Any:
         return self.result.join(self.code(*arrays))
@@ -153,7 +153,7 @@ def _compiled(lowered: jax.stages.Lowered, path: Path | str | None, result: Stat
         with persistent_cache_min_compile_time_secs(math.inf):
             return lowered.compile()
 
-    code = in_background(compile_now).result()
+    code = interruptibly(compile_now)
     if isinstance(path, Path):
         with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError, RuntimeError):
             disk.write(path, pickle.dumps((serialize_executable.serialize(code), result)))

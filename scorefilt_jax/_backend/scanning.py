@@ -90,12 +90,8 @@ def scan(
     flat, constants = jaxprs.opened(traced)
     operands = [*constants, *states, *jax.tree.leaves(rows)]
     # Only JAX's own operations can track how arrays lie on a mesh.
-    if axes := _varying(operands):
-        first = jax.tree.map(
-            lambda state: jax.lax.pcast(state, tuple(axes - _varying([state])), to="varying"), first
-        )
-    if axes or _is_sharded_explicitly(operands) or traced.effects or not length or not settled:
-        return jax.lax.scan(step, first, rows, reverse=reverse)
+    if _is_sharded(operands) or traced.effects or not length or not settled:
+        return jax.lax.scan(step, jax.tree.map(jaxprs.varying, first), rows, reverse=reverse)
     if count is not None:
         operands.insert(0, jnp.asarray(count, jnp.int32))
     sizes = len(constants), len(states), length
@@ -133,14 +129,11 @@ def compile_by(function: Callable[..., list[Array]], platform: str | None) -> No
     mlir.register_lowering(_scan, lower, platform=platform)
 
 
-def _varying(arrays: Sequence[Array]) -> frozenset[str]:
-    """The axes of a user's ``shard_map`` along which any of the arrays differs."""
-    return frozenset().union(*(jax.typeof(array).mat.varying for array in arrays))
-
-
-def _is_sharded_explicitly(arrays: Sequence[Array]) -> bool:
-    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(a).sharding.mesh for a in arrays)]
-    return any(mesh.explicit_axes for mesh in meshes)
+def _is_sharded(arrays: Sequence[Array]) -> bool:
+    """Explicitly, or by a user's ``shard_map`` that checks which values differ by device."""
+    kinds = [jax.typeof(array) for array in arrays]
+    meshes = [jax.sharding.get_abstract_mesh(), *(kind.sharding.mesh for kind in kinds)]
+    return any(mesh.explicit_axes for mesh in meshes) or any(kind.mat.varying for kind in kinds)
 
 
 def _abstract(*_: Any, loop: Loop) -> list[Any]:

@@ -1,9 +1,11 @@
 """Compiled calls in other threads: to use every core, and so that Ctrl-C need not wait for them."""
 
+import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from queue import SimpleQueue
 from typing import TypeVar
 
 import jax
@@ -13,29 +15,56 @@ from scorefilt_jax._backend import devices
 Job, Result = TypeVar("Job"), TypeVar("Result")
 
 
-def in_background(work: Callable[[], Result]) -> Future[Result]:
-    """Start ``work`` in a thread that the process does not wait for when it ends."""
-    future: Future[Result] = Future()
+def _start(work: Callable[[], object]) -> None:
+    """In a thread that, unlike an executor's, the process does not wait for when it ends."""
     # JAX keeps a precision or device chosen by a ``with`` block per thread.
     x64, device = jax.enable_x64.value, jax.default_device.value
 
     def run() -> None:
+        with jax.enable_x64(x64), jax.default_device(device):
+            work()
+
+    threading.Thread(target=run, daemon=True).start()
+
+
+def _fulfil(future: Future[Result], work: Callable[[], Result]) -> None:
+    if future.set_running_or_notify_cancel():
         try:
-            with jax.enable_x64(x64), jax.default_device(device):
-                future.set_result(work())
+            future.set_result(work())
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
-    return future
+
+def interruptibly(work: Callable[[], Result]) -> Result:
+    """``work()``, while this thread stays free to take a signal."""
+    future: Future[Result] = Future()
+    _start(functools.partial(_fulfil, future, work))
+    return future.result()
 
 
 def in_threads(run: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
-    """The results in order, with a job under way on each core."""
-    running: deque[Future[Result]] = deque()
-    for job in jobs:
-        if len(running) == devices.workers():
-            yield running.popleft().result()
-        running.append(in_background(lambda job=job: run(job)))  # type: ignore[misc]
-    while running:
-        yield running.popleft().result()
+    """The results in order, with a job under way on each core. Closing it cancels the rest."""
+    queue: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+    pending: deque[Future[Result]] = deque()
+    workers = devices.workers()
+
+    def serve() -> None:
+        for work in iter(queue.get, None):
+            work()
+
+    try:
+        for _ in range(workers):
+            _start(serve)
+        for job in jobs:
+            # A few are queued ahead, so that one slow job leaves no core idle.
+            if len(pending) == 4 * workers:
+                yield pending.popleft().result()
+            pending.append(Future())
+            queue.put(functools.partial(_fulfil, pending[-1], functools.partial(run, job)))
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        for future in pending:
+            future.cancel()
+        for _ in range(workers):
+            queue.put(None)

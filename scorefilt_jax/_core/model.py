@@ -25,9 +25,9 @@ def parameter(constraint: Constraint, **options: Any) -> Any:
     return eqx.field(converter=as_parameter, metadata={"constraint": constraint}, **options)
 
 
-def is_built_in(model: "Model") -> bool:
+def is_built_in(module: object) -> bool:
     """Whether it is of this package's own classes. A user's subclass may override any method."""
-    return type(model).__module__.startswith("scorefilt_jax.")
+    return type(module).__module__.startswith("scorefilt_jax.")
 
 
 class Simulation(eqx.Module):

@@ -26,11 +26,6 @@ def without_gradient(tree: Tree) -> Tree:
     return jax.tree.map(lambda a: jax.lax.stop_gradient(a) if isinstance(a, ARRAYS) else a, tree)
 
 
-def with_arrays(tree: Tree) -> Tree:
-    """Python floats as arrays, so that compiled code takes them as data, not as constants."""
-    return jax.tree.map(lambda leaf: np.asarray(leaf) if type(leaf) is float else leaf, tree)
-
-
 class Static:
     """The part of a pytree that is not arrays. It is a pytree with no leaves, hashed once."""
 

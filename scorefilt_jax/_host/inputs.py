@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -68,3 +69,17 @@ def _input(values: Any, n_rows: int, name: str) -> Any:
             ~np.isnan(rows), rows, name, "is missing; inputs need a value in every row", columns
         )
     return rows
+
+
+def copied(data: Any) -> Any:
+    """Data for a result to keep: pandas objects and numeric arrays as they are, others as rows."""
+    if isinstance(data, dict):
+        return {name: copied(rows) for name, rows in data.items()}
+    if data is None or isinstance(data, jax.Array):
+        return data
+    if is_pandas(data) or (type(data) is np.ndarray and data.dtype.kind in "biuf"):
+        return data.copy()
+    try:
+        return as_rows(data).copy()
+    except ValueError:  # A batch goes on past a series that it cannot read.
+        return None

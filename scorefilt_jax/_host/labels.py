@@ -1,6 +1,7 @@
 """Giving results the labels of a pandas input."""
 
 import sys
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,10 +19,24 @@ class Labels:
 
     index: Any = None
     columns: Any = None
+    name: Hashable = None
+
+    def __hash__(self) -> int:
+        return 0 if self.index is None else len(self.index)
+
+    def __eq__(self, other: object) -> bool:
+        def same(ours: Any, theirs: Any) -> bool:
+            return ours is theirs or (ours is not None and ours.identical(theirs))
+
+        if not isinstance(other, Labels) or self.name != other.name:
+            return False
+        return same(self.index, other.index) and same(self.columns, other.columns)
 
     @classmethod
     def of(cls, data: Any) -> "Labels":
-        return cls(data.index, getattr(data, "columns", None)) if is_pandas(data) else cls()
+        if not is_pandas(data):
+            return cls()
+        return cls(data.index, data.columns) if data.ndim == 2 else cls(data.index, name=data.name)
 
     def attach(self, rows: Any, like_data: bool = False) -> Any:
         """``rows`` as a Series or DataFrame on the index, where it has that shape.
@@ -33,6 +48,8 @@ class Labels:
             return rows
         pandas = sys.modules["pandas"]
         if len(shape) == 1:
-            return pandas.Series(np.array(rows), index=self.index)
-        columns = self.columns if like_data else None
+            return pandas.Series(
+                np.array(rows), index=self.index, name=self.name if like_data else None
+            )
+        columns = self.columns if like_data and shape[1:] == np.shape(self.columns) else None
         return pandas.DataFrame(np.array(rows), index=self.index, columns=columns)

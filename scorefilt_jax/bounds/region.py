@@ -10,9 +10,12 @@ import numpy as np
 from jax import Array
 
 from scorefilt_jax._backend.programs import Program
+from scorefilt_jax._core.arrays import extent, is_traced
 from scorefilt_jax._core.constraints import Constraint, Interval
-from scorefilt_jax._core.model import SearchSpace
+from scorefilt_jax._core.job import Job, Series
+from scorefilt_jax._core.model import Model, SearchSpace
 from scorefilt_jax._core.trees import without_gradient
+from scorefilt_jax._host.verbs import Padded
 from scorefilt_jax.bounds import contraction
 from scorefilt_jax.bounds.certificates import Stability, certify
 from scorefilt_jax.score import ScoreFilter
@@ -46,10 +49,10 @@ def _limits_rate(model: Any, fixed: frozenset[str]) -> bool:
     return "learning_rate" not in fixed and model.learning_rate.ndim < 2 and not full_persistence
 
 
-def check(series: tuple[Any, Any, Any], fixed: frozenset[str], constraints: SearchSpace) -> None:
+def check(series: Series, fixed: frozenset[str], constraints: SearchSpace) -> None:
     """Raise ``ValueError`` unless a fit can be confined to certified filters."""
-    model, y, x = series
-    if not isinstance(model, ScoreFilter):
+    model, y, x = series[:3]
+    if not applies_to(model):
         raise ValueError(f"certified=True needs a ScoreFilter, not a {type(model).__name__}")
     if words := contraction.obstacle(model, x):
         raise ValueError(f"no filter of this kind can be certified: {words}")
@@ -62,7 +65,10 @@ def check(series: tuple[Any, Any, Any], fixed: frozenset[str], constraints: Sear
             "certified=True needs a free learning rate and diagonal matrices, or else a free "
             "persistence without score lags or leverage"
         )
-    verdicts = _at_many_rates(model.with_parameters(mildest), x, np.isnan(y).any())
+    if is_traced(series):
+        return
+    inputs = Padded.of(model, y, x).x
+    verdicts = _at_many_rates(model.with_parameters(mildest), inputs, np.isnan(y).any())
     if not np.any(verdicts.certified):
         cause = jax.tree.map(lambda leaf: np.asarray(leaf)[0], verdicts).cause
         raise ValueError(f"no filter of this kind can be certified: {cause}")
@@ -77,15 +83,18 @@ def _at_many_rates(model: Any, x: Any, has_gaps: Any) -> Stability:
     return jax.lax.map(at, np.geomspace(1e-30, 1e30, 61, dtype=model.mean.dtype))
 
 
-def certified_each(models: Any, ys: Array, xs: Any) -> Array:
-    """Whether each of a stack of models is certified on its series, which may be padded."""
+class Certified(Job[Array]):
+    """Whether a model is certified on its series, which may be padded."""
 
-    def certified(model: ScoreFilter, y: Array, x: Any) -> Array:
-        missing = jnp.isnan(y).reshape(len(y), -1)
-        within = jnp.cumsum(~missing.all(axis=1)[::-1])[::-1] > 0
-        return certify(model, x, jnp.any(missing.any(axis=1) & within)).certified
+    def __call__(self, series: Series) -> Array:
+        model, y, x = series[:3]
+        gaps = jnp.isnan(y).reshape(len(y), -1).any(axis=1) & (jnp.arange(len(y)) < extent(y))
+        return certify(model, x, jnp.any(gaps)).certified
 
-    return eqx.filter_vmap(certified)(models, ys, xs)
+
+def applies_to(model: Model) -> bool:
+    """Whether certificates are a question for this kind of model."""
+    return isinstance(model, ScoreFilter)
 
 
 def restrict(model: Any, space: SearchSpace, x: Any, fixed: frozenset[str]) -> SearchSpace:

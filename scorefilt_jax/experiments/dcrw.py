@@ -101,8 +101,7 @@ def table(results: Results) -> "pd.DataFrame":
 
 
 def _run(name: str, function: Any, grid: Any, replications: int, options: Any) -> Results:
-    if devices.on_cpu():
-        options = {"chunk_size": CPU_CHUNK * devices.count()} | options
+    options = {"chunk_size": devices.suited(CPU_CHUNK * devices.count(), None)} | options
     return run(function, grid, replications=replications, name=name, batched=True, **options)
 
 
@@ -142,15 +141,12 @@ def _compare(
     return scores
 
 
-def _fit(method: str, train: simulators.Sample) -> robust.RobustFits:
+def _fit(method: str, train: simulators.Sample) -> robust.RobustFit:
     """The default estimator runs as it comes. The others start at rest at the first fix."""
     models: Any = DCRW()
     if method != "penalised":
         models = [DCRW(initial_mean=np.tile(y[0], 2)) for y in train.y]
     options: dict[str, Any] = {"outliers": train.outliers} if method == "oracle" else {}
-    if devices.on_cpu():
-        # One track at a time on each core: one compilation then serves chunks of every size.
-        options["chunk_size"] = devices.count()
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         warnings.simplefilter("ignore", robust.DoubtWarning)
         return robust.fit_many(models, train.y, method=method, **options)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from scorefilt_jax._backend import devices
-from scorefilt_jax._backend.old_devices import Resident
+from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._backend.threads import in_threads
 from scorefilt_jax._host.summary import entry_names
 from scorefilt_jax.experiments.grid import Setting
@@ -32,13 +32,8 @@ class Job(NamedTuple):
 
 def default_chunk_size(replications: int, batched: bool) -> int:
     """On a CPU, small enough that a kill loses little; elsewhere, enough to fill the device."""
-    if not devices.on_cpu():
-        size = LARGEST_CHUNK
-    elif batched:
-        size = BATCHED_CHUNK
-    else:
-        size = min(max(replications // 32, SMALLEST_CHUNK), LARGEST_CHUNK)
-    return size * devices.count()
+    size = BATCHED_CHUNK if batched else min(max(replications // 32, SMALLEST_CHUNK), LARGEST_CHUNK)
+    return devices.suited(size, LARGEST_CHUNK) * devices.count()
 
 
 def keys_of(seed: Any, replications: Any) -> Array:
@@ -67,16 +62,18 @@ def on_devices(
     traced: Sequence[str],
 ) -> Iterator[Chunk]:
     """Compile a function of one key, and run the jobs on every core and local device."""
-    unit = devices.count() * (CPU_LANES if devices.on_cpu() else 1)
+    unit = devices.count() * devices.suited(CPU_LANES, 1)
     capacity = -(-max((job.stop - job.start for job in jobs), default=0) // unit) * unit
     # Each run traces afresh, since the globals that the function reads may have changed.
-    compiled = functools.partial(_replicate, function)
+    compiled = Program(
+        lambda *given: devices.over_devices(functools.partial(_replicate, function), *given)
+    )
 
     def compute(job: Job) -> Chunk:
         setting, count = settings[job.position], job.stop - job.start
         values = [np.asarray(v) if name in traced else v for name, v in setting.items()]
-        numbers = Resident((np.arange(job.start, job.start + capacity),))
-        labels, outputs = numbers.run(compiled, np.asarray(seed), tuple(setting), values)
+        numbers = np.arange(job.start, job.start + capacity)
+        labels, outputs = compiled(numbers, (np.asarray(seed), tuple(setting), values))
         used = (np.asarray(output)[:count] for output in outputs)
         return Chunk(job.position, job.start, _columns(zip(labels, used, strict=True), count))
 
@@ -84,8 +81,9 @@ def on_devices(
 
 
 def _replicate(
-    function: Callable[..., Any], numbers: Array, seed: Array, names: Any, values: Any
+    function: Callable[..., Any], numbers: Array, shared: tuple[Array, Any, Any]
 ) -> tuple[list[tuple[str, str]], list[Array]]:
+    seed, names, values = shared
     labels: list[
         tuple[str, str]
     ] = []  # apart from the values, because JAX sorts the keys of a dict
@@ -95,7 +93,7 @@ def _replicate(
         labels[:] = outputs
         return [jnp.asarray(output) for output in outputs.values()]
 
-    blocks = numbers.reshape(-1, CPU_LANES if devices.on_cpu() else len(numbers))
+    blocks = numbers.reshape(-1, devices.suited(CPU_LANES, len(numbers)))
     outputs = jax.lax.map(lambda block: jax.vmap(one)(keys_of(seed, block)), blocks)
     return labels, [output.reshape(len(numbers), *output.shape[2:]) for output in outputs]
 

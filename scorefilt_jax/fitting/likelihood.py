@@ -1,9 +1,6 @@
-"""Maximum likelihood for a stack of series: the compiled parts, and the search that calls them."""
+"""Maximum likelihood for one series, as a pure function."""
 
-import threading
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -12,265 +9,289 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from scorefilt_jax._backend import devices
-from scorefilt_jax._backend.devices import cores
-from scorefilt_jax._backend.old_devices import Resident
-from scorefilt_jax._backend.programs import Program
+from scorefilt_jax._backend import batching, running_gradient
+from scorefilt_jax._backend.derivative import no_derivative
+from scorefilt_jax._backend.jaxprs import Portable
 from scorefilt_jax._core.arrays import missing_rows
-from scorefilt_jax._core.model import Model, SearchSpace
+from scorefilt_jax._core.job import Job, Series, Task
+from scorefilt_jax._core.model import SearchSpace
 from scorefilt_jax._core.space import Coordinates, inside
 from scorefilt_jax._core.status import Status
-from scorefilt_jax._host.batch import CPU_LANES, member, rows_at_once
+from scorefilt_jax._core.trees import select
 from scorefilt_jax.bounds import region
-from scorefilt_jax.solvers import nearby, trust_region
+from scorefilt_jax.fitting.precision import Precision, precision
+from scorefilt_jax.solvers import minimiser, multistart, optimum
+from scorefilt_jax.solvers.minimiser import RUNNING, Hessian, Rules, Search
 
-# Free values are unit-free, so less curvature than this means that the data do not pin one down.
-FLAT = 1e-4
-# From this length on, a likelihood is so nearly quadratic that one-sided differences give
-# standard errors to three digits.
-LONG_SERIES = 2000
-
-# Threads that traced the decoders at once would each get their own, and compile for each.
-_POSING = threading.Lock()
-
-Decoder = Callable[[Array], Model]
+# Under ``vmap``, a CPU takes this many series at a time.
+TOGETHER = 16
+# A series over twice this long has its starts ranked on this many rows.
+FIRST_ROWS = 1024
+# A gain in log-likelihood this small is a move of a five-hundredth of a standard error.
+NEARBY_TOLERANCE, NEARBY_STEPS = 2e-6, 12
 
 
-@dataclass(frozen=True)
-class Settings:
-    fixed: frozenset[str]
-    constraints: SearchSpace
-    max_steps: int
-    certified: bool = False
-    starts: str = "all"
+class Beginning(NamedTuple):
+    """How the search of one series begins, if not as usual: a ``Series.extra``.
 
-    def __post_init__(self) -> None:
-        if self.starts not in ("all", "model"):
-            raise ValueError(f'starts must be "all" or "model", but it is {self.starts!r}')
+    Attributes:
+        own_only: Whether the model's own values are the only start.
+        hessian: That of a fit to nearly the same data, or NaN. It is trusted in place of any
+            measurement, so the standard errors of the result mean nothing.
+    """
+
+    own_only: Any
+    hessian: Hessian | None = None
 
 
-class Optimum(eqx.Module):
-    """Where each search ended. Flat arrays run over the entries of the free parameters, by name."""
+class Optimum(NamedTuple):
+    """Where a search ended. ``vector`` and ``hessian`` are in unit-free coordinates."""
 
     model: Any
-    log_likelihood: np.ndarray
-    status: np.ndarray
-    steps: np.ndarray
-    n_parameters: np.ndarray
-    n_observations: np.ndarray
-    covariance: np.ndarray
-    identified: np.ndarray
+    log_likelihood: Array
+    log_prior: Array | None
+    status: Array
+    steps: Array
+    n_parameters: Array
+    n_observations: Array
+    precision: Precision
+    vector: Array
+    hessian: Hessian
+
+    def fields(self) -> dict[str, Any]:
+        """Those of a ``Fit``."""
+        found = {name: getattr(self, name) for name in self._fields[:7]}
+        covariance, identified = self.precision
+        return found | {"parameter_covariance": covariance, "identified": identified}
 
 
-def maximise(
-    models: Model, ys: np.ndarray, xs: Any, settings: Settings, borrowed: np.ndarray | None = None
-) -> Optimum:
-    """Fit each of a stack of series. Every leaf of the arguments has a leading axis.
+class MaximumLikelihood(Job[Optimum]):
+    """The options of ``fit``, with parameters by their full names."""
 
-    If the models are fits to nearly the same data, their ``borrowed`` covariances can stand in
-    for every Hessian. The result's ``covariance`` and ``identified`` then mean nothing.
-    """
-    data = Resident((models, ys, xs))
-    with _POSING:
-        starts, decoders = data.run(_pose, settings.fixed, settings.constraints, settings.certified)
-    problems = Resident((decoders, *data.tree[1:]))
-    starts = np.asarray(starts)
-    alone_and_long = len(ys) == 1 and ys.shape[1] >= LONG_SERIES and devices.on_cpu()
-    room = rows_at_once(*member((models, ys, xs), 0)) // ys.shape[1]
-    objective = trust_region.Objective(
-        _on_request(problems, _cost_and_gradient, starts, room, share=alone_and_long),
-        float(np.finfo(starts.dtype).eps),
-        nearly_quadratic=ys.shape[1] >= LONG_SERIES,
-        kinked_hessians=_on_request(problems, _hessian, starts, 1) if models.kinked else None,
-    )
-    observed = ys.shape[1] - np.count_nonzero(missing_rows(ys, 2), axis=1)
-    # Short series often have several maxima, and are cheap to search from poorer starts too.
-    patience = np.maximum(20_000 / observed, 3.0)
-    # The model's own values come last. Choosing here lets both settings share compiled code.
-    tried = starts[:, -1:] if settings.starts == "model" else starts
-    if borrowed is None:
-        best, steps = trust_region.minimise(
-            objective, tried.astype(float), settings.max_steps, patience
-        )
-    else:
-        slopes = np.asarray(problems.run(_decode, settings.fixed, rows=(starts[:, -1],))[1], float)
-        sizes = np.linalg.norm(slopes, axis=2, keepdims=True)
-        undo = np.linalg.pinv(slopes / sizes) / sizes.mT
-        best, steps = nearby.follow(
-            objective, starts[:, -1].astype(float), undo @ borrowed @ undo.mT
-        )
+    fixed: frozenset[str] = eqx.field(static=True)
+    constraints: SearchSpace
+    prior: Portable | None = None
+    certified: bool = eqx.field(static=True, default=False)
+    # The most steps from each start, and whether the model's own values are the only one.
+    limits: Any = eqx.field(default_factory=lambda: np.array([200, False], np.int32))
 
-    vectors = best.vector.astype(starts.dtype)
-    fitted, slopes = problems.run(_decode, settings.fixed, rows=(vectors,))
-    status = best.status
-    if models.may_be_degenerate(ys):
-        collapsed = np.asarray(Resident((fitted, *data.tree[1:])).run(_is_degenerate))
-        status = np.where(collapsed & np.isfinite(best.cost), Status.DEGENERATE, status)
-    if settings.certified:
-        proved = np.asarray(Resident((fitted, *data.tree[1:])).run(region.certified_each))
-        status = np.where((status == Status.CONVERGED) & ~proved, Status.UNCERTIFIED, status)
-    loadings, flat = np.asarray(slopes) @ best.axes, best.curvatures[:, None, :] < FLAT
-    spread = np.where(flat, 0.0, loadings / np.sqrt(np.maximum(best.curvatures[:, None, :], FLAT)))
-    on_flat = np.sum(loadings**2 * flat, axis=2) >= 1e-4 * np.sum(loadings**2, axis=2)
-    return Optimum(
-        model=jax.tree.map(lambda leaf: np.asarray(leaf) if eqx.is_array(leaf) else leaf, fitted),
-        log_likelihood=-best.cost,
-        status=status,
-        steps=steps,
-        n_parameters=np.full(len(ys), starts.shape[2]),
-        n_observations=observed,
-        covariance=spread @ spread.mT,
-        identified=~on_flat & (status == Status.CONVERGED)[:, None],
-    )
+    def task(self, series: Series) -> "_Climb":
+        return _Climb(self, series)
 
+    def suits_lanes(self, series: Series) -> bool:
+        return series.is_small
 
-def _each(function: Callable[..., Any], *stacks: Any) -> Any:
-    if len(jax.tree.leaves(eqx.filter(stacks, eqx.is_array))[0]) > 1:
-        return eqx.filter_vmap(function)(*stacks)
-    # Tracing through a vmap would take half as long again.
-    return member(function(*member(stacks, 0)), np.newaxis)
+    def __call__(self, series: Series) -> Optimum:
+        """The whole fit, differentiable in the data, the fixed values, the bounds and the prior."""
+        together = TOGETHER if self.suits_lanes(series) else 1
+        found = batching.apart(lambda: self._search(series), together)
+        model, y, x = series[:3]
+        coordinates = self.coordinates(series)
 
+        def cost(vector: Array) -> Array:
+            fitted = coordinates.to_model(vector)
+            return -fitted.log_likelihood(y, x) - (
+                0.0 if self.prior is None else self.prior(fitted)
+            )
 
-def _pose(
-    models: Model,
-    ys: Array,
-    xs: Any,
-    fixed: frozenset[str],
-    constraints: SearchSpace,
-    certified: bool,
-) -> tuple[Array, Decoder]:
-    """The starting vectors, and functions from a vector to a model that hold their own numbers."""
-
-    def pose(model: Model, y: Array, x: Any) -> tuple[Array, Decoder]:
-        space = model.search_space(y, x) | constraints
-        space = region.restrict(model, space, x, fixed) if certified else space
-        coordinates = Coordinates(model, space, fixed)
-        starts = inside(coordinates.start_vectors(model.starts(y, x, fixed)))
-        return starts, eqx.filter_closure_convert(coordinates.to_model, starts[0])
-
-    return _each(pose, models, ys, xs)
-
-
-def _cost(vector: Array, decode: Decoder, y: Array, x: Any) -> Array:
-    return -decode(vector).log_likelihood(y, x)
-
-
-def _cost_and_gradient(*arguments: Any) -> tuple[Array, Array]:
-    return jax.value_and_grad(_cost)(*arguments)
-
-
-def _hessian(*arguments: Any) -> Array:
-    return jax.hessian(_cost)(*arguments)
-
-
-def _on_request(
-    problems: Resident,
-    function: Callable[..., Any],
-    starts: np.ndarray,
-    room: int,
-    share: bool = False,
-) -> Callable[[np.ndarray, np.ndarray], Any]:
-    """``function`` for any list of series and vectors, without compiling again.
-
-    An accelerator has ``room`` for this many at once. With ``share``, the cores divide
-    each list.
-    """
-    count, per_series, size = starts.shape
-    held = count // problems.devices
-    most = held * max(per_series, 2 * size)
-    lanes = min(held, CPU_LANES) if devices.on_cpu() else min(max(room, held), most)
-    capacity = -(-most // lanes) * lanes
-
-    # Spare lanes get a real vector, on which no inner solver spins.
-    spare = np.repeat(starts[::held, 0], capacity, axis=0)
-    answer = problems.bind(_answer, function, lanes)
-
-    def evaluate(ids: np.ndarray, vectors: np.ndarray) -> Any:
-        counts, slots = np.array([len(ids)]), np.arange(len(ids))
-        if problems.devices > 1:
-            # ``ids`` ascend, so each device's requests form one run.
-            device = ids // held
-            counts = np.bincount(device, minlength=problems.devices)
-            slots += device * capacity - (np.cumsum(counts) - counts)[device]
-        series, points = np.zeros(len(spare), np.int32), spare.copy()
-        series[slots], points[slots] = ids % held, vectors
-        answers = answer(series, points, counts)
-        return jax.tree.map(lambda rows: np.asarray(rows, dtype=float)[slots], answers)
-
-    def on_all_cores(ids: np.ndarray, vectors: np.ndarray) -> Any:
-        if len(ids) == 1:
-            return evaluate(ids, vectors)
-        size = -(-len(ids) // cores())
-        parts = [slice(start, start + size) for start in range(0, len(ids), size)]
-        answers = [evaluate(ids[part], vectors[part]) for part in parts]
-        return tuple(map(np.concatenate, zip(*answers, strict=True)))
-
-    return on_all_cores if share else evaluate
-
-
-def _answer(
-    decoders: Decoder,
-    ys: Array,
-    xs: Any,
-    series: Array,
-    vectors: Array,
-    count: Array,
-    function: Callable[..., Any],
-    lanes: int,
-) -> Any:
-    """Apply ``function`` to the first ``count`` requests, ``lanes`` at a time."""
-    arrays, others = eqx.partition((decoders, ys, xs), eqx.is_array)
-    series, vectors = series.reshape(-1, lanes), vectors.reshape(-1, lanes, vectors.shape[1])
-
-    def one(index: Array, vector: Array) -> Any:
-        problem = jax.tree.map(lambda leaf: leaf[index if len(ys) > 1 else 0], arrays)
-        return function(vector, *eqx.combine(problem, others))
-
-    @jax.jit
-    def block(number: Array) -> Any:
-        if lanes == 1:
-            return jax.tree.map(lambda a: a[None], one(series[number, 0], vectors[number, 0]))
-        return jax.vmap(one)(series[number], vectors[number])
-
-    def fill(number: Array, answers: Any) -> Any:
-        return jax.tree.map(
-            lambda whole, part: jax.lax.dynamic_update_index_in_dim(whole, part, number, 0),
-            answers,
-            block(number),
+        vector = optimum.minimum(cost, found.vector, found.hessian)
+        is_smooth = (found.status == Status.CONVERGED) & (not model.has_corners(self.fixed))
+        fitted = coordinates.to_model(jnp.where(is_smooth, vector, no_derivative(vector, vector)))
+        return found._replace(
+            model=fitted,
+            log_likelihood=fitted.log_likelihood(y, x),
+            log_prior=self.prior and self.prior(fitted),
+            precision=no_derivative(found.precision, (fitted, vector)),
         )
 
-    shapes = block.eval_shape(count[0])
-    blank = jax.tree.map(lambda part: jnp.zeros((len(series), *part.shape), part.dtype), shapes)
-    answers = jax.lax.fori_loop(jnp.zeros_like(count[0]), -(-count[0] // lanes), fill, blank)
-    return jax.tree.map(lambda whole: whole.reshape(-1, *whole.shape[2:]), answers)
+    def coordinates(self, series: Series) -> Coordinates:
+        model, y, x = series[:3]
+        space = model.search_space(y, x) | self.constraints
+        space = region.restrict(model, space, x, self.fixed) if self.certified else space
+        return Coordinates(model, space, self.fixed)
+
+    def _search(self, series: Series) -> Optimum:
+        """With the checks that the host makes only where they are needed."""
+        task = self.task(series)
+        found = task.result(task.last())
+        fitted = series._replace(model=found.model)
+        status = Review(self.certified)(fitted._replace(extra=found.status))
+        usable = is_usable(series, found.n_parameters)
+        return with_status(found, jnp.where(usable, status, Status.BAD_DATA))
 
 
-def _decode(
-    decoders: Decoder, ys: Array, xs: Any, vectors: Array, fixed: frozenset[str]
-) -> tuple[Model, Array]:
-    """The models, and the derivatives of their free parameters in the vectors."""
-
-    def one(decode: Decoder, vector: Array) -> tuple[Model, Array]:
-        def natural(vector: Array) -> Array:
-            values = decode(vector).parameters()
-            return ravel_pytree({name: values[name] for name in values.keys() - fixed})[0]
-
-        return decode(vector), jax.jacfwd(natural)(vector)
-
-    return _each(one, decoders, vectors)
+def is_usable(series: Series, n_parameters: Array | int) -> Array:
+    """For traced data, what the host checks of any other."""
+    model, y, x = series[:3]
+    values = y.reshape(len(y), -1)
+    varies = jnp.any(jnp.nanmin(values, axis=0) < jnp.nanmax(values, axis=0))
+    finite = [~jnp.any(jnp.isinf(y)), *(jnp.all(jnp.isfinite(a)) for a in jax.tree.leaves(x))]
+    enough = (jnp.sum(~jnp.isnan(y)) > n_parameters) & (varies | (n_parameters == 0))
+    return jnp.all(jnp.stack(finite)) & enough & model.admits(y, x)
 
 
-def _is_degenerate(models: Model, ys: Array, xs: Any) -> Array:
-    return _each(lambda model, y, x: model.is_degenerate(y, x), models, ys, xs)
+def with_status(found: Optimum, status: Any) -> Optimum:
+    identified = (found.precision.identified.T & (status == Status.CONVERGED)).T
+    return found._replace(status=status, precision=found.precision._replace(identified=identified))
 
 
-@Program
-def sandwich(model: Model, y: Array, x: Any, covariance: Array, names: tuple[str, ...]) -> Array:
-    """The covariance that holds even if the density is wrong, from the spread of the scores."""
-    values, unravel = ravel_pytree({name: model.parameters()[name] for name in names})
+class Review(Job[Array]):
+    """The status of a fitted model, given the one that its search ended with as ``extra``."""
 
-    def log_densities(values: Array) -> Array:
-        return model.with_parameters(unravel(values)).filter(y, x).log_densities
+    certified: bool = eqx.field(static=True)
 
-    influence = jax.vmap(lambda row: jax.jvp(log_densities, (values,), (row,))[1])(covariance)
-    return influence @ influence.T
+    def __call__(self, series: Series) -> Array:
+        (model, y, x), status = series[:3], series.extra
+        collapsed = model.is_degenerate(y, x) & (status != Status.NO_FINITE_START)
+        status = jnp.where(collapsed, Status.DEGENERATE, status)
+        if self.certified:
+            proved = region.Certified()(series)
+            status = jnp.where((status == Status.CONVERGED) & ~proved, Status.UNCERTIFIED, status)
+        return status.astype(jnp.int32)
+
+
+class _Climb(Task[Array, Optimum]):
+    """The state has a row for each start: its ``Search``, and whether the starts are ranked."""
+
+    def __init__(self, job: MaximumLikelihood, series: Series) -> None:
+        self.job, self.series, self.coordinates = job, series, job.coordinates(series)
+        model, y, x = series[:3]
+        seen = ~missing_rows(y)
+        self.n_observations = jnp.sum(seen)
+        self.starts = inside(self.coordinates.start_vectors(model.starts(y, x, job.fixed)))
+        self.unpack = ravel_pytree((minimiser.init(self.starts[0]), jnp.asarray(False)))[1]
+
+        self.recurrence = None if model.kinked else model.recurrence(y, x)
+        size = sum(value.size for value in self._free(model).values())
+        if self.recurrence is not None:
+            carries = running_gradient.can_carry(
+                self.recurrence, size, self.recurrence.first(model)
+            )
+            self.recurrence = self.recurrence if carries else None
+        self.ranked_rows = None
+        if self.recurrence is not None and len(y) > 2 * FIRST_ROWS:
+            early = jnp.argmax(seen) + FIRST_ROWS
+            enough = (self.n_observations > 2 * FIRST_ROWS) & (
+                2 * jnp.sum(seen & (jnp.arange(len(y)) < early)) > FIRST_ROWS
+            )
+            self.ranked_rows = jnp.where(enough, early, self.recurrence.count)
+
+        beginning = series.extra or Beginning(job.limits[1] > 0)
+        self.own_only, self.borrowed = beginning
+        self.rules = Rules(job.limits[0])
+        if model.kinked:
+            self.rules = self.rules._replace(least_promise=1e-6, negligible=0.05)
+        if self.borrowed is not None:
+            self.borrows = jnp.all(jnp.isfinite(self.borrowed.curvatures))
+            nearby = self.rules._replace(max_steps=NEARBY_STEPS, tolerance=NEARBY_TOLERANCE)
+            nearby = nearby._replace(verify=False, negligible=0.0)
+            self.rules = select(self.borrows, nearby, self.rules)
+
+    def _free(self, model: Any) -> dict[str, Array]:
+        values = model.parameters()
+        return {name: values[name] for name in self.coordinates.names}
+
+    def _packed(self, searches: Search, ranked: Array) -> Array:
+        return jax.vmap(lambda search: ravel_pytree((search, ranked))[0])(searches)
+
+    def first(self) -> Array:
+        searches = jax.vmap(minimiser.init)(self.starts)
+        if self.borrowed is not None:
+            informed = jax.vmap(minimiser.init, (0, None))(self.starts, self.borrowed)
+            searches = select(self.borrows, informed, searches)
+        # The model's own values come last.
+        unused = self.own_only & (np.arange(len(self.starts)) < len(self.starts) - 1)
+        status = jnp.where(unused, multistart.UNUSED, searches.status)
+        return self._packed(searches._replace(status=status), jnp.asarray(self.own_only))
+
+    def _cost(self, vector: Array) -> Array:
+        return -self.coordinates.to_model(vector).log_likelihood(*self.series[1:3])
+
+    def _evaluate(self, vector: Array, ranked: Array) -> tuple[Array, Array, dict[str, Array]]:
+        """The cost, its gradient, and what else the minimiser can be told."""
+        job, to_model, guides = self.job, self.coordinates.to_model, {}
+        if self.recurrence is not None:
+            recurrence, model = self.recurrence, self.series.model
+            if self.ranked_rows is not None:
+                count = jnp.where(ranked, recurrence.count, self.ranked_rows)
+                recurrence = recurrence._replace(count=count)
+
+            def given(values: dict[str, Array]) -> tuple[Any, Any]:
+                return (fitted := model.with_parameters(values)), recurrence.first(fitted)
+
+            def natural(vector: Array) -> tuple[Array, dict[str, Array]]:
+                return ravel_pytree(values := self._free(to_model(vector)))[0], values
+
+            slopes, values = jax.jacfwd(natural, has_aux=True)(vector)
+            total, score, products = running_gradient.sweep(recurrence, given, values)
+            cost, gradient = -total, -score @ slopes
+            guides["information"] = slopes.T @ products @ slopes
+        elif self.series.model.kinked:
+            # Differences of the gradient would straddle corners.
+            guides["hessian"], (cost, gradient) = _with_hessian(self._cost, vector)
+        else:
+            cost, gradient = jax.value_and_grad(self._cost)(vector)
+        if job.prior is not None:
+            bend, (penalty, pull) = _with_hessian(lambda v: -job.prior(to_model(v)), vector)
+            cost, gradient = cost + penalty, gradient + pull
+            guides = {name: matrix + bend for name, matrix in guides.items()}
+        return cost, gradient, guides
+
+    def _turn(self, row: Array) -> Array:
+        search, ranked = self.unpack(row)
+        cost, gradient, guides = self._evaluate(search.trial, ranked)
+        return ravel_pytree((minimiser.step(search, cost, gradient, self.rules, **guides), ranked))[
+            0
+        ]
+
+    def _searches(self, state: Array) -> tuple[Search, Array]:
+        searches, ranked = jax.vmap(self.unpack)(state)
+        return searches, ranked[0]
+
+    def advance(self, state: Array) -> Array:
+        state = batching.where_wanted(self._turn, state, self._searches(state)[0].status == RUNNING)
+        searches, ranked = self._searches(state)
+
+        # Short series often have several maxima, and are cheap to search from poorer starts too.
+        patience = jnp.maximum(20_000 / self.n_observations, 3.0)
+        if self.ranked_rows is not None and self.recurrence is not None:
+            is_partial = self.ranked_rows < self.recurrence.count
+            patience *= jnp.where(is_partial, FIRST_ROWS / self.n_observations, 1.0)
+        picked = multistart.chosen(searches.cost, patience)
+        if self.ranked_rows is not None:
+            searches = select(~ranked & is_partial, jax.vmap(minimiser.init)(self.starts), searches)
+        status = jnp.where(~ranked & (searches.status == RUNNING), picked, searches.status)
+        searches = searches._replace(status=status)
+        return self._packed(
+            searches._replace(status=multistart.reviewed(searches)), jnp.asarray(True)
+        )
+
+    def is_done(self, state: Array) -> Array:
+        return ~jnp.any(self._searches(state)[0].status == RUNNING)
+
+    def result(self, state: Array) -> Optimum:
+        searches = self._searches(state)[0]
+        search = self.unpack(state[multistart.best(searches)])[0]
+        model = self.coordinates.to_model(search.trial)
+        log_prior = self.job.prior and self.job.prior(model)
+        found = Optimum(
+            model=model,
+            log_likelihood=search.promise - search.cost - (0.0 if log_prior is None else log_prior),
+            log_prior=log_prior,
+            status=search.status,
+            steps=jnp.sum(searches.steps),
+            n_parameters=jnp.asarray(self.coordinates.size),
+            n_observations=self.n_observations,
+            precision=precision(self.coordinates, search.trial, search.hessian),
+            vector=search.trial,
+            hessian=search.hessian,
+        )
+        return with_status(found, search.status)
+
+
+def _with_hessian(cost: Any, vector: Array) -> tuple[Array, tuple[Array, Array]]:
+    def slope(vector: Array) -> tuple[Array, tuple[Array, Array]]:
+        value, gradient = jax.value_and_grad(cost)(vector)
+        return gradient, (value, gradient)
+
+    return jax.jacfwd(slope, has_aux=True)(vector)

@@ -1,23 +1,20 @@
 """Fitting and filtering many series at once."""
 
-import functools
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import equinox as eqx
 import numpy as np
 from jax import Array
 
+from scorefilt_jax._core.job import Job, Series
 from scorefilt_jax._core.model import Fixed, Model, SearchSpace
-from scorefilt_jax._core.status import ConvergenceWarning, Status
-from scorefilt_jax._host import verbs
+from scorefilt_jax._host import driver, verbs
 from scorefilt_jax._host.batch import Batch
-from scorefilt_jax.fitting import likelihood
 from scorefilt_jax.fitting.preparation import Preparer
-from scorefilt_jax.fitting.results import Fit
-from scorefilt_jax.fitting.single import settings_for
+from scorefilt_jax.fitting.results import Fit, Prior
+from scorefilt_jax.fitting.single import as_fit, job_for, maxima
 
 
 def fit_many(
@@ -27,11 +24,12 @@ def fit_many(
     *,
     fixed: Fixed = (),
     constraints: SearchSpace | None = None,
+    prior: Prior | None = None,
     certified: bool = False,
     starts: Literal["all", "model"] = "all",
     max_steps: int = 200,
     chunk_size: int | None = None,
-    progress: bool = False,
+    progress: bool | None = None,
 ) -> Fit:
     """Fit a model to each of many series, on every core and local device.
 
@@ -40,38 +38,28 @@ def fit_many(
 
     Args:
         model: Any model, or a list with one of the same structure for each series.
-        ys: An array with a series per row, a list of series of any lengths, or a DataFrame with
-            a series per column.
+        ys: An array with a series per row, a list or dict of series of any lengths, or a
+            DataFrame with a series per column. Keys and columns name the fits.
         x: Inputs for each series: a list, an array with a leading axis, or a dict of those.
         fixed: As for ``fit``.
         constraints: As for ``fit``.
+        prior: As for ``fit``.
         certified: As for ``fit``.
         starts: As for ``fit``.
         max_steps: As for ``fit``.
         chunk_size: How many series are in memory on the device at once; chosen by default.
-        progress: Show a progress bar.
+        progress: As for ``fit``.
 
     Returns:
         A ``Fit`` whose numbers have a leading axis. Series that cannot be fitted have NaN, the
         status ``BAD_DATA`` and an entry in ``errors``. One ``ConvergenceWarning`` counts the
         failures.
     """
-    prepare = Preparer(fixed)
-    batch, ys, x = prepare.batch(model, ys, x)
-    first_series = next(filter(None, batch.series))
-    settings = settings_for(first_series, prepare.held, constraints, max_steps, certified, starts)
-    optimum = batch.apply(
-        functools.partial(likelihood.maximise, settings=settings), chunk_size, progress
-    )
-    optimum.status[list(batch.errors)] = Status.BAD_DATA
-    fits = Fit.of(optimum, settings, y=ys, x=x, errors=batch.errors)
-    if not fits.converged.all():
-        first = int(fits.converged.argmin())
-        warnings.warn(
-            f"only {fits.message}; series {first}: {fits[first].message}",
-            ConvergenceWarning,
-            stacklevel=2,
-        )
+    prepare = Preparer(fixed, constraints, prior)
+    batch, record = prepare.batch(model, ys, x)
+    job = job_for(batch.first, prepare, certified, starts, max_steps)
+    fits = as_fit(maxima(job, batch.series, chunk_size, progress), job, record)
+    fits.warn()
     return fits
 
 
@@ -100,7 +88,7 @@ def filter_many(
     x: Any = None,
     *,
     chunk_size: int | None = None,
-    progress: bool = False,
+    progress: bool | None = None,
 ) -> FilteredMany:
     """Filter many series, with one model, a list of models, or the result of ``fit_many``.
 
@@ -109,9 +97,8 @@ def filter_many(
     if isinstance(model, Fit):
         model = [fit.model for fit in model] if model.is_batch else model.model
     batch = Batch.of(verbs.prepare, model, ys, x)
-    predicted, filtered, log_densities, totals = batch.map(
-        _filter_stack, chunk_size=chunk_size, progress=progress
-    )
+    *rows, totals = driver.run_many(_Filter(), batch.series, chunk_size, progress)
+    predicted, filtered, log_densities = (values[:, : batch.lengths.max()] for values in rows)
     beyond = np.arange(predicted.shape[1]) >= batch.lengths[:, None]
     for values in (predicted, filtered, log_densities):
         values[beyond] = np.nan
@@ -125,6 +112,10 @@ def filter_many(
     return FilteredMany(predicted, filtered, log_densities, totals, errors)
 
 
-def _filter_stack(models: Model, ys: Array, xs: Any) -> tuple[Array, ...]:
-    result = eqx.filter_vmap(lambda model, y, x: model.filter(y, x))(models, ys, xs)
-    return result.predicted, result.filtered, result.log_densities, result.log_likelihood
+class _Filter(Job[tuple[Array, ...]]):
+    def __call__(self, series: Series) -> tuple[Array, ...]:
+        result = series.model.filter(series.y, series.x, **series.options)
+        return result.predicted, result.filtered, result.log_densities, result.log_likelihood
+
+    def suits_lanes(self, series: Series) -> bool:
+        return series.is_small

@@ -1,13 +1,20 @@
-"""The checks before a fit, for one series or a batch."""
+"""The checks before a fit, for one series or a batch, and what its result keeps of the call."""
 
-from copy import deepcopy
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from scorefilt_jax._core.model import Fixed, Model
+from scorefilt_jax._backend.jaxprs import Portable, is_tracing
+from scorefilt_jax._core.arrays import is_traced
+from scorefilt_jax._core.constraints import Constraint
+from scorefilt_jax._core.job import Series
+from scorefilt_jax._core.model import Fixed, Model, SearchSpace, is_built_in
 from scorefilt_jax._host import verbs
-from scorefilt_jax._host.batch import Batch, Series, split_inputs, split_series
+from scorefilt_jax._host.batch import Batch, names_of, split_inputs, split_series
+from scorefilt_jax._host.inputs import copied
+from scorefilt_jax.fitting.results import Prior
 
 
 class Holding(NamedTuple):
@@ -19,10 +26,16 @@ class Holding(NamedTuple):
 
 
 class Preparer:
-    """Checks series one by one, and works out only once what many of them share."""
+    """Checks series one by one, and works out only once what many of them share.
 
-    def __init__(self, fixed: Fixed) -> None:
-        self._fixed = fixed
+    Values that are traced cannot be checked; the fit then reports them by its status.
+    """
+
+    def __init__(
+        self, fixed: Fixed, constraints: SearchSpace | None = None, prior: Prior | None = None
+    ) -> None:
+        self._fixed = fixed if isinstance(fixed, str | Mapping) else tuple(fixed)
+        self._constraints, self._prior = constraints or {}, prior
         self._last: tuple[Model | None, Any] = None, None
         self._names: set[frozenset[str]] = set()
 
@@ -38,9 +51,11 @@ class Preparer:
             self._last = (model if x is None else None), self._hold(model, x)
         holding = self._last[1]
         self.check_size(y, holding.unknowns)
-        holding.model.check_fittable(y, x, holding.names)
+        if not is_traced((model, y, x)):
+            known = model if is_traced(holding.model) else holding.model
+            known.check_fittable(y, x, holding.names)
         self._names.add(holding.names)
-        return holding.model, y, x
+        return Series(holding.model, y, x)
 
     def _hold(self, model: Model, x: Any) -> Holding:
         model, names = model.holding(self._fixed)
@@ -49,7 +64,7 @@ class Preparer:
         return Holding(model, names, sum(free))
 
     def check_size(self, y: np.ndarray, unknowns: int) -> None:
-        observed = y.size - np.count_nonzero(np.isnan(y))
+        observed = y.size if is_traced(y) else y.size - np.count_nonzero(np.isnan(y))
         if observed == 0:
             raise ValueError("y has no observed value: every row is missing")
         if unknowns == 0:
@@ -57,7 +72,54 @@ class Preparer:
         if observed <= unknowns:
             raise ValueError(f"y has {observed} observed values, too few for {unknowns} parameters")
 
-    def batch(self, models: Any, ys: Any, x: Any) -> tuple[Batch, list[Any], list[Any] | None]:
-        """The checked batch, and copies of the series and their inputs for a result to keep."""
-        ys, x = deepcopy((split_series(ys), split_inputs(x)))
-        return Batch.of(self, models, ys, x), ys, x
+    def search(self, model: Model) -> dict[str, Any]:
+        """The fixed names, constraints and prior of a job, whose numbers compile nothing anew."""
+        rules = by_full_name(model, self._constraints)
+        prior = None if self._prior is None else Portable(_one_number(self._prior), model)
+        constraints = {name: _with_arrays(rule) for name, rule in rules.items()}
+        return {"fixed": self.held, "constraints": constraints, "prior": prior}
+
+    def record(self, model: Model, y: Any, x: Any) -> dict[str, Any]:
+        """The fields in which a fit keeps what it was given."""
+        fields = {"y": copied(y), "x": copied(x), "fixed": self.held}
+        if is_tracing() and (self._constraints or self._prior):
+            # Either may hold values that end with the trace.
+            return fields | {"constraints": None if self._constraints else {}}
+        return fields | {
+            "constraints": by_full_name(model, self._constraints),
+            "prior": self._prior,
+        }
+
+    def batch(self, models: Any, ys: Any, x: Any, *more: Any) -> tuple[Batch, dict[str, Any]]:
+        """The checked batch, and its ``record``."""
+        batch = Batch.of(self, models, ys, x, *more)
+        xs = split_inputs(x)
+        return batch, self.record(batch.first.model, None, None) | {
+            "y": list(map(copied, split_series(ys))),
+            "x": xs and list(map(copied, xs)),
+            "errors": batch.errors,
+            "names": names_of(ys),
+        }
+
+
+def by_full_name(model: Model, constraints: SearchSpace | None) -> SearchSpace:
+    return {model.resolve(name): rule for name, rule in (constraints or {}).items()}
+
+
+def _with_arrays(rule: Any) -> Any:
+    # In a user's own constraint a whole number may be a size.
+    kinds = (int, float) if isinstance(rule, Constraint) and is_built_in(rule) else (float,)
+    return jax.tree.map(lambda a: np.asarray(a, float) if type(a) in kinds else a, rule)
+
+
+def _one_number(prior: Prior) -> Prior:
+    if not callable(prior):
+        raise TypeError(f"prior must be a function of the model, but it is {prior!r}")
+
+    def checked(model: Model) -> jax.Array:
+        value = jax.numpy.asarray(prior(model), float)
+        if value.size != 1:
+            raise ValueError(f"prior must give one log density, but its shape is {value.shape}")
+        return value.reshape(())
+
+    return checked

@@ -1,101 +1,127 @@
-"""What a fit returns."""
+"""What every fit returns: classical or robust, of one series or many, plain or traced."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from scorefilt_jax._core.model import SearchSpace
-from scorefilt_jax._core.status import Status
+from scorefilt_jax._backend.programs import Program
+from scorefilt_jax._core.arrays import is_traced
+from scorefilt_jax._core.model import Model, SearchSpace
+from scorefilt_jax._core.status import ConvergenceWarning, Status
+from scorefilt_jax._core.trees import member
 from scorefilt_jax._host import verbs
-from scorefilt_jax._host.batch import Batch, take
+from scorefilt_jax._host.batch import take
+from scorefilt_jax._host.records import aside, pytree
 from scorefilt_jax._host.summary import Summary, entry_names
-from scorefilt_jax.bounds import region, stability
-from scorefilt_jax.fitting import likelihood
-from scorefilt_jax.score import ScoreFilter
+from scorefilt_jax.fitting import precision, summaries
+
+# A log density for the parameters of a model.
+Prior = Callable[[Any], Any]
+# A number or array for one series, with a leading axis in a batch, and a tracer under ``jit``.
+Numbers = Any
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+class Messages(str):
+    """How many of a batch converged. Call it with a position or name for one series' message."""
+
+    fits: "Fit"
+
+    def __call__(self, series: Hashable) -> str:
+        return self.fits[series].message
+
+
+@pytree
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Fit:
-    """A maximum-likelihood fit. From ``fit_many``, each number has a leading axis of series,
-    and ``fits[i]`` is the fit of one.
+    """A fitted model, as a pytree. From ``fit_many`` or ``vmap``, each number has a leading axis
+    of series, and ``fits[i]`` or ``fits["name"]`` is the fit of one.
 
     Attributes:
         model: The model with its fitted parameters.
-        log_likelihood: The maximum, with all constants.
+        log_likelihood: That of the fitted model, with all constants and without any prior.
         status: Why the search stopped, as a ``Status``.
         steps: The number of steps taken, from all starts together.
         n_parameters: The number of estimated values.
         n_observations: The number of rows that are not wholly missing.
-        covariance: The inverse observed information in natural units. Its rows are ``labels``.
+        parameter_covariance: The inverse observed information in natural units, that of any prior
+            included. Its rows are ``labels``.
         identified: For each label, whether the data pin the value down. It is false for a value
             at its bound or without effect, whose standard error is NaN.
-        fixed: The names of the parameters that were held.
-        y: A copy of the data, as given.
+        log_prior: The value of the prior, if there is one.
+        y: A copy of the data, with any pandas labels.
         x: A copy of the inputs.
+        fixed: The names of the parameters that were held.
         errors: In a batch, why each series with status ``BAD_DATA`` was refused, by position.
-        constraints: Those that were given, by full name. ``None`` in a loaded fit if they were
-            the user's own code, which is not saved.
+        names: In a batch, the names of the series, if they had any.
+        constraints: Those that were given, by full name. ``None`` if they could not be kept: in
+            a traced fit, or in a loaded one if they were the user's own code.
+        prior: The one that was given, unless the fit was traced or loaded.
         certified: Whether only certified filters were searched.
     """
 
     model: Any
-    log_likelihood: Any
-    status: Any
-    steps: Any
-    n_parameters: Any
-    n_observations: Any
-    covariance: np.ndarray
-    identified: np.ndarray
-    fixed: frozenset[str]
-    y: Any
+    log_likelihood: Numbers
+    status: Numbers
+    steps: Numbers
+    n_parameters: Numbers
+    n_observations: Numbers
+    parameter_covariance: Numbers
+    identified: Numbers
+    log_prior: Numbers = None
+    y: Any = None
     x: Any = None
-    errors: dict[int, str] = field(default_factory=dict)
-    constraints: SearchSpace | None = field(default_factory=dict)
-    certified: bool = False
-
-    @classmethod
-    def of(cls, optimum: likelihood.Optimum, settings: likelihood.Settings, **fields: Any) -> "Fit":
-        """The batch of fits that a search found."""
-        return cls(
-            **vars(optimum),
-            fixed=settings.fixed,
-            constraints=settings.constraints,
-            certified=bool(settings.certified),
-            **fields,
-        )
+    fixed: frozenset[str] = aside(default=frozenset())
+    errors: dict[int, str] = aside(default_factory=dict)
+    names: tuple[Hashable, ...] | None = aside(default=None)
+    constraints: SearchSpace | None = aside(default_factory=dict)
+    prior: Prior | None = aside(default=None)
+    certified: bool = aside(default=False)
 
     @property
     def is_batch(self) -> bool:
         return np.ndim(self.status) > 0
 
     @property
-    def converged(self) -> Any:
+    def converged(self) -> Numbers:
         """Whether the search ended at a maximum: no step could gain likelihood."""
         return self.status == Status.CONVERGED
 
     @property
-    def aic(self) -> Any:
+    def covariance(self) -> Numbers:
+        """``parameter_covariance``. In a robust fit it is that of the smoothed state."""
+        return self.parameter_covariance
+
+    @property
+    def aic(self) -> Numbers:
         return 2 * self.n_parameters - 2 * self.log_likelihood
 
     @property
-    def bic(self) -> Any:
-        return (
-            self.n_parameters * np.log(np.maximum(self.n_observations, 1)) - 2 * self.log_likelihood
-        )
+    def bic(self) -> Numbers:
+        rows = self._arrays.maximum(self.n_observations, 1)
+        return self.n_parameters * self._arrays.log(rows) - 2 * self.log_likelihood
+
+    @property
+    def _arrays(self) -> Any:
+        """NumPy, which compiles nothing, unless the fit is traced."""
+        return jnp if is_traced((self.log_likelihood, self.parameter_covariance)) else np
 
     @functools.cached_property
-    def _one_model(self) -> Any:
+    def _one_model(self) -> Model:
         """The model; in a batch, one with the shapes of a single series."""
-        return take(self.model, 0) if self.is_batch else self.model
+        return member(self.model, (0,) * np.ndim(self.status)) if self.is_batch else self.model
 
     @functools.cached_property
     def _shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shape of each estimated parameter, in the order of ``covariance``."""
+        """The shape of each estimated parameter, in the order of ``parameter_covariance``."""
         values = self._one_model.parameters()
         return {name: values[name].shape for name in sorted(values) if name not in self.fixed}
 
@@ -105,82 +131,140 @@ class Fit:
         return [label for item in self._shapes.items() for label in entry_names(*item)]
 
     @property
-    def parameters(self) -> dict[str, np.ndarray]:
+    def parameters(self) -> dict[str, Numbers]:
         """Every parameter by name, the fixed ones too."""
-        names = self._one_model.constraints()
-        return {name: np.asarray(self.model._locate(name))[()] for name in names}
+        values = {name: self.model._locate(name) for name in self._one_model.constraints()}
+        return values if is_traced(values) else {n: np.asarray(v)[()] for n, v in values.items()}
 
     @property
-    def std_errors(self) -> dict[str, np.ndarray]:
+    def std_errors(self) -> dict[str, Numbers]:
         """Standard errors from the Hessian, by name; NaN if the fit failed or at a bound."""
-        return self._errors_by_name(self.covariance)
+        return self._errors_by_name(self.parameter_covariance)
 
     @functools.cached_property
-    def sandwich_std_errors(self) -> dict[str, np.ndarray]:
+    def sandwich_std_errors(self) -> dict[str, Numbers]:
         """Standard errors that hold even if the density is wrong."""
-        fits = list(self) if self.is_batch else [self]
-        matrices = np.stack([fit._sandwich() for fit in fits])
-        return self._errors_by_name(matrices if self.is_batch else matrices[0])
+        if self.is_batch:
+            return self._errors_by_name(self._arrays.stack([fit._sandwich() for fit in self]))
+        return self._errors_by_name(self._sandwich())
 
-    def _sandwich(self) -> np.ndarray:
-        if not self.converged:
-            return self.covariance
-        prepared = verbs.prepare(self.model, self.y, self.x)
-        return np.asarray(
-            likelihood.sandwich(*prepared, jax.device_put(self.covariance), tuple(self._shapes))
-        )
+    def _sandwich(self) -> Numbers:
+        if not (is_traced(self.identified) or self.identified.any()):
+            return self.parameter_covariance
+        model, y, x = verbs.prepare(self.model, self.y, self.x)
+        rows = verbs.Padded.of(model, y, x)
+        given = self._given_to_scores(len(rows.y))
+        names, covariance = tuple(self._shapes), self.parameter_covariance
+        found = _sandwich(type(self)._log_densities, model, rows, given, names, covariance)
+        return found if is_traced(found) else np.asarray(found)
 
-    def _errors_by_name(self, covariance: np.ndarray) -> dict[str, np.ndarray]:
-        variances = np.diagonal(covariance, axis1=-2, axis2=-1)
-        flat = np.sqrt(np.where(self.identified, variances, np.nan))
-        ends = np.cumsum([math.prod(shape) for shape in self._shapes.values()])
-        pieces = dict(zip(self._shapes, np.split(flat, ends[:-1], axis=-1), strict=True))
-        return {
-            name: pieces[name].reshape((*flat.shape[:-1], *self._shapes[name]))[()]
-            for name in self._one_model.constraints()
-            if name in pieces
-        }
+    def _given_to_scores(self, capacity: int) -> Any:
+        return None
+
+    @staticmethod
+    def _log_densities(model: Any, rows: verbs.Padded, given: Any) -> Array:
+        return model.filter(rows.y, rows.x, **rows.options).log_densities
+
+    def _errors_by_name(self, covariance: Numbers) -> dict[str, Numbers]:
+        arrays, variances = self._arrays, covariance.diagonal(axis1=-2, axis2=-1)
+        flat, start, errors = arrays.sqrt(arrays.where(self.identified, variances, np.nan)), 0, {}
+        for name, shape in self._shapes.items():
+            end = start + math.prod(shape)
+            errors[name], start = flat[..., start:end].reshape(flat.shape[:-1] + shape)[()], end
+        return {name: errors[name] for name in self._one_model.constraints() if name in errors}
 
     def __len__(self) -> int:
         if not self.is_batch:
             raise TypeError("this is a single fit, not a batch from fit_many")
         return len(self.status)
 
-    def __iter__(self) -> Iterator["Fit"]:
+    def __iter__(self) -> Iterator[Self]:
         return (self[index] for index in range(len(self)))
 
     def __bool__(self) -> bool:
         return True
 
-    def __getitem__(self, index: int) -> "Fit":
-        index = range(len(self))[index]
-        return Fit(
-            model=take(self.model, index),
-            log_likelihood=float(self.log_likelihood[index]),
-            status=Status(self.status[index]),
-            steps=int(self.steps[index]),
-            n_parameters=int(self.n_parameters[index]),
-            n_observations=int(self.n_observations[index]),
-            covariance=self.covariance[index],
-            identified=self.identified[index],
-            fixed=self.fixed,
-            y=self.y[index],
-            x=None if self.x is None else self.x[index],
-            errors={0: self.errors[index]} if index in self.errors else {},
-            constraints=self.constraints,
-            certified=self.certified,
-        )
+    def __getitem__(self, series: Hashable) -> Self:
+        """The fit of one series. A whole number is a position, and anything else a name."""
+        index = self._position(series)
+        # Indexing on the device would compile for each shape.
+        whole = self if is_traced(self.status) else self._on_host
+        values = {
+            name: value[index] if isinstance(value, list) else member(value, index)
+            for name, value in whole._numbers().items()
+        }
+        values["model"] = take(whole.model, index)
+        errors = {0: self.errors[index]} if index in self.errors else {}
+        return dataclasses.replace(self, **values, errors=errors, names=None).presented()
+
+    def _position(self, series: Hashable) -> int:
+        count, names = len(self), self.names or ()
+        if isinstance(series, int | np.integer):
+            return range(count)[series]
+        if names.count(series) != 1:
+            fault = "several series are" if series in names else "no series is"
+            known = (
+                f"the names are {', '.join(map(str, names[:20]))}" if names else "none has a name"
+            )
+            raise KeyError(f"{fault} named {series!r}; {known}")
+        return names.index(series)
+
+    def _numbers(self) -> dict[str, Any]:
+        fields = dataclasses.fields(self)
+        return {f.name: getattr(self, f.name) for f in fields if "aside" not in f.metadata}
+
+    @functools.cached_property
+    def _on_host(self) -> Self:
+        return self if isinstance(self.status, np.ndarray) else jax.device_get(self)
+
+    def presented(self) -> Self:
+        """A concrete fit of one series with plain numbers, as ``fit`` returns it."""
+        if is_traced((self.status, self.log_likelihood)) or self.is_batch:
+            return self
+        plain = {
+            name: _plain(value)
+            for name, value in self._numbers().items()
+            if name not in ("model", "y", "x")
+        }
+        return dataclasses.replace(self, **plain | {"status": Status(plain["status"])})
 
     @property
     def message(self) -> str:
         """In words, how the fit ended; for a batch, how many converged."""
+        if not self.is_batch:
+            return self.errors.get(0) or self._ending()
+        words = Messages(f"{np.sum(self.converged)} of {np.size(self.status)} converged")
+        words.fits = self
+        return words
+
+    def _ending(self) -> str:
+        return Status(int(self.status)).message
+
+    def warn(self, stacklevel: int = 2) -> None:
+        """Give a ``ConvergenceWarning`` if a concrete fit, or any of a batch, failed."""
+        if is_traced(self.status) or np.all(self.converged):
+            return
+        words = f"the {self._kind} did not converge: {self.message}"
         if self.is_batch:
-            return f"{np.sum(self.converged)} of {len(self)} converged"
-        return self.errors.get(0, self.status.message)
+            first = int(np.argmin(self.converged))
+            count = f"{np.sum(self.converged)} of {len(self)}"
+            words = f"only {count} {self._kind}s converged; {self._label(first)}: "
+            words += self[first].message
+        warnings.warn(words, ConvergenceWarning, stacklevel=stacklevel + 1)
+
+    _kind = "fit"
+
+    def _label(self, index: int) -> str:
+        return f"series {index if self.names is None else repr(self.names[index])}"
 
     def __repr__(self) -> str:
-        found = "" if self.is_batch else f", log-likelihood {self.log_likelihood:.3f}"
-        return f"<Fit of {self._one_model.describe()}; {self.message}{found}>"
+        if is_traced(self) or not isinstance(self.model, Model):
+            return f"<traced {type(self).__name__}>"
+        found = "" if self.is_batch else self._found()
+        return f"<{type(self).__name__} of {self._one_model.describe()}; {self.message}{found}>"
+
+    def _found(self) -> str:
+        return f", log-likelihood {self.log_likelihood:.3f}"
 
     def summary(self, sandwich: bool = False) -> Summary:
         """A table of the estimates, for a terminal or a notebook.
@@ -188,50 +272,31 @@ class Fit:
         Args:
             sandwich: Show the standard errors that hold even if the density is wrong.
         """
-        return _batch_summary(self) if self.is_batch else _single_summary(self, sandwich)
+        if self.is_batch:
+            return summaries.of_batch(self._on_host)
+        return summaries.of_one(self.presented(), sandwich)
+
+    def _title(self) -> str:
+        return self._one_model.describe()
+
+    def _facts(self) -> list[tuple[str, str]]:
+        """What a summary says besides the status and the estimates."""
+        return summaries.facts_of_likelihood(self)
 
 
-def _single_summary(fit: Fit, sandwich: bool) -> Summary:
-    errors = fit.sandwich_std_errors if sandwich else fit.std_errors
-    rows = []
-    for name, values in fit.parameters.items():
-        for label, index in zip(
-            entry_names(name, values.shape), np.ndindex(values.shape), strict=True
-        ):
-            error = (
-                "fixed" if name in fit.fixed else f"{errors[name][index]:.4g}".replace("nan", "-")
-            )
-            rows.append([label, f"{values[index]:.7g}", error])
-    facts = [
-        ("Status", fit.message if fit.converged else f"NOT CONVERGED: {fit.message}"),
-        ("Observations", str(fit.n_observations)),
-        ("Log-likelihood", f"{fit.log_likelihood:.3f}"),
-        ("AIC, BIC", f"{fit.aic:.3f}, {fit.bic:.3f}"),
-    ]
-    if isinstance(fit.model, ScoreFilter) and np.isfinite(fit.log_likelihood):
-        facts.append(("Stability", stability(fit.model, fit.y, fit.x).reason))
-    notes = []
-    if fit.converged and not fit.identified.all():
-        loose = ", ".join(np.array(fit.labels)[~fit.identified])
-        notes.append(f"No standard error for {loose}: at a bound, or without effect on the fit.")
-    header = ["parameter", "estimate", "sandwich error" if sandwich else "std. error"]
-    return Summary.build(fit.model.describe(), facts, header, rows, notes)
+def _plain(value: Any) -> Any:
+    if not isinstance(value, Array | np.ndarray | np.generic):
+        return value
+    return np.asarray(value) if value.ndim else np.asarray(value).item()
 
 
-def _batch_summary(fits: Fit) -> Summary:
-    rows = []
-    for name, values in fits.parameters.items() if fits.converged.any() else ():
-        quantiles = np.quantile(values[fits.converged], [0.05, 0.5, 0.95], axis=0).reshape(3, -1)
-        for label, column in zip(entry_names(name, values.shape[1:]), quantiles.T, strict=True):
-            rows.append([label, *(f"{value:.6g}" for value in column)])
-    notes = []
-    for status in map(Status, np.unique(fits.status[~fits.converged])):
-        which = np.flatnonzero(fits.status == status).tolist()
-        notes.append(f"{len(which)} failed, first series {which[0]}: {fits[which[0]].message}.")
-    header = ["parameter", "5%", "median", "95%"]
-    facts = [("Series", fits.message)]
-    if isinstance(fits.model, ScoreFilter) and fits.converged.any():
-        batch = Batch.of(verbs.prepare, [fit.model for fit in fits], fits.y, fits.x)
-        count = np.sum(batch.map(region.certified_each) & fits.converged)
-        facts.append(("Stability", f"{count} of those certified"))
-    return Summary.build(fits._one_model.describe(), facts, header, rows, notes)
+@Program
+def _sandwich(
+    log_densities: Callable[..., Array],
+    model: Model,
+    rows: verbs.Padded,
+    given: Any,
+    names: tuple[str, ...],
+    covariance: Array,
+) -> Array:
+    return precision.sandwich(lambda one: log_densities(one, rows, given), model, names, covariance)

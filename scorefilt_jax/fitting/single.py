@@ -1,17 +1,22 @@
 """Fitting one series."""
 
-import warnings
-from copy import deepcopy
+from collections.abc import Sequence
 from typing import Any, Literal
 
-from scorefilt_jax._core.arrays import is_traced
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from scorefilt_jax._backend.jaxprs import is_tracing
+from scorefilt_jax._core.job import Series
 from scorefilt_jax._core.model import Fixed, Model, SearchSpace
-from scorefilt_jax._core.status import ConvergenceWarning
-from scorefilt_jax._host.batch import stack
+from scorefilt_jax._core.status import Status
+from scorefilt_jax._core.trees import member
+from scorefilt_jax._host import driver
 from scorefilt_jax.bounds import region
-from scorefilt_jax.fitting import likelihood
+from scorefilt_jax.fitting.likelihood import MaximumLikelihood, Optimum, Review, with_status
 from scorefilt_jax.fitting.preparation import Preparer
-from scorefilt_jax.fitting.results import Fit
+from scorefilt_jax.fitting.results import Fit, Prior
 
 
 def fit(
@@ -21,14 +26,17 @@ def fit(
     *,
     fixed: Fixed = (),
     constraints: SearchSpace | None = None,
+    prior: Prior | None = None,
     certified: bool = False,
     starts: Literal["all", "model"] = "all",
     max_steps: int = 200,
+    progress: bool | None = None,
 ) -> Fit:
-    """Fit any model by maximum likelihood.
+    """Fit any model by maximum likelihood, also under ``jit``, ``vmap`` and ``grad``.
 
-    A trust-region Newton method follows the exact gradient from starting values found in the
-    data. The model's own numbers are one more start.
+    A trust-region method follows the exact gradient from starting values found in the data. The
+    model's own numbers are one more start. The fitted model and its log-likelihood have the
+    derivatives of the maximum itself, in the data, the fixed values, the bounds and the prior.
 
     Args:
         model: Any model.
@@ -37,46 +45,80 @@ def fit(
         fixed: Names of parameters to hold at the model's values, or a dict of names and values.
         constraints: Domains to search in place of the usual ones, by parameter name, such as
             ``{"persistence": sf.constraints.Interval(0, 0.99)}``.
+        prior: ``prior(model)`` is a log density, up to a constant, to add to the log-likelihood.
         certified: Search only the score filters that ``bounds.stability`` proves stable.
         starts: ``"model"`` searches from the model's own numbers only. It is several times faster
             when they are near the optimum, as after a fit to nearly the same data.
-        max_steps: The most Newton steps from each start.
+        max_steps: The most steps from each start.
+        progress: Show a progress bar; by default, for a long fit on a terminal or in a notebook.
 
     Returns:
         The fit. If it did not reach a maximum, ``converged`` is false and a
-        ``ConvergenceWarning`` says why.
+        ``ConvergenceWarning`` says why. A traced fit has only its ``status`` to say so.
 
     Raises:
-        ValueError: If the data cannot be fitted; the message names the cause.
+        ValueError: If the data cannot be fitted; the message names the cause. Traced data get the
+            status ``BAD_DATA`` instead.
     """
-    if is_traced((model, y, x)):
-        raise TypeError("fit compiles itself and cannot be traced; for a batch, use fit_many")
-    prepare = Preparer(fixed)
-    prepared = prepare(model, y, x)
-    settings = settings_for(prepared, prepare.held, constraints, max_steps, certified, starts)
-    optimum = likelihood.maximise(*stack([prepared], len(prepared[1])), settings)
-    result = Fit.of(optimum, settings, y=[deepcopy(y)], x=[deepcopy(x)])[0]
-    if not result.converged:
-        warnings.warn(
-            f"the fit did not converge: {result.message}", ConvergenceWarning, stacklevel=2
-        )
+    prepare = Preparer(fixed, constraints, prior)
+    series = prepare(model, y, x)
+    job = job_for(series, prepare, certified, starts, max_steps)
+    result = as_fit(maximum(job, series, progress), job, prepare.record(series.model, y, x))
+    result.warn()
     return result
 
 
-def settings_for(
-    prepared: Any,
-    held: frozenset[str],
-    constraints: SearchSpace | None,
-    max_steps: int,
-    certified: bool,
-    starts: str = "all",
-) -> likelihood.Settings:
-    """The checked settings of a search, given what a ``Preparer`` found."""
-    constraints = by_full_name(prepared[0], constraints)
+def job_for(
+    series: Series, prepare: Preparer, certified: bool, starts: str, max_steps: int
+) -> MaximumLikelihood:
+    """The checked options of a search, once ``prepare`` has seen every series."""
+    if starts not in ("all", "model"):
+        raise ValueError(f'starts must be "all" or "model", but it is {starts!r}')
+    options = prepare.search(series.model)
     if certified:
-        region.check(prepared, held, constraints)
-    return likelihood.Settings(held, constraints, max_steps, certified, starts)
+        region.check(series, prepare.held, options["constraints"])
+    arrays: Any = jnp if is_tracing() else np
+    limits = arrays.array([arrays.minimum(max_steps, 2**30), starts == "model"], np.int32)
+    return MaximumLikelihood(**options, certified=bool(certified), limits=limits)
 
 
-def by_full_name(model: Model, constraints: SearchSpace | None) -> SearchSpace:
-    return {model.resolve(name): rule for name, rule in (constraints or {}).items()}
+def _needs_review(job: MaximumLikelihood, series: Series) -> bool:
+    """The review is a program of its own, so that most fits need not compile it."""
+    return job.certified or series.model.may_be_degenerate(series.y[None])
+
+
+def maximum(job: MaximumLikelihood, series: Series, progress: bool | None = False) -> Optimum:
+    found = driver.run(job, series, progress)
+    if is_tracing() or not _needs_review(job, series):
+        return found
+    status = driver.run(
+        Review(job.certified), series._replace(model=found.model, extra=found.status)
+    )
+    return with_status(
+        found._replace(precision=jax.device_get(found.precision)), np.asarray(status)
+    )
+
+
+def maxima(
+    job: MaximumLikelihood,
+    batch: Sequence[Series | None],
+    chunk_size: int | None = None,
+    progress: bool | None = False,
+) -> Optimum:
+    """``maximum`` for each series, as NumPy arrays. One that is ``None`` gets ``BAD_DATA``."""
+    found = driver.run_many(job, batch, chunk_size, progress)
+    status = np.where([series is None for series in batch], Status.BAD_DATA, found.status)
+    doubtful = [
+        series._replace(model=member(found.model, (i, ...)), extra=found.status[i])
+        if series is not None and _needs_review(job, series)
+        else None
+        for i, series in enumerate(batch)
+    ]
+    if any(doubtful):
+        reviewed = driver.run_many(Review(job.certified), doubtful, chunk_size)
+        status = np.where([series is None for series in doubtful], status, reviewed)
+    return with_status(found, status)
+
+
+def as_fit(found: Optimum, job: MaximumLikelihood, record: dict[str, Any]) -> Fit:
+    return Fit(**found.fields(), certified=job.certified, **record).presented()

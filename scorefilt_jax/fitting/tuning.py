@@ -14,16 +14,17 @@ import optax
 from jax import Array
 from tqdm import tqdm
 
+from scorefilt_jax._backend.sizes import padded, padded_inputs
 from scorefilt_jax._core.arrays import is_traced, missing_rows
 from scorefilt_jax._core.model import Fixed, Model, SearchSpace
 from scorefilt_jax._core.space import Coordinates, inside
 from scorefilt_jax._core.status import ConvergenceWarning
-from scorefilt_jax._core.trees import select
+from scorefilt_jax._core.trees import member, select
 from scorefilt_jax._host import verbs
-from scorefilt_jax._host.batch import Batch, member, split_inputs, split_series, stack
+from scorefilt_jax._host.batch import Batch, split_inputs, split_series
 from scorefilt_jax._host.inputs import as_rows
 from scorefilt_jax.fitting.losses import Likelihood, Series, StateError, last_share
-from scorefilt_jax.fitting.single import by_full_name
+from scorefilt_jax.fitting.preparation import by_full_name
 from scorefilt_jax.score import RateRule
 
 Loss = Callable[[Any, Series], Array]
@@ -170,12 +171,16 @@ def _stacked(model: Model, y: Any, x: Any, truth: Any, many: bool) -> tuple[Mode
         series: list[Any] = batch.series
     else:
         series = [verbs.prepare(model, y, x)]
-    _, ys, xs = stack(series, max(len(one[1]) for one in series))
+    length = max(len(one[1]) for one in series)
+    ys = np.stack([padded(one[1], length) for one in series])
+    xs = jax.tree.map(
+        lambda *rows: np.stack(rows), *(padded_inputs(one[2], length) for one in series)
+    )
     if truth is not None:
         truths = [as_rows(one, "truth") for one in (split_series(truth) if many else [truth])]
         if list(map(len, truths)) != [len(one[1]) for one in series]:
             raise ValueError("truth must have one row for each row of y")
-        truth = stack([(None, one, None) for one in truths], ys.shape[1])[1]
+        truth = np.stack([padded(one, length) for one in truths])
     return series[0][0], Series(ys, xs, truth)
 
 

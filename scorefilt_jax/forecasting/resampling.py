@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._core.constraints import Constraint
+from scorefilt_jax._core.job import Job, Series
 from scorefilt_jax._core.model import Model, SearchSpace, Simulation
 from scorefilt_jax._core.status import ConvergenceWarning
+from scorefilt_jax._host import driver
 from scorefilt_jax._host.summary import Summary, entry_names
 from scorefilt_jax.fitting import Fit, fit_many
+from scorefilt_jax.fitting.results import Prior
 from scorefilt_jax.forecasting import checks, one_step
-
-_DRAWN_AT_ONCE = 2**20  # rows
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,6 +80,7 @@ def bootstrap(
     block_length: int | None = None,
     key: Array | int = 0,
     constraints: SearchSpace | None = None,
+    prior: Prior | None = None,
     progress: bool = False,
 ) -> Bootstrap:
     """The sampling distribution of a fit's parameters, from a batch of refits.
@@ -90,19 +91,20 @@ def bootstrap(
     the real series, since splicing blocks together would break its memory at every join.
 
     Args:
-        fit: A converged result of ``fit``. Its fixed parameters, constraints and ``certified``
-            hold in every refit.
+        fit: A converged result of ``fit``. Its fixed parameters, constraints, prior and
+            ``certified`` hold in every refit.
         replications: The number of refits.
         method: ``"parametric"`` or ``"block"``.
         block_length: The rows in a block; the cube root of the series' length by default.
         key: A seed or a JAX key.
         constraints: In place of the fit's. A loaded fit needs them if its own were functions.
+        prior: In place of the fit's. A loaded fit that had one needs it.
         progress: Show a progress bar.
 
     Returns:
         The estimates. If any refit fails, a ``ConvergenceWarning`` counts the failures.
     """
-    if not isinstance(fit, Fit):
+    if type(fit) is not Fit:
         raise TypeError(f"bootstrap takes a result of fit, not a {type(fit).__name__}")
     model, y, x = one_step.source_of(fit, None, None)[:3]
     count = checks.whole(replications, "replications", 2, max(checks.MOST_VALUES // y.size, 2))
@@ -112,6 +114,9 @@ def bootstrap(
             "this fit had constraints with code of their own, which was not saved; pass them "
             "again as constraints="
         )
+    prior = fit.prior if prior is None else prior
+    if prior is None and fit.log_prior is not None:
+        raise ValueError("this fit had a prior, which was not saved; pass it again as prior=")
     if method == "block" and fit.certified:
         raise ValueError('a fit with certified=True needs method="parametric"')
     ys: Any
@@ -129,6 +134,7 @@ def bootstrap(
         named = x if isinstance(x, dict) else {} if x is None else {_INPUTS: x}
         model, ys, xs = _Weighted(model), [y] * count, [named | {_WEIGHTS: w} for w in weights]
         constraints, described = _for_wrapper(constraints), f"blocks of {length} rows"
+        prior = prior and (lambda outer, inner=prior: inner(outer.model))
     else:
         raise ValueError(
             'method must be "parametric", which takes no block_length, or "block", '
@@ -141,6 +147,7 @@ def bootstrap(
             xs,
             fixed=fit.fixed,
             constraints=constraints,
+            prior=prior,
             certified=fit.certified,
             progress=progress,
         )
@@ -160,16 +167,22 @@ def bootstrap(
     return Bootstrap(fit, described, estimates, fits.status, fits.converged)
 
 
-@Program
-def _draws(model: Model, n: int, x: Any, key: Array, count: int) -> Array:
-    def draw(number: Array) -> Array:
-        return model.simulate(n, jax.random.fold_in(key, number), x).y
+class _Draw(Job[Array]):
+    """A series like the one given, from the replication whose number is its ``extra``."""
 
-    return jax.lax.map(draw, jnp.arange(count), batch_size=min(count, _DRAWN_AT_ONCE // n + 1))
+    key: Array
+
+    def __call__(self, series: Series) -> Array:
+        key = jax.random.fold_in(self.key, series.extra)
+        return series.model.simulate(len(series.y), key, series.x, **series.options).y
+
+    def suits_lanes(self, series: Series) -> bool:
+        return series.is_small
 
 
 def _simulated(model: Model, y: np.ndarray, x: Any, count: int, key: Array) -> np.ndarray:
-    drawn = np.asarray(_draws(model, len(y), x, key, count)).reshape(count, *y.shape)
+    batch = [Series(model, y, x, extra=number) for number in np.arange(count)]
+    drawn = driver.run_many(_Draw(key), batch)[:, : len(y)].reshape(count, *y.shape)
     # A path that has diverged must be refused, not read as missing.
     return np.where(np.isnan(y), np.nan, np.where(np.isnan(drawn), np.inf, drawn))
 
@@ -216,6 +229,12 @@ class _Weighted(Model):
 
     def _locate(self, name: str) -> Array:
         return self.model._locate(name)
+
+    def takes_padding(self, x: Any) -> bool:
+        return self.model.takes_padding(_own_inputs(x))
+
+    def state_size(self, x: Any) -> int:
+        return self.model.state_size(_own_inputs(x))
 
     @property
     def kinked(self) -> bool:

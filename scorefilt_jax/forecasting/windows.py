@@ -8,15 +8,19 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
+from scorefilt_jax._backend import sizes
+from scorefilt_jax._core.job import Job, Series
 from scorefilt_jax._core.model import Fixed, Model, SearchSpace
 from scorefilt_jax._core.status import ConvergenceWarning, Status
-from scorefilt_jax._host.batch import Batch, member
+from scorefilt_jax._core.trees import member
+from scorefilt_jax._host import driver
+from scorefilt_jax._host.batch import Batch
 from scorefilt_jax._host.labels import Labels
 from scorefilt_jax._host.summary import entry_names
 from scorefilt_jax.fitting.preparation import Preparer
-from scorefilt_jax.fitting.single import settings_for
+from scorefilt_jax.fitting.results import Prior
+from scorefilt_jax.fitting.single import job_for
 from scorefilt_jax.forecasting import checks, one_step, refits
 from scorefilt_jax.forecasting.predictions import Predictive
 
@@ -79,6 +83,7 @@ def rolling(
     warm_start: bool = True,
     fixed: Fixed = (),
     constraints: SearchSpace | None = None,
+    prior: Prior | None = None,
     certified: bool = False,
     max_steps: int = 200,
 ) -> Rolling:
@@ -99,6 +104,7 @@ def rolling(
             refits. In between, follow the last such optimum, and search in full if that fails.
         fixed: As for ``fit``.
         constraints: As for ``fit``.
+        prior: As for ``fit``.
         certified: As for ``fit``.
         max_steps: As for ``fit``.
 
@@ -118,16 +124,14 @@ def rolling(
             f"{len(origins):,} refits are more than {MOST_REFITS:,}; raise refit_every"
         )
     firsts = 0 * origins if expanding else origins - window
-    prepare = Preparer(fixed)
-    whole = prepare(model, y, x)
-    settings = settings_for(whole, prepare.held, constraints, max_steps, certified)
+    prepare = Preparer(fixed, constraints, prior)
+    job = job_for(prepare(model, y, x), prepare, certified, "all", max_steps)
     try:
         batch = Batch.of(prepare, model, *_cut(data, firsts, origins))
     except ValueError as error:
         raise ValueError(str(error).replace("no series", "no window")) from None
     stride = int(np.clip(FRESH_SHARE * window / refit_every, 1, LONGEST_STRIDE))
-    best = refits.in_sequence(batch, settings, stride if warm_start else 1)
-    best.status[list(batch.errors)] = Status.BAD_DATA
+    best = refits.in_sequence(job, batch.series, stride if warm_start else 1)
     converged = best.status == Status.CONVERGED
     errors = {int(i): Status(best.status[i]).message for i in np.flatnonzero(~converged)}
     if errors := errors | batch.errors:
@@ -175,20 +179,22 @@ def _predict(
 ) -> one_step.Rows:
     """The rows that follow each window, end to end; NaN after a refit that failed."""
     ys, xs = _cut(data, firsts, origins + block)
-    series: list[Any] = [None] * len(ys)
+    series: list[Series | None] = [None] * len(ys)
     for i in np.flatnonzero(converged):
-        # Where a window ends travels with its inputs, as a view that holds one number.
-        end = np.broadcast_to(np.int32(origins[i] - firsts[i]), len(ys[i]))
-        series[i] = (member(models, i), ys[i], (xs and xs[i], end))
-    rows = Batch(series, {}, like=(member(models, 0), ys[0], xs and xs[0])).map(
-        _rows_after_windows, block
-    )
-    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), rows)
+        end = np.int32(origins[i] - firsts[i])
+        series[i] = Series(member(models, (i, ...)), ys[i], xs and xs[i], extra=end)
+    rows = driver.run_many(_RowsAfterWindow(sizes.size_class(block, 1)), series)
+    return jax.tree.map(lambda leaf: leaf[:, :block].reshape(-1, *leaf.shape[2:]), rows)
 
 
-def _rows_after_windows(models: Model, ys: Array, xs: Any, block: int) -> one_step.Rows:
-    def one(model: Model, y: Array, inputs: tuple[Any, Array]) -> one_step.Rows:
-        places = jnp.minimum(inputs[1][0] + jnp.arange(block), len(y) - 1)
-        return one_step.predict_rows(model, y, inputs[0]).take(places)
+class _RowsAfterWindow(Job[one_step.Rows]):
+    """The predictions of ``count`` rows, from the one that is the series' ``extra``."""
 
-    return eqx.filter_vmap(one)(models, ys, xs)
+    count: int = eqx.field(static=True)
+
+    def __call__(self, series: Series) -> one_step.Rows:
+        places = jnp.minimum(series.extra + jnp.arange(self.count), series.length - 1)
+        return one_step.predict_rows(*series[:3]).take(places)
+
+    def suits_lanes(self, series: Series) -> bool:
+        return series.is_small

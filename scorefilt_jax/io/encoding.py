@@ -13,15 +13,18 @@ import pandas as pd
 import scorefilt_jax
 from scorefilt_jax._core.model import Model
 from scorefilt_jax._core.status import Status
+from scorefilt_jax._host.inputs import as_rows
 from scorefilt_jax.densities import Density
 from scorefilt_jax.fitting import Fit
 from scorefilt_jax.io import labels
 from scorefilt_jax.kalman.custom import GivenMatrices, LinearGaussian
 from scorefilt_jax.robust import Doubt
+from scorefilt_jax.robust.result import without_errors
 
-# Loading builds nothing but the Equinox modules that these namespaces export, and a Fit.
+# Loading builds nothing but the Equinox modules that these namespaces export, and fits.
 _NAMESPACES = ("densities", "constraints", "kalman", "bellman", "robust")
 _TOP_LEVEL = ("ScoreFilter", "Implicit", "Explicit", "KalmanRate", "Fit")
+_OPTIONAL = ("log_prior", "prior", "names")
 _DTYPES = ("bool", "int32", "int64", "float32", "float64")
 
 
@@ -38,7 +41,7 @@ def _classes() -> dict[str, type]:
     return {
         name: kind
         for name, kind in found.items()
-        if kind is Fit or (isinstance(kind, type) and issubclass(kind, eqx.Module))
+        if isinstance(kind, type) and issubclass(kind, eqx.Module | Fit)
     }
 
 
@@ -49,6 +52,10 @@ def _arguments(value: Any) -> dict[str, Any]:
     parameters = inspect.signature(type(value).__init__).parameters.values()
     names = [parameter.name for parameter in parameters if parameter.kind != parameter.VAR_KEYWORD]
     arguments = {name: vars(value)[name] for name in names if name in vars(value)}
+    if type(value) is Fit:
+        arguments["covariance"] = arguments.pop("parameter_covariance")
+    if isinstance(value, Fit):
+        return {name: v for name, v in arguments.items() if v is not None or name not in _OPTIONAL}
     if isinstance(value, Density):
         links = zip(value.varying, value.links, strict=True)
         arguments |= {"link": {name: link for name, link in links if link is not None} or None}
@@ -163,7 +170,13 @@ def decode(value: Any, like: Model | None = None) -> Any:
             return _refill(like, value)
     if kind not in _classes():
         raise ValueError(f"{kind!r} is nothing that this version of scorefilt_jax can build")
-    return _classes()[kind](**{k: decode(v, like) for k, v in value["arguments"].items()})
+    arguments = {name: decode(part, like) for name, part in value["arguments"].items()}
+    if kind == "Fit":
+        arguments["parameter_covariance"] = arguments.pop("covariance")
+    elif kind == "robust.RobustFit" and "identified" not in arguments:
+        # The file is from before robust fits had standard errors.
+        arguments |= without_errors(arguments["model"], as_rows(arguments["y"]))
+    return _classes()[kind](**arguments)
 
 
 def _refill(like: Model | None, value: dict[str, Any]) -> Model:

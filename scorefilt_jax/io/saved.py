@@ -24,20 +24,20 @@ FORMAT = "scorefilt_jax"
 VERSION = 1
 
 
-def save(value: Model | Fit | robust.RobustFit, path: PathLike) -> None:
+def save(value: Model | Fit, path: PathLike) -> None:
     """Write a model, a fit or a robust fit to a JSON file, atomically and with every digit.
 
     A fit includes its data, with any pandas labels. Of a model that holds your own
     code, such as a custom density or a network, only the numbers are written.
     """
-    if isinstance(value, robust.RobustFits) or (isinstance(value, Fit) and value.is_batch):
+    if isinstance(value, Fit) and value.is_batch:
         raise ValueError("a batch is saved one fit at a time: save(fits[i], path)")
-    if not isinstance(value, Model | Fit | robust.RobustFit):
+    if not isinstance(value, Model | Fit):
         raise TypeError(f"save takes a model or a fit, then a path, not {type(value).__name__}")
-    if not isinstance(value, Model):
-        value = replace(value, y=_as_floats(value.y), x=_as_floats(value.x))
-    if isinstance(value, Fit) and not is_built_in(value.constraints):
-        value = replace(value, constraints=None)
+    if isinstance(value, Fit):
+        constraints = value.constraints if is_built_in(value.constraints) else None
+        data = {"y": _as_floats(value.y), "x": _as_floats(value.x)}
+        value = replace(value.presented(), **data, constraints=constraints, prior=None)
     document = {
         "format": FORMAT,
         "version": VERSION,
@@ -88,7 +88,7 @@ def load(path: PathLike, like: Model | None = None) -> Any:
         raise ValueError(f"cannot load {path}: it is damaged ({error!r})") from None
 
 
-def resume(fit: Fit | robust.RobustFit, y: Any, x: Any = None) -> Any:
+def resume(fit: Fit, y: Any, x: Any = None) -> Any:
     """Go on from a fit with the rows that follow its data, holding its parameters.
 
     Args:
@@ -123,9 +123,9 @@ def resume(fit: Fit | robust.RobustFit, y: Any, x: Any = None) -> Any:
         if isinstance(index, pd.DatetimeIndex | pd.PeriodIndex) and indexes[1][0] <= indexes[0][-1]:
             raise ValueError(f"y must hold only new rows, but the fit runs to {indexes[0][-1]}")
         y = Labels(index, Labels.of(fit.y).columns).attach(y, like_data=True)
-    if isinstance(fit, Fit):
-        return verbs.filter(model, y, x)
-    return robust.fit(model, y, x, fixed=list(model.parameters()))
+    if isinstance(fit, robust.RobustFit):
+        return robust.fit(model, y, x, fixed=list(model.parameters()))
+    return verbs.filter(model, y, x)
 
 
 def _in_order(table: pd.DataFrame, names: pd.Index, what: str) -> pd.DataFrame:

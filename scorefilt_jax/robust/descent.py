@@ -11,23 +11,27 @@ import jax.numpy as jnp
 from jax import Array
 
 from scorefilt_jax._core.status import Status
+from scorefilt_jax._core.trees import select
 from scorefilt_jax.kalman.passes import Smoothed
 from scorefilt_jax.robust import moves
 from scorefilt_jax.robust.criterion import Prices, is_crowded
 from scorefilt_jax.robust.evidence import Events, Point, Problem, evaluate
-from scorefilt_jax.solvers import quasi_newton
+from scorefilt_jax.solvers import minimiser
+from scorefilt_jax.solvers.minimiser import Hessian
+from scorefilt_jax.solvers.optimum import newton_step
 
 # The events may change once the parameters are within this much deviance of their optimum.
 NEARLY_FITTED = 1.0
-SHORTEST_REACH = 1e-6
-# A line search that fails with less than this to gain has met rounding error.
+# A search that stalls with less than this to gain has met rounding error.
 NEGLIGIBLE = 1e-3
 
 
 class Rules(NamedTuple):
     """What one descent may change (``allowed`` is (n, 1 + kinds)), and when it stops.
 
-    An infinite ``tolerance`` holds the parameters still.
+    An infinite ``tolerance`` holds the parameters still. With ``verify`` the Hessian is measured.
+    A descent that ``settles`` only takes Newton steps and resizes the breaks, until neither moves
+    by more than the tolerance: its result is then a smooth function of the data.
     """
 
     prices: Prices
@@ -35,6 +39,8 @@ class Rules(NamedTuple):
     flexibility: Array
     tolerance: Array
     limit: Array
+    verify: Array | bool = False
+    settles: Array | bool = False
 
 
 class Descent(NamedTuple):
@@ -42,8 +48,7 @@ class Descent(NamedTuple):
 
     point: Point
     smoothed: Smoothed
-    curvature: quasi_newton.Curvature
-    vector: Array
+    search: minimiser.Search
     events: Events
     changed: Array
     allowed: Array
@@ -52,6 +57,16 @@ class Descent(NamedTuple):
     passes: Array
     done: Array
     status: Array
+
+
+def rough_hessian(problem: Problem, vector: Array) -> Hessian:
+    """A guess, for half the deviance."""
+    return Hessian.uniform(vector, problem.n_observed / 4)
+
+
+def settling_step(point: Point, hessian: Hessian, anchor: Array) -> tuple[Array, Array]:
+    """The next parameters and sizes of the breaks."""
+    return newton_step(point.vector, point.gradient / 2, hessian, anchor), moves.best_sizes(point)
 
 
 def pick(condition: Array, if_true: Any, if_false: Any) -> Any:
@@ -72,67 +87,81 @@ def blank(problem: Problem, vector: Array) -> tuple[Point, Smoothed]:
 
 
 def descend(
-    problem: Problem, vector: Array, events: Events, curvature: quasi_newton.Curvature, rules: Rules
+    problem: Problem, vector: Array, events: Events, hessian: Hessian, rules: Rules
 ) -> Descent:
     """Lower the objective from the given parameters and events until nothing helps."""
+    # The minimiser's costs are half of deviances.
+    limits = minimiser.Rules(rules.limit, rules.tolerance / 2, rules.verify, 1e-11, NEGLIGIBLE / 2)
 
-    def turn(state: Descent) -> Descent:
-        trial, smoothed = evaluate(problem, state.vector, state.events, rules.flexibility)
+    def search_on(state: Descent, trial: Point) -> Descent:
         first, flipped = state.passes == 0, jnp.any(state.changed)
         fell = rules.prices.objective(trial) < rules.prices.objective(state.point)
-        point = pick(fell | first, trial, state.point)
-        step = trial.vector - state.point.vector
-        learnt = quasi_newton.learn(
-            state.curvature, step, state.point.gradient, trial.gradient, fell
+        kept = flipped & ~fell
+        # With other events the objective is another, and only the Hessian carries over.
+        anew = minimiser.init(state.point.vector, state.search.hessian)
+        cost, gradient = select(
+            kept, (state.point.deviance, state.point.gradient), (trial.deviance, trial.gradient)
         )
-        renewed = state.curvature._replace(reach=jnp.ones_like(learnt.reach))
-        curvature = pick(first | flipped, renewed, learnt)
+        search = minimiser.step(select(flipped, anew, state.search), cost / 2, gradient / 2, limits)
+        point = pick(first | (~kept & jnp.all(search.vector == trial.vector)), trial, state.point)
         # A single change that fails had its gain spoilt by rounding; it is not tried again.
         allowed = state.allowed & ~(state.changed & state.only_best & ~fell)
-        only_best = flipped & ~fell
 
-        gap = quasi_newton.expected_fall(curvature, point.gradient)
-        noise = 16 * jnp.finfo(gap.dtype).eps * jnp.abs(point.deviance)
-        stalled = curvature.reach < SHORTEST_REACH
-        fitted = ~(gap > jnp.maximum(rules.tolerance, noise)) | stalled
+        fitted = search.status != minimiser.RUNNING
         # Once no event wants to change, ask again only when the parameters are fitted.
-        ask = fitted | only_best | ((gap < NEARLY_FITTED) & ~state.settled)
+        ask = fitted | kept | ((2 * search.gain < NEARLY_FITTED) & ~state.settled)
         events, changed = jax.lax.cond(
             ask,
-            lambda: moves.flip(problem, point, rules.prices, allowed, only_best),
+            lambda: moves.flip(problem, point, rules.prices, allowed, kept),
             lambda: (point.events, jnp.zeros_like(allowed)),
         )
         flips = jnp.any(changed)
-        move = jnp.where(flips, 0.0, quasi_newton.propose(curvature, point.gradient))
-
-        endings = {
-            Status.NO_FINITE_START: ~jnp.isfinite(point.deviance),
-            Status.DEGENERATE: point.collapsed,
-            Status.TOO_MANY_OUTLIERS: is_crowded(problem, point.events) & fitted & ~flips,
-            Status.STALLED: stalled & ~flips & (gap > jnp.maximum(NEGLIGIBLE, 100 * noise)),
-            Status.CONVERGED: fitted & ~flips,
-            Status.STEP_LIMIT: state.passes + 1 >= rules.limit,
-        }
-        ended = jnp.stack(list(endings.values()))
-        return Descent(
-            point,
-            smoothed,
-            curvature,
-            point.vector + move,
-            events,
-            changed,
-            allowed,
-            only_best,
-            jnp.where(ask, ~flips, state.settled),
-            state.passes + 1,
-            jnp.any(ended),
-            jnp.array(list(endings), jnp.int32)[jnp.argmax(ended)],
+        endings = [
+            (Status.NO_FINITE_START, ~jnp.isfinite(point.deviance)),
+            (Status.DEGENERATE, point.collapsed),
+            (Status.TOO_MANY_OUTLIERS, is_crowded(problem, point.events) & fitted & ~flips),
+            (search.status, fitted & ~flips),
+            (Status.STEP_LIMIT, state.passes + 1 >= rules.limit),
+        ]
+        statuses, ended = (jnp.array(column) for column in zip(*endings, strict=True))
+        return state._replace(
+            point=point,
+            search=search._replace(trial=jnp.where(flips, point.vector, search.trial)),
+            events=events,
+            changed=changed,
+            allowed=allowed,
+            only_best=kept,
+            settled=jnp.where(ask, ~flips, state.settled),
+            done=jnp.any(ended),
+            status=statuses[jnp.argmax(ended)].astype(jnp.int32),
         )
 
+    def settle_on(state: Descent, trial: Point) -> Descent:
+        is_sound = (state.passes == 0) | (trial.deviance < state.point.deviance + 1)
+        following, sizes = settling_step(trial, hessian, vector)
+        before = trial.events.sizes
+        moved = jnp.any(jnp.abs(following - trial.vector) > rules.tolerance)
+        moved |= jnp.any(
+            jnp.abs(sizes - before)[..., 0, 0] > 100 * rules.tolerance * sizes[..., 0, 0]
+        )
+        return state._replace(
+            point=pick(is_sound, trial, state.point),
+            search=state.search._replace(trial=following),
+            events=trial.events._replace(sizes=sizes),
+            done=~(is_sound & moved) | (state.passes + 1 >= rules.limit),
+        )
+
+    def turn(state: Descent) -> Descent:
+        trial, smoothed = evaluate(problem, state.search.trial, state.events, rules.flexibility)
+        if rules.settles is False:
+            state = search_on(state, trial)
+        else:
+            state = jax.lax.cond(rules.settles, settle_on, search_on, state, trial)
+        return state._replace(smoothed=smoothed, passes=state.passes + 1)
+
     no, zero = jnp.asarray(False), jnp.zeros((), jnp.int32)
-    unchanged = jnp.zeros_like(rules.allowed)
-    point, smoothed = blank(problem, vector)
+    search, unchanged = minimiser.init(vector, hessian), jnp.zeros_like(rules.allowed)
     state = Descent(
-        point, smoothed, curvature, vector, events, unchanged, rules.allowed, no, no, zero, no, zero
+        *blank(problem, vector), search, events, unchanged, rules.allowed, no, no, zero, no, zero
     )
     return jax.lax.while_loop(lambda state: ~state.done, turn, state)

@@ -35,7 +35,7 @@ class Problem(NamedTuple):
     ``floor`` (p,) is the step variance that counts as collapsed, and ``resolution`` (p,) the
     least one that the rounding of the data allows. ``prior`` gives a deviance for the free
     parameters, which counts as part of the barrier. An ``exempt`` series is never taken
-    to have a majority of outliers.
+    to have a majority of outliers. The rows from ``length`` on are padding.
     """
 
     coordinates: Coordinates
@@ -48,6 +48,7 @@ class Problem(NamedTuple):
     resolution: Array
     prior: Callable[[Array], Array] | None = None
     exempt: Array | bool = False
+    length: Array | None = None
 
     @property
     def widths(self) -> Array:
@@ -179,7 +180,7 @@ def evaluate(
 
     built, pull_back, collapsed = jax.vjp(build, vector, has_aux=True)
     system, barrier = built
-    sweep = passes.sweep(system, without_rows(problem.y, events.outliers))
+    sweep = passes.sweep(system, without_rows(problem.y, events.outliers), problem.length)
     gradient = -2 * pull_back((sweep.system_gradient, jnp.full_like(barrier, -0.5)))[0]
     valid = sweep.identified & jnp.isfinite(sweep.log_likelihood + jnp.sum(gradient))
 

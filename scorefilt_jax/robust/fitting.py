@@ -1,64 +1,48 @@
-"""The entry points: check the data, run an estimator, and report failure in words."""
+"""The entry points: check the data, run a method, and report failure in words."""
 
-import warnings
-from collections.abc import Callable
-from copy import deepcopy
+import dataclasses
 from typing import Any
 
-import jax
 import numpy as np
-from jax import Array
 
-from scorefilt_jax._backend import loop
-from scorefilt_jax._backend.old_devices import Resident
-from scorefilt_jax._core.arrays import is_traced
+from scorefilt_jax._core.job import Series
 from scorefilt_jax._core.model import Fixed, SearchSpace
-from scorefilt_jax._core.status import ConvergenceWarning
-from scorefilt_jax._host.batch import Series, stack
+from scorefilt_jax._core.status import Status
+from scorefilt_jax._host.batch import split_series
 from scorefilt_jax.fitting.preparation import Preparer
-from scorefilt_jax.fitting.single import by_full_name
+from scorefilt_jax.fitting.results import Prior
 from scorefilt_jax.kalman.model import StateSpaceModel
-from scorefilt_jax.robust.comparators import Classical, Huber, Oracle, Trimmed
-from scorefilt_jax.robust.doubts import DoubtWarning
-from scorefilt_jax.robust.penalised import Settings, estimate
+from scorefilt_jax.robust.methods import Classical, Default, Huber, Method, Oracle, Trimmed
 from scorefilt_jax.robust.published import Published
-from scorefilt_jax.robust.result import RobustFit, RobustFits, as_given, first_of
+from scorefilt_jax.robust.result import RobustFit
 
-
-def _penalised(
-    model: StateSpaceModel,
-    y: Array,
-    x: Any,
-    fixed: frozenset[str],
-    constraints: SearchSpace | None = None,
-    **options: Any,
-) -> RobustFit:
-    settings = Settings(fixed=fixed, constraints=by_full_name(model, constraints), **options)
-    fits = jax.device_get(Resident(stack([(model, y, x)], len(y))).run(estimate_stack, settings))
-    return first_of(fits)
-
-
-_RIVALS = {kind.name: kind for kind in (Published, Classical, Oracle, Huber, Trimmed)}
-# Each takes the checked model, y and x, the fixed names, the constraints, and its own options.
-METHODS: dict[str, Callable[..., RobustFit]] = {
-    "penalised": _penalised,
-    **{name: kind.fit for name, kind in _RIVALS.items()},
+METHODS: dict[str, type[Method]] = {
+    "penalised": Default,
+    "published": Published,
+    "classical": Classical,
+    "oracle": Oracle,
+    "huber": Huber,
+    "trimmed": Trimmed,
 }
 
 
-def _check_method(method: str) -> None:
-    if method not in METHODS:
-        raise ValueError(f"method must be one of {', '.join(METHODS)}, but it is {method!r}")
+def _method(name: str, prior: Prior | None, options: dict[str, Any]) -> Method:
+    if name not in METHODS:
+        raise ValueError(f"method must be one of {', '.join(METHODS)}, but it is {name!r}")
+    if prior is not None and not METHODS[name].takes_prior:
+        raise ValueError(f"the {name} method takes no prior")
+    return METHODS[name](**options)
 
 
 class _Preparer(Preparer):
-    def __call__(self, model: Any, y: Any, x: Any) -> Series:
+    def __call__(self, model: Any, y: Any, x: Any, method: Method | None = None) -> Series:
         if not isinstance(model, StateSpaceModel):
             raise TypeError(
                 "a robust fit needs a linear Gaussian model, such as kalman.LocalLevel() or "
                 f"kalman.DCRW(), but got {getattr(model, '__name__', type(model).__name__)}"
             )
-        return super().__call__(model, y, x)
+        series = super().__call__(model, y, x)
+        return series if method is None else method.prepare(series, self.held)
 
     def check_size(self, y: np.ndarray, unknowns: int) -> None:
         """The model's own checks suffice: with every parameter fixed, the flags remain to find."""
@@ -72,6 +56,8 @@ def fit(
     method: str = "penalised",
     fixed: Fixed = (),
     constraints: SearchSpace | None = None,
+    prior: Prior | None = None,
+    progress: bool | None = None,
     **options: Any,
 ) -> RobustFit:
     """Estimate a linear Gaussian model's parameters, and find its outliers and breaks.
@@ -79,6 +65,9 @@ def fit(
     The default method lets each row be shifted, y[t] = Z state[t] + shift[t] + noise, and lets
     the state jump, and pays a penalty for each. It minimises ``objective`` at several values of
     λ and selects one. Its answer does not depend on the units or origin of the data.
+
+    It works under ``jit``, ``vmap`` and ``grad``, like ``sf.fit``. Derivatives hold the flags and
+    the places of the breaks still.
 
     Args:
         model: Any linear Gaussian model.
@@ -89,6 +78,8 @@ def fit(
         fixed: Names of parameters to hold at the model's values, or a dict of names and values.
             If all are held, only the outliers and breaks are estimated.
         constraints: Domains to search in place of the usual ones, by parameter name.
+        prior: As for ``sf.fit``; for the default, classical and oracle methods.
+        progress: As for ``sf.fit``.
         **options: Those of the method. The default one takes the following.
 
             ``select``: ``"default"``, ``"bic"``, or the share of outliers to aim for.
@@ -112,17 +103,12 @@ def fit(
     Raises:
         ValueError: If the data cannot be fitted; the message names the cause.
     """
-    _check_method(method)
-    if is_traced((model, y, x)):
-        raise TypeError("robust.fit checks values, so it cannot be traced; use robust.estimate")
-    prepare = _Preparer(fixed)
-    found = METHODS[method](*prepare(model, y, x), prepare.held, constraints, **options)
-    result = as_given(found, *deepcopy((y, x)))
-    if not result.converged:
-        message = f"the robust fit did not converge: {result.message}"
-        warnings.warn(message, ConvergenceWarning, stacklevel=2)
-    elif result.doubt:
-        warnings.warn(f"the robust fit {result.message}", DoubtWarning, stacklevel=2)
+    chosen, prepare = _method(method, prior, options), _Preparer(fixed, constraints, prior)
+    series = prepare(model, y, x, chosen)
+    found = chosen.one(prepare.search(series.model), series, progress)
+    record = prepare.record(series.model, y, x)
+    result = dataclasses.replace(found, method=method, **record).presented()
+    result.warn()
     return result
 
 
@@ -134,50 +120,42 @@ def fit_many(
     method: str = "penalised",
     fixed: Fixed = (),
     constraints: SearchSpace | None = None,
+    prior: Prior | None = None,
     chunk_size: int | None = None,
-    progress: bool = False,
+    progress: bool | None = None,
     **options: Any,
-) -> RobustFits:
+) -> RobustFit:
     """Fit many series. One that fails does not affect the others.
 
     Args:
         model: One model for all series, or a list of models of one structure.
-        ys: An array with a series per row, or a list of series of any lengths.
+        ys: An array with a series per row, a list or dict of series of any lengths, or a
+            DataFrame with a series per column.
         x: The inputs of each series, in a list or along a leading axis.
         method: As in ``fit``.
         fixed: As in ``fit``.
         constraints: As in ``fit``.
+        prior: As in ``fit``.
         chunk_size: The most series to hold on a device at once; by default, what fits memory.
-        progress: Whether to show a progress bar.
+        progress: As in ``fit``.
         **options: As in ``fit``. The oracle's ``outliers`` has an entry for each series.
 
     Returns:
         The fits, each with its own ``status``. One ``ConvergenceWarning`` reports any failures,
         and one ``DoubtWarning`` any doubts.
     """
-    _check_method(method)
-    prepare = _Preparer(fixed)
-    batch, ys, x = prepare.batch(model, ys, x)
-    constraints = by_full_name(next(filter(None, batch.series))[0], constraints)
-    options |= {"fixed": prepare.held, "constraints": constraints}
-    if method in _RIVALS:
-        estimator = _RIVALS[method](**options)
-        batch = estimator.prepare_batch(batch)
-        stacked = batch.apply(estimator.fit_stack, chunk_size, progress)
-    else:
-        settings = Settings(**options)
-        stacked = batch.map(estimate_stack, settings, chunk_size=chunk_size, progress=progress)
-    fits = RobustFits(stacked, batch.lengths, ys, x, batch.errors)
-    if not fits.converged.all():
-        first = int(fits.converged.argmin())
-        message = f"only {fits.converged.sum()} of {len(fits)} robust fits converged"
-        warnings.warn(f"{message}; series {first}: {fits.message(first)}", ConvergenceWarning, 2)
-    if len(doubted := np.flatnonzero(fits.doubt)):
-        message = f"{len(doubted)} of {len(fits)} robust fits are in doubt; series {doubted[0]}"
-        warnings.warn(f"{message} {fits.message(doubted[0])}", DoubtWarning, stacklevel=2)
+    chosen, prepare = _method(method, prior, options), _Preparer(fixed, constraints, prior)
+    each = [chosen] * len(split_series(ys))
+    if isinstance(chosen, Oracle):
+        flags = [] if chosen.outliers is None else split_series(chosen.outliers)
+        if len(flags) != len(each):
+            raise ValueError(
+                f"the oracle needs outliers=, with flags for each of {len(each)} series"
+            )
+        each = [Oracle(rows) for rows in flags]
+    batch, record = prepare.batch(model, ys, x, each)
+    found = chosen.many(prepare.search(batch.first.model), batch.series, chunk_size, progress)
+    found.status[list(batch.errors)] = Status.BAD_DATA
+    fits = dataclasses.replace(found, method=method, **record).presented()
+    fits.warn()
     return fits
-
-
-def estimate_stack(models: StateSpaceModel, ys: Array, xs: Any, settings: Settings) -> RobustFit:
-    """``estimate`` along a leading axis."""
-    return loop.each(lambda model, y, x: estimate(model, y, x, settings), models, ys, xs)

@@ -45,7 +45,7 @@ def complete_rows(y: Array) -> Array:
     return jnp.where(jnp.isnan(y).any(axis=1, keepdims=True), jnp.nan, y)
 
 
-def _rows(system: System, roots: tuple[Array, Array], y: Array) -> Weighted:
+def _rows(system: System, roots: tuple[Array, Array], y: Array, length: Array | None) -> Weighted:
     """``roots`` are R^½ and its inverse, with a leading axis of rows only if R varies."""
 
     def step(state: steps.State, row: tuple[Array, dict, Any]) -> tuple[steps.State, Weighted]:
@@ -64,7 +64,7 @@ def _rows(system: System, roots: tuple[Array, Array], y: Array) -> Weighted:
         return steps.predict(filtered, matrices), weighted
 
     rows = y, system.per_row(), roots if roots[0].ndim == 3 else None
-    return loop.scan(step, steps.initial_state(system), rows)[1]
+    return loop.scan(step, steps.initial_state(system), rows, count=length)[1]
 
 
 def _square_roots(noise: Array) -> tuple[Array, Array]:
@@ -80,13 +80,13 @@ def _square_roots(noise: Array) -> tuple[Array, Array]:
     return axes @ root @ axes.T, axes @ linalg.inverse_definite(root) @ axes.T
 
 
-def weigh(model: StateSpaceModel, y: Array, x: Any) -> Weighted:
+def weigh(model: StateSpaceModel, y: Array, x: Any, length: Array | None = None) -> Weighted:
     """Run the filter that inflates R to R^½ W⁻¹ R^½, where W = diag(min(1, 2 / |R^-½ e|))."""
     system = model.system(x).looking_ahead()
     noise = system.observation_covariance
     roots = (jax.vmap(_square_roots) if noise.ndim == 3 else _square_roots)(noise)
     centred = model.centred(y)
-    rows = _rows(system, roots, complete_rows(centred))
+    rows = _rows(system, roots, complete_rows(centred), length)
     origin = jnp.nan_to_num(jnp.nanmax(as_columns(y) - centred, axis=0))
     return rows._replace(forecasts=rows.forecasts + origin)
 
@@ -134,8 +134,9 @@ class Loss(NamedTuple):
 
 
 @Program
-def _objective(loss: Loss, model: StateSpaceModel, y: Array, x: Any) -> Array:
-    return loss.deviance(weigh(model, y, x)) / (2 * len(y))
+def _objective(loss: Loss, model: StateSpaceModel, rows: verbs.Padded) -> Array:
+    count = len(rows.y) if rows.length is None else rows.length
+    return loss.deviance(weigh(model, *rows)) / (2 * count)
 
 
 def huber_objective(model: StateSpaceModel, y: Any, x: Any = None) -> Array:
@@ -155,7 +156,7 @@ def huber_objective(model: StateSpaceModel, y: Any, x: Any = None) -> Array:
         x: Known inputs with one row per time step, if the model takes any.
     """
     model, y, x = verbs.prepare(model, y, x)
-    return _objective(Loss.huber(y[0].size), model, y, x)
+    return _objective(Loss.huber(y[0].size), model, verbs.Padded.of(model, y, x))
 
 
 def trimmed_objective(
@@ -169,4 +170,4 @@ def trimmed_objective(
     that in Gaussian data. All else is as in ``huber_objective``.
     """
     model, y, x = verbs.prepare(model, y, x)
-    return _objective(Loss.trimmed(y[0].size, share), model, y, x)
+    return _objective(Loss.trimmed(y[0].size, share), model, verbs.Padded.of(model, y, x))

@@ -121,6 +121,7 @@ def _in_noise_units(
         ),
         jnp.roll(break_covariance(problem.directions, point.events.sizes), -1, axis=0),
         spare.reshape(-1, *spread.shape).mean(axis=0),
+        problem.length,
     )
     return series, residuals, noisy
 

@@ -36,6 +36,7 @@ class Series(NamedTuple):
     system: System
     breaks: Array
     spare: Array
+    length: Array | None = None
 
 
 class Mixture(NamedTuple):
@@ -126,5 +127,5 @@ def run(series: Series, mixture: Mixture) -> tuple[Array, Array]:
 
     first = system.initial_mean, system.initial_covariance, jnp.zeros((), series.y.dtype)
     rows = series.y, series.observation, series.seen, series.breaks, system.per_row()
-    last, log_odds = loop.scan(step, first, rows)
+    last, log_odds = loop.scan(step, first, rows, count=series.length)
     return last[2], log_odds

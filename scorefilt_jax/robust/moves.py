@@ -1,5 +1,7 @@
 """Changes to the set of outliers and breaks: small ones with known gains, and large ones to try."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -41,23 +43,47 @@ def _peaks(gains: Array, reach: int) -> Array:
     return (gains > above) & (gains >= below)
 
 
-def _break_move(score: Array, precision: Array, size: Array, price: Array) -> tuple[Array, Array]:
-    """The gain of the best change to one break, and its covariance after that change.
+class _Shift(NamedTuple):
+    """The data estimate a break's shift as η = N⁻¹r, with covariance C = N⁻¹ - size.
 
-    The data estimate the shift as η = N⁻¹r, with covariance C = N⁻¹ - size. A break of
-    covariance sC has the deviance ηᵀC⁻¹η / (1 + s) + q log(1 + s), least at 1 + s = ηᵀC⁻¹η / q.
+    A break of covariance sC has the deviance ηᵀC⁻¹η / (1 + s) + q log(1 + s), which is least at
+    1 + s = ηᵀC⁻¹η / q.
     """
-    q, eps = len(score), jnp.finfo(score.dtype).eps
-    root, log_precision = inverse_root(precision)
-    white = matmul(root, score)
-    # A huge break leaves only rounding error of C, so it shrinks in several moves.
-    spread = matmul(root.T, root) - (1 - eps**0.4) * size
-    spread_root, log_spread = inverse_root(spread)
-    distance = total(matmul(spread_root, matmul(root.T, white)) ** 2)
-    now = total(white**2) - log_precision - log_spread + jnp.where(size[0, 0] > 0, price, 0.0)
-    inflation = jnp.clip(distance / q, 1.0, eps**-0.75)
-    best = distance / inflation + q * jnp.log(inflation) + price + SMALLEST_RESIZING_GAIN
+
+    spread: Array  # C
+    distance: Array  # ηᵀC⁻¹η
+    inflation: Array  # the best 1 + s
+    deviance: Array  # at the present size
+
+    @classmethod
+    def of(cls, score: Array, precision: Array, size: Array) -> "_Shift":
+        eps = jnp.finfo(score.dtype).eps
+        root, log_precision = inverse_root(precision)
+        white = matmul(root, score)
+        # A huge break leaves only rounding error of C, so it shrinks in several moves.
+        spread = matmul(root.T, root) - (1 - eps**0.4) * size
+        spread_root, log_spread = inverse_root(spread)
+        distance = total(matmul(spread_root, matmul(root.T, white)) ** 2)
+        inflation = jnp.clip(distance / len(score), 1.0, eps**-0.75)
+        return cls(spread, distance, inflation, total(white**2) - log_precision - log_spread)
+
+
+def _break_move(score: Array, precision: Array, size: Array, price: Array) -> tuple[Array, Array]:
+    """The gain of the best change to one break, and its covariance after that change."""
+    spread, distance, inflation, now = _Shift.of(score, precision, size)
+    now += jnp.where(size[0, 0] > 0, price, 0.0)
+    best = distance / inflation + len(score) * jnp.log(inflation) + price + SMALLEST_RESIZING_GAIN
     return now - jnp.minimum(best, distance), jnp.where(best < distance, inflation - 1, 0) * spread
+
+
+def best_sizes(point: Point) -> Array:
+    """The covariance that suits each of the breaks that there are, given all the others."""
+    sizes, present = point.events.sizes, point.events.breaks[..., None, None]
+    # Elsewhere the precision may be singular, and its derivative NaN.
+    precisions = jnp.where(present, point.precisions, jnp.eye(sizes.shape[-1], dtype=sizes.dtype))
+    shifts = jax.vmap(jax.vmap(_Shift.of))(point.scores, precisions, sizes)
+    growth = (shifts.inflation - 1)[..., None, None]
+    return jnp.where(present & (growth > 0), growth * shifts.spread, sizes)
 
 
 def flip(

@@ -29,12 +29,14 @@ class Then(enum.IntEnum):
     EXAMINE = 3
     PATH = 4
     FINISH = 5
-    REPORT = 6
+    SETTLE = 6
+    REPORT = 7
 
 
 # A stage takes its parameters from one of these, or from the starting values that follow them.
 LAST, BEST, CHOSEN, START = range(4)
-HELD, ROUGH, CLOSE, EXACT = math.inf, 0.1, 1e-3, 1e-9
+HELD, ROUGH, CLOSE, EXACT = math.inf, 0.1, 1e-3, 1e-7
+SETTLED = 1e-10
 
 
 class Stage(NamedTuple):
@@ -132,6 +134,7 @@ def plan(n_starts: int, n_penalties: int) -> Stage:
         *(_free(START + i, Begin.BEST, limit=30) for i in range(1, n_starts)),
         *[_free(BEST, Begin.BEST, Then.PATH, tolerance=CLOSE, limit=1000)] * n_penalties,
         _free(CHOSEN, Begin.CHOSEN, Then.FINISH, tolerance=EXACT, limit=1000),
+        Stage(CHOSEN, Begin.CHOSEN, Then.SETTLE, SETTLED, limit=50),
         Stage(CHOSEN, Begin.CHOSEN, Then.REPORT),
     ]
     return Stage(*map(np.array, zip(*stages, strict=True)))

@@ -4,8 +4,9 @@ The host follows every λ in step. A fit depends only on the rows left out, so e
 is fitted once, however often it recurs along the path.
 """
 
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,27 +16,31 @@ import numpy as np
 from jax import Array
 from scipy import special
 
-from scorefilt_jax._backend import devices
-from scorefilt_jax._backend.old_devices import Resident
+from scorefilt_jax._backend import devices, loop
+from scorefilt_jax._backend.jaxprs import is_tracing
 from scorefilt_jax._backend.programs import Program
-from scorefilt_jax._core.arrays import as_parameter
+from scorefilt_jax._core.arrays import as_parameter, missing_rows
 from scorefilt_jax._core.constraints import Positive
+from scorefilt_jax._core.job import Series
 from scorefilt_jax._core.linalg import inverse_root, matmul, total
 from scorefilt_jax._core.model import SearchSpace
 from scorefilt_jax._core.space import Coordinates, inside
 from scorefilt_jax._core.special import LOG_TWO_PI
 from scorefilt_jax._core.status import Status
-from scorefilt_jax._host.batch import Series, member
+from scorefilt_jax._core.trees import member
+from scorefilt_jax._host import driver
 from scorefilt_jax.kalman import DCRW
 from scorefilt_jax.kalman.model import StateSpaceModel, as_columns
-from scorefilt_jax.robust.comparators import Estimator, assemble_stack
-from scorefilt_jax.robust.minimum import MOST_STEPS, minimise
-from scorefilt_jax.robust.result import Path, RobustFit
+from scorefilt_jax.robust.methods import Method, Search, Smoothing
+from scorefilt_jax.robust.penalised import sorted_penalties
+from scorefilt_jax.robust.result import Path, RobustFit, without_errors
+from scorefilt_jax.solvers import minimiser
+from scorefilt_jax.solvers.minimiser import Hessian
 
 SMALLEST_PENALTY, CLASSICAL_PENALTY = 2.0, 100.0
 MOST_PASSES, TOLERANCE = 50, 1e-4
 LEAST_VARIANCE = 1e-12
-LARGEST_GRID = 1000
+LARGEST_GRID, MOST_STEPS = 1000, 1000
 CPU_LANES, ACCELERATOR_LANES = 1, 32
 
 
@@ -65,79 +70,69 @@ class _Run(NamedTuple):
     converged: bool = False
 
 
-def _fit_without(decode: Any, y: Array, x: Any, flags: Array, start: Array, limit: Array) -> _Fit:
-    kept = jnp.where(flags[:, None], jnp.nan, as_columns(y))
-    n_rows = jnp.sum(~jnp.isnan(kept).all(axis=1), dtype=y.dtype)
-    evaluate = jax.value_and_grad(lambda free: -2 * decode(free).log_likelihood(kept, x))
-    best = minimise(evaluate, start, n_rows, limit)
-    model = decode(best.vector)
-    filtered = model.filter(kept, x)
-    judged = ~jnp.isnan(as_columns(y)).any(axis=1) & ~filtered.diffuse
-    errors = jnp.where(judged[:, None], as_columns(y) - filtered.forecasts, 0.0)
+def _fit_without(decode: Any, series: Series, flags: Array, start: Array, max_steps: Array) -> _Fit:
+    y, x = as_columns(series.y), series.x
+    kept = jnp.where(flags[:, None], jnp.nan, y)
+    guess = Hessian.uniform(start, jnp.sum(~missing_rows(kept)) / 4)
+    evaluate = jax.value_and_grad(lambda free: -decode(free).log_likelihood(kept, x))
+    best = minimiser.minimise(
+        evaluate, minimiser.init(start, guess), minimiser.Rules(max_steps, 1e-10)
+    )
+    model = decode(best.trial)
+    filtered = model.filter(kept, x, **series.options)
+    judged = ~jnp.isnan(y).any(axis=1) & ~filtered.diffuse
+    errors = jnp.where(judged[:, None], y - filtered.forecasts, 0.0)
     roots, log_determinants = jax.vmap(inverse_root)(filtered.forecast_covariance)
     squares = jax.vmap(lambda root, error: total(matmul(root, error) ** 2))(roots, errors)
     return _Fit(
-        best.vector,
+        best.trial,
         model.parameters(),
         best.status,
-        best.deviance - LOG_TWO_PI * jnp.sum(~jnp.isnan(kept)),
-        best.gradient,
+        2 * (best.cost - best.promise) - LOG_TWO_PI * jnp.sum(~jnp.isnan(kept)),
+        2 * best.gradient,
         errors,
         jnp.where(jnp.any(errors != 0, axis=1), squares, -jnp.inf),
         log_determinants,
     )
 
 
-def _fit_lanes(
-    models: Any,
-    ys: Array,
-    xs: Any,
-    flags: Array,
-    starts: Array,
-    limit: Array,
-    fixed: frozenset[str],
-    constraints: SearchSpace,
-) -> _Fit:
-    """Fit a stack of one series to several sets of ``flags`` (1, lanes, n) side by side."""
-    model, y, x = member((models, ys, xs), 0)
-    decode = Coordinates(model, model.search_space(y, x) | constraints, fixed).to_model
-
-    def one(flags: Array, start: Array) -> _Fit:
-        return _fit_without(decode, y, x, flags, start, limit[0])
-
-    if flags.shape[1] == 1:
-        return jax.tree.map(lambda leaf: leaf[None], one(flags[0, 0], starts[0, 0]))
-    return jax.vmap(one)(flags[0], starts[0])
+def _coordinates(series: Series, fixed: frozenset[str], constraints: SearchSpace) -> Coordinates:
+    model, y, x = series[:3]
+    return Coordinates(model, model.search_space(y, x) | constraints, fixed)
 
 
-def _own_vector(
-    models: Any, ys: Array, xs: Any, fixed: frozenset[str], constraints: SearchSpace
-) -> Array:
-    model, y, x = member((models, ys, xs), 0)
-    vector = Coordinates(model, model.search_space(y, x) | constraints, fixed).to_vector(model)
-    return inside(vector)
+@Program
+def _fit_lanes(series: Series, options: Any, flags: Array, starts: Array, max_steps: Array) -> _Fit:
+    """Fit one series to several sets of ``flags`` (lanes, n) side by side."""
+    decode = _coordinates(series, *options).to_model
+    return loop.each(lambda *lane: _fit_without(decode, series, *lane, max_steps), flags, starts)
+
+
+@Program
+def _own_vector(series: Series, options: Any) -> Array:
+    return inside(_coordinates(series, *options).to_vector(series.model))
 
 
 class _Alternation:
-    """The fits of one series, which comes as a stack of one whose model holds the start."""
+    """The fits of one series, whose model holds the start. Flags run over any padding too."""
 
     def __init__(self, series: Series, fixed: frozenset[str], constraints: SearchSpace) -> None:
-        self.data, self.options = Resident(series), (fixed, constraints)
-        self.start = np.asarray(self.data.run(_own_vector, *self.options))
-        y = as_columns(series[1][0])
+        self.series, self.options = driver.padded(series), (fixed, constraints)
+        self.start = np.asarray(_own_vector(self.series, self.options))
+        y = as_columns(self.series.y)
         self.n_complete = int(np.sum(~np.isnan(y).any(axis=1)))
         self.widths = np.sum(~np.isnan(y), axis=1)
         self.none = np.zeros(len(y), bool)
         self.known: dict[bytes, _Fit] = {}
 
     def _solve(self, flags: list[np.ndarray], starts: list[np.ndarray], limit: int) -> list[_Fit]:
-        lanes = CPU_LANES if devices.on_cpu() else ACCELERATOR_LANES
+        """With a ``limit`` of 0 steps, the starts are only evaluated."""
+        lanes, blocks = devices.suited(CPU_LANES, ACCELERATOR_LANES), []
         # Every block is under way before the first is awaited.
-        blocks = []
         for first in range(0, len(flags), lanes):
             members = np.resize(np.arange(len(flags))[first : first + lanes], lanes)
-            rows = (np.stack([given[i] for i in members])[None] for given in (flags, starts))
-            blocks.append(self.data.run(_fit_lanes, *self.options, rows=(*rows, np.array([limit]))))
+            rows = (np.stack([given[i] for i in members]) for given in (flags, starts))
+            blocks.append(_fit_lanes(self.series, self.options, *rows, np.int32(limit)))
         blocks = jax.device_get(blocks)
         return [member(blocks[i // lanes], i % lanes) for i in range(len(flags))]
 
@@ -167,7 +162,7 @@ class _Alternation:
 
         def cost(ratios: np.ndarray) -> tuple[float, np.ndarray]:
             vector, slopes = free(ratios)
-            fit = self._solve([self.none], [vector], 1)[0]
+            fit = self._solve([self.none], [vector], 0)[0]
             return fit.deviance / 2, fit.gradient * slopes / 2
 
         found = optimize.minimize(
@@ -183,7 +178,7 @@ class _Alternation:
 
     def held(self, fit: _Fit, flags: np.ndarray) -> _Fit:
         """The filter at the parameters of ``fit``, without other rows."""
-        return self._solve([flags], [fit.vector], 1)[0]
+        return self._solve([flags], [fit.vector], 0)[0]
 
     def _flag(self, fit: _Fit, penalty: float) -> np.ndarray:
         scores = fit.squares + fit.log_determinants
@@ -225,10 +220,10 @@ class _Alternation:
 
 
 @dataclass(frozen=True)
-class Published(Estimator):
+class Published(Method):
     """The published estimator; the manual's page on comparators describes the options."""
 
-    name = "published"
+    takes_prior = False
     start: Mapping[str, Any] | None = None
     grid_size: int = 20
     penalty: Any = None
@@ -245,17 +240,18 @@ class Published(Estimator):
         if not isinstance(size, int | np.integer) or not 2 <= size <= LARGEST_GRID:
             raise ValueError(f"grid_size must be from 2 to {LARGEST_GRID}, but it is {size!r}")
         if self.penalty is not None:
-            values = np.atleast_1d(np.asarray(self.penalty, dtype=float))
-            if values.ndim > 1 or not values.size or not np.all((values > 0) & (values < 1e15)):
-                raise ValueError(f"penalty must be one or more positive numbers: {self.penalty!r}")
+            sorted_penalties(self.penalty)
         if not isinstance(self.start, Mapping | None):
             raise ValueError("start must be a dict of values by name, such as model.parameters()")
 
-    def prepare(self, model: Any, y: np.ndarray, x: Any) -> Series:
+    def prepare(self, series: Series, fixed: frozenset[str]) -> Series:
+        model, y, x = series[:3]
+        if is_tracing():
+            raise TypeError("the published method steers from Python, so it cannot be traced")
         if np.isnan(as_columns(y)).any(axis=1).all():
             raise ValueError("the published method judges only complete rows, and y has none")
         given = {model.resolve(name): value for name, value in (self.start or {}).items()}
-        wanted = model.constraints().keys() - self.fixed
+        wanted = model.constraints().keys() - fixed
         if isinstance(model, DCRW):
             model = _with_published_prior(model, y)
             start: dict[str, Any] = {"persistence": 0.5}
@@ -263,31 +259,41 @@ class Published(Estimator):
                 spread = _step_spread(y)
                 start |= {"state_variance": spread, "observation_variance": spread}
         else:
-            start = jax.device_get(_first_start(model, y, x, self.fixed))
+            start = jax.device_get(_first_start(*driver.padded(series)[:3], fixed))
         start = {name: value for name, value in (start | given).items() if name in wanted}
-        return model.holding(start)[0], y, x
+        return Series(model.holding(start)[0], y, x)
 
-    def fit_stack(self, models: Any, ys: np.ndarray, xs: Any) -> RobustFit:
-        searches = [
-            self._search(self._pose(member((models, ys, xs), slice(i, i + 1))))
-            for i in range(len(ys))
-        ]
-        path, status = jax.tree.map(lambda *leaves: np.stack(leaves), *searches)
-        values, flags, penalty = member(
-            (path.parameters, path.outliers, path.penalty), (np.arange(len(ys)), path.selected)
-        )
-        chosen = Resident((models.with_parameters(values), ys, xs, flags, status))
-        fits = chosen.run(assemble_stack)
-        return replace(fits, method=self.name, penalty=penalty, path=path)
+    def _selected(self, search: Search, series: Series) -> tuple[Series, Path]:
+        """The series with its fitted model and its flags, and the path."""
+        path, status = self._search(self._pose(series, search["fixed"], search["constraints"]))
+        values, flags = member((path.parameters, path.outliers), path.selected)
+        model = series.model.with_parameters(values)
+        fields = without_errors(model, series.y, search["fixed"]) | {"status": np.int32(status)}
+        return series._replace(model=model, marks=flags[: len(series.y)], extra=fields), path
 
-    def _pose(self, series: Series) -> _Alternation:
-        if not isinstance(series[0], DCRW):
-            return _Alternation(series, self.fixed, self.constraints)
+    def one(self, search: Search, series: Series, progress: bool | None) -> RobustFit:
+        fitted, path = self._selected(search, series)
+        if (status := Status(fitted.extra["status"])) in (Status.HALF_FLAGGED, Status.NO_GRID):
+            raise ValueError(f"the published method has no fit to select: {status.message}")
+        fit = driver.run(Smoothing(), fitted)
+        return replace(fit, penalty=path.penalty[path.selected], path=path)
+
+    def many(self, search: Search, batch: Sequence[Series | None], *options: Any) -> RobustFit:
+        found = driver.for_each(functools.partial(self._selected, search), batch, options[1])
+        fits = driver.run_many(Smoothing(), [pair and pair[0] for pair in found], options[0])
+        path = driver.joined([pair and pair[1] for pair in found])
+        return replace(fits, penalty=path.penalty[np.arange(len(batch)), path.selected], path=path)
+
+    def _pose(
+        self, series: Series, fixed: frozenset[str], constraints: SearchSpace
+    ) -> _Alternation:
+        if not isinstance(series.model, DCRW):
+            return _Alternation(series, fixed, constraints)
         bounds = dict.fromkeys(("state_variance", "observation_variance"), Positive(LEAST_VARIANCE))
-        alternation = _Alternation(series, self.fixed, {**bounds, **self.constraints})
-        if len(alternation.start) and not self.constraints:
+        alternation = _Alternation(series, fixed, {**bounds, **constraints})
+        if len(alternation.start) and not constraints:
             first = np.arange(len(alternation.start)) == 0
-            alternation.follow_authors(first & ("persistence" not in self.fixed))
+            alternation.follow_authors(first & ("persistence" not in fixed))
         return alternation
 
     def _search(self, alternation: _Alternation) -> tuple[Path, Status]:
@@ -295,7 +301,7 @@ class Published(Estimator):
             top = max(alternation.largest_distance(), SMALLEST_PENALTY)
             grid = np.linspace(SMALLEST_PENALTY, top, self.grid_size)
         else:
-            grid = np.sort(np.atleast_1d(np.asarray(self.penalty, dtype=float)))
+            grid = sorted_penalties(self.penalty)
         runs = alternation.run(grid)
         flags = np.stack([run.flags for run in runs])
         criteria = np.array([alternation.criterion(run) for run in runs])

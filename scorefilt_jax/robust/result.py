@@ -1,7 +1,9 @@
 """What every robust estimator returns."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+import dataclasses
+import warnings
+from dataclasses import dataclass
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -9,16 +11,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core.arrays import missing_rows
-from scorefilt_jax._core.status import Status
-from scorefilt_jax._host.batch import member, take
+from scorefilt_jax._backend import sizes
+from scorefilt_jax._core.arrays import is_traced, missing_rows
+from scorefilt_jax._core.job import Series
+from scorefilt_jax._core.model import Model
 from scorefilt_jax._host.labels import Labels
-from scorefilt_jax._host.summary import Summary, entry_names
-from scorefilt_jax._host.verbs import with_labels
-from scorefilt_jax.kalman.model import StateSpaceModel
-from scorefilt_jax.robust.doubts import Doubt
+from scorefilt_jax._host.records import aside, pytree
+from scorefilt_jax._host.verbs import Padded
+from scorefilt_jax.fitting.results import Fit, Numbers
+from scorefilt_jax.kalman import passes
+from scorefilt_jax.kalman.model import smooth_system
+from scorefilt_jax.robust.doubts import Doubt, DoubtWarning
+from scorefilt_jax.robust.evidence import with_breaks, without_rows
 
 LISTED_ROWS = 12
+_LIKE_DATA = ("shifts", "fitted")
+_PER_ROW = (
+    *("outliers", "breaks", "state_shifts", "fitted_covariance", "smoothed", "covariance"),
+    *("reference", "break_covariance", *_LIKE_DATA),
+)
 
 
 class Path(eqx.Module):
@@ -49,11 +60,16 @@ class Path(eqx.Module):
     iterations: Any = None
 
 
-class RobustFit(eqx.Module):
-    """A robust fit to n rows of p series, with m states.
+@pytree
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RobustFit(Fit):
+    """A ``Fit`` to n rows of p series, with m states, and the rows that it singled out.
+
+    Its log-likelihood is that of the rows that are not flagged, given the breaks, so ``aic`` and
+    ``bic`` compare only fits with the same flags. Its standard errors take those as known. In a
+    batch, the rows past the end of a series are NaN or false.
 
     Attributes:
-        model: The model with its fitted parameters.
         outliers: (n,), whether each row is flagged, and so left out of the fit.
         shifts: Shaped like y: y less ``fitted`` where flagged and observed, and otherwise zero.
         breaks: (n,), whether the state breaks between the previous row and this one.
@@ -62,79 +78,116 @@ class RobustFit(eqx.Module):
         fitted_covariance: (n, p, p), its covariance, without observation noise.
         smoothed: (n, m), the smoothed state.
         covariance: (n, m, m), its covariance.
-        log_likelihood: That of the rows that are not flagged, given the breaks.
-        status: Why the search stopped, as a ``Status``.
         method: The name of the estimator.
         penalty: The λ of this fit, or NaN if the estimator has none.
         path: The fits at all values of λ, if it has any.
         reference: (n,), the default estimator's c: flagging a row costs λ² + c.
         break_covariance: (n, m, m), what its breaks add to the state noise.
-        y: The data, as given.
-        x: The inputs, as given.
         doubt: Why a converged fit of the default estimator may be wrong, as a ``Doubt``; 0 if
             nothing suggests so.
     """
 
-    model: Any
-    outliers: Any
-    shifts: Any = eqx.field(metadata={"like_data": True})
-    breaks: Any = None
-    state_shifts: Any = None
-    fitted: Any = eqx.field(default=None, metadata={"like_data": True})
-    fitted_covariance: Any = None
-    smoothed: Any = None
-    covariance: Any = None
-    log_likelihood: Any = None
-    status: Any = None
-    method: str = eqx.field(default="penalised", static=True)
-    penalty: Any = np.nan
+    outliers: Numbers
+    shifts: Numbers
+    breaks: Numbers = None
+    state_shifts: Numbers = None
+    fitted: Numbers = None
+    fitted_covariance: Numbers = None
+    smoothed: Numbers = None
+    covariance: Numbers = None
+    method: str = aside(default="penalised")
+    penalty: Numbers = np.nan
     path: Path | None = None
-    reference: Any = None
-    break_covariance: Any = None
-    y: Any = None
-    x: Any = None
-    doubt: Any = Doubt.NONE
+    reference: Numbers = None
+    break_covariance: Numbers = None
+    doubt: Numbers = Doubt.NONE
 
-    @property
-    def converged(self) -> Any:
-        """Whether no change of parameters, flags or breaks improves the fit."""
-        return self.status == Status.CONVERGED
+    _kind = "robust fit"
 
-    @property
-    def message(self) -> str:
-        """In words, how the fit ended."""
-        return _in_words(self.status, self.doubt)
+    def _per_row(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _PER_ROW if getattr(self, name) is not None}
 
-    def __repr__(self) -> str:
-        if isinstance(self.status, jax.core.Tracer) or np.ndim(self.status):
-            return "<RobustFit>"
-        found = f"{np.sum(self.outliers)} outliers, {np.sum(self.breaks)} breaks"
-        return f"<RobustFit of {self.model.describe()}; {self.message}; {found}>"
+    def presented(self) -> Self:
+        """Concrete results without their padding; those of one series with its pandas labels."""
+        if is_traced((self.status, self.log_likelihood, self.fitted)):
+            return self
+        fit = super().presented()
+        lengths = [0 if y is None else len(y) for y in self.y] if isinstance(self.y, list) else None
+        if self.y is None or (self.is_batch and lengths is None):
+            return dataclasses.replace(fit, doubt=fit.doubt if fit.is_batch else Doubt(fit.doubt))
+        series = (slice(None),) * self.is_batch
+        kept = slice(len(self.y) if lengths is None else max(lengths))
+        changes = {
+            name: np.asarray(rows)[*series, kept].copy() for name, rows in fit._per_row().items()
+        }
+        if lengths is None:
+            attach = Labels.of(self.y).attach
+            changes = {name: attach(rows, name in _LIKE_DATA) for name, rows in changes.items()}
+            changes["doubt"] = Doubt(fit.doubt)
+        else:
+            beyond = np.arange(kept.stop) >= np.array(lengths)[:, None]
+            for rows in changes.values():
+                rows[beyond] = False if rows.dtype == bool else np.nan
+        if self.path is not None:
+            path = jax.device_get(self.path)
+            changes["path"] = dataclasses.replace(path, outliers=path.outliers[..., kept])
+        return dataclasses.replace(fit, **changes)
 
-    def summary(self) -> Summary:
-        """The estimates and the rows singled out, for a terminal or a notebook."""
-        observed = np.sum(~missing_rows(np.asarray(self.y, dtype=float)))
+    def _ending(self) -> str:
+        ending = super()._ending()
+        return f"{ending}, but {Doubt(int(self.doubt)).message}" if self.doubt else ending
+
+    def warn(self, stacklevel: int = 2) -> None:
+        """Give a ``ConvergenceWarning`` for any failure, and a ``DoubtWarning`` for any doubt."""
+        super().warn(stacklevel + 1)
+        if is_traced(self.doubt) or not np.any(self.doubt):
+            return
+        words = f"the robust fit {self.message}"
+        if self.is_batch:
+            doubted = np.flatnonzero(self.doubt).tolist()
+            first = f"{self._label(doubted[0])} {self[doubted[0]].message}"
+            words = f"{len(doubted)} of {len(self)} robust fits are in doubt; {first}"
+        warnings.warn(words, DoubtWarning, stacklevel=stacklevel + 1)
+
+    def _found(self) -> str:
+        return f"; {np.sum(self.outliers)} outliers, {np.sum(self.breaks)} breaks"
+
+    def _title(self) -> str:
+        return f"{super()._title()}, {self.method} estimator"
+
+    def _facts(self) -> list[tuple[str, str]]:
+        if self.is_batch:
+            good = self.converged
+            return [
+                ("Outliers", f"{np.sum(self.outliers[good])} in those"),
+                ("Breaks", f"{np.sum(self.breaks[good])} in those"),
+                ("In doubt", str(np.count_nonzero(self.doubt))),
+            ]
         facts = [
-            ("Status", self.message if self.converged else f"NOT CONVERGED: {self.message}"),
-            ("Observations", str(observed)),
             ("Outliers", _listing(self.outliers)),
             ("Breaks", _listing(self.breaks)),
             ("Log-likelihood", f"{self.log_likelihood:.3f} (rows that are not flagged)"),
         ]
-        if np.isfinite(self.penalty):
-            facts.append(("Penalty", f"{self.penalty:.3f}"))
-        rows = [
-            [label, f"{value:.7g}"]
-            for name, values in self.model.parameters().items()
-            for label, value in zip(entry_names(name, values.shape), np.ravel(values), strict=True)
-        ]
-        title = f"{self.model.describe()}, {self.method} estimator"
-        return Summary.build(title, facts, ["parameter", "estimate"], rows)
+        return [*facts, ("Penalty", f"{self.penalty:.3f}")] if np.isfinite(self.penalty) else facts
+
+    def _given_to_scores(self, capacity: int) -> Any:
+        given = self.outliers, self.break_covariance
+        return (
+            given
+            if is_traced(given)
+            else sizes.padded_inputs(jax.tree.map(np.asarray, given), capacity)
+        )
+
+    @staticmethod
+    def _log_densities(model: Any, rows: Padded, given: Any) -> Array:
+        system = model.system(rows.x)
+        system = system if given[1] is None else with_breaks(system, given[1])
+        kept = without_rows(model.centred(rows.y), given[0])
+        return -passes.sweep(system.looking_ahead(), kept, rows.length).row_deviances / 2
 
 
-def _in_words(status: Any, doubt: Any) -> str:
-    ending = Status(int(status)).message
-    return f"{ending}, but {Doubt(int(doubt)).message}" if doubt else ending
+# A batch of robust fits is the same class.
+RobustFits = RobustFit
 
 
 def _listing(flags: Any) -> str:
@@ -153,13 +206,29 @@ def shifts_of(y: Array, fitted: Array, outliers: Array) -> Array:
     return jnp.where(flagged & ~jnp.isnan(y), y - fitted, 0.0)
 
 
-def assemble(
-    model: StateSpaceModel, y: Array, x: Any, outliers: Array, status: Any, **fields: Any
-) -> RobustFit:
+def without_errors(model: Model, y: Any, fixed: frozenset[str] = frozenset()) -> dict[str, Any]:
+    """The fields of a ``Fit`` for an estimator with no standard errors and no count of steps."""
+    size = sum(value.size for name, value in model.parameters().items() if name not in fixed)
+    return {
+        "steps": np.int32(0),
+        "n_parameters": np.int32(size),
+        "n_observations": (~missing_rows(y)).sum(),
+        "parameter_covariance": np.full((size, size), np.nan),
+        "identified": np.zeros(size, bool),
+    }
+
+
+def assemble(series: Series, outliers: Array, **fields: Any) -> RobustFit:
     """The result of an estimator that finds no breaks: smooth with ``outliers`` left out."""
-    result = model.smooth(jnp.where(outliers.reshape(-1, *(1,) * (y.ndim - 1)), jnp.nan, y), x)
+    model, y, x = series[:3]
+    kept = jnp.where(outliers.reshape(-1, *(1,) * (y.ndim - 1)), jnp.nan, y)
+    result = smooth_system(model.system(x), kept, series.length)
+    found = {
+        "model": model,
+        "log_likelihood": result.log_likelihood,
+        "n_observations": jnp.sum(~missing_rows(y)),
+    }
     return RobustFit(
-        model=model,
         outliers=outliers,
         shifts=shifts_of(y, result.fitted, outliers),
         breaks=jnp.zeros_like(outliers),
@@ -168,79 +237,7 @@ def assemble(
         fitted_covariance=result.fitted_covariance,
         smoothed=result.smoothed,
         covariance=result.covariance,
-        log_likelihood=result.log_likelihood,
-        status=jnp.asarray(status),
+        penalty=jnp.full((), jnp.nan, y.dtype),
         doubt=jnp.int32(Doubt.NONE),
-        **fields,
+        **fields | found,
     )
-
-
-_PER_ROW = (
-    *("outliers", "shifts", "breaks", "state_shifts", "fitted", "fitted_covariance"),
-    *("smoothed", "covariance", "reference", "break_covariance"),
-)
-
-
-def _per_row(fit: RobustFit) -> dict[str, Any]:
-    return {name: getattr(fit, name) for name in _PER_ROW if getattr(fit, name) is not None}
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class RobustFits:
-    """Many robust fits. Each field of ``RobustFit`` is here with a leading axis of series, and
-    NaN or false past the end of a series; ``fits[i]`` is the fit of one.
-
-    Attributes:
-        errors: Why each series with status ``BAD_DATA`` was refused, by position.
-    """
-
-    stacked: RobustFit
-    lengths: np.ndarray
-    y: list[Any]
-    x: list[Any] | None
-    errors: dict[int, str]
-
-    def __post_init__(self) -> None:
-        self.stacked.status[list(self.errors)] = Status.BAD_DATA
-        beyond = np.arange(self.stacked.outliers.shape[1]) >= self.lengths[:, None]
-        for rows in _per_row(self.stacked).values():
-            rows[beyond] = False if rows.dtype == bool else np.nan
-
-    def __getattr__(self, name: str) -> Any:
-        if name != "converged" and name not in RobustFit.__dataclass_fields__:
-            raise AttributeError(f"a batch of fits has no {name!r}; fits[i] is a single fit")
-        return getattr(self.stacked, name)
-
-    def __len__(self) -> int:
-        return len(self.lengths)
-
-    def __getitem__(self, index: int) -> RobustFit:
-        index = range(len(self))[index]
-        fit, n = member(self.stacked, index), len(self.y[index])
-        fit = replace(
-            fit,
-            model=take(self.stacked.model, index),
-            path=fit.path and replace(fit.path, outliers=fit.path.outliers[:, :n]),
-            **{name: rows[:n] for name, rows in _per_row(fit).items()},
-        )
-        return as_given(fit, self.y[index], None if self.x is None else self.x[index])
-
-    def message(self, index: int) -> str:
-        """In words, how the fit of one series ended."""
-        return self.errors.get(index) or _in_words(self.status[index], self.doubt[index])
-
-    def __repr__(self) -> str:
-        return f"<{len(self)} robust fits; {np.sum(self.converged)} converged>"
-
-
-def first_of(fits: RobustFit) -> RobustFit:
-    """The fit in a stack of one."""
-    return replace(member(fits, 0), model=take(fits.model, 0))
-
-
-def as_given(fit: RobustFit, y: Any, x: Any) -> RobustFit:
-    """A finished fit as NumPy arrays, with the caller's data and the labels of a pandas input."""
-    fit = replace(jax.device_get(replace(fit, y=None, x=None)), model=fit.model)
-    fit = replace(fit, log_likelihood=float(fit.log_likelihood), penalty=float(fit.penalty))
-    fit = replace(fit, status=Status(int(fit.status)), doubt=Doubt(int(fit.doubt)))
-    return replace(with_labels(fit, Labels.of(y)), y=y, x=x)

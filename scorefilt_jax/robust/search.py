@@ -8,14 +8,15 @@ import numpy as np
 from jax import Array
 
 from scorefilt_jax._core.status import Status
+from scorefilt_jax._core.trees import member, select
 from scorefilt_jax.kalman.passes import Smoothed
 from scorefilt_jax.robust import criterion, majority, moves
-from scorefilt_jax.robust.descent import Descent, Rules, blank, descend, pick
+from scorefilt_jax.robust.descent import Descent, Rules, blank, descend, pick, rough_hessian
 from scorefilt_jax.robust.evidence import Events, Point, Problem
 from scorefilt_jax.robust.majority import Finding
 from scorefilt_jax.robust.plan import START, Stage, Then, plan
 from scorefilt_jax.robust.rounding import shows_rounding
-from scorefilt_jax.solvers import quasi_newton
+from scorefilt_jax.solvers.minimiser import Hessian
 
 # Fits on the path whose scores are this close are the same fit; the smaller λ is reported.
 TIE = 0.01
@@ -25,7 +26,7 @@ class Solution(NamedTuple):
     """A descent's result, with the λ² and price of a break that it ran under."""
 
     point: Point
-    inverse_hessian: Array
+    hessian: Hessian
     rates: Array
     run_savings: Array
     charge: Array
@@ -46,7 +47,8 @@ class Record(NamedTuple):
 class Search(NamedTuple):
     """The last stage's solution, the best so far, and the one ``selected`` from the path.
 
-    ``findings`` are those on the noise of the first fit, and of the chosen one.
+    ``findings`` are those on the noise of the first fit, and of the chosen one. ``records`` has
+    an entry for each penalty.
     """
 
     last: Solution
@@ -57,6 +59,9 @@ class Search(NamedTuple):
     reference: Array
     findings: tuple[Finding, Finding]
     smoothed: Smoothed
+    records: Record
+    stage: Array
+    passes: Array
 
     @property
     def suspects(self) -> Array:
@@ -134,55 +139,88 @@ def _run(problem: Problem, starts: Array, state: Search, stage: Stage, rates: Ar
     flaggable = observed & jnp.isfinite(state.reference)
     breakable = stage.breaks & observed & (jnp.arange(len(observed)) > jnp.argmax(observed))
     columns = [stage.flags & flaggable, *[breakable] * len(problem.directions)]
-    rules = Rules(prices, jnp.stack(columns, 1), stage.flexibility, stage.tolerance, stage.limit)
+    settles = stage.then == Then.SETTLE
+    # Newton's steps lead nowhere from a point that is no minimum.
+    limit = jnp.where(settles & (state.chosen.status != Status.CONVERGED), 1, stage.limit)
+    modes = stage.then == Then.FINISH, settles
+    rules = Rules(prices, jnp.stack(columns, 1), stage.flexibility, stage.tolerance, limit, *modes)
 
     known = state.last, state.best, state.chosen
     vector = jnp.concatenate([jnp.stack([s.point.vector for s in known]), starts])[stage.parameters]
-    fresh = quasi_newton.begin(vector, problem.n_observed / 2)
-    inverses = jnp.stack([*(solution.inverse_hessian for solution in known), fresh.inverse])
-    curvature = fresh._replace(inverse=inverses[jnp.minimum(stage.parameters, START)])
-    events = _begin(problem, state, stage, rates, flaggable)
-    return descend(problem, vector, events, curvature, rules)
+    hessians = *(solution.hessian for solution in known), rough_hessian(problem, vector)
+    hessian = member(
+        jax.tree.map(lambda *h: jnp.stack(h), *hessians), jnp.minimum(stage.parameters, START)
+    )
+    return descend(problem, vector, _begin(problem, state, stage, rates, flaggable), hessian, rules)
 
 
-def search(
-    problem: Problem, y: Array, starts: Array, penalties: Array, use_bic: Array, share: Array
-) -> tuple[Search, Record]:
+def _record(solution: Solution, value: Array) -> Record:
+    point = solution.point
+    n_breaks = jnp.sum(jnp.any(point.events.breaks, axis=1))
+    deviance = point.deviance - point.barrier
+    return Record(point.vector, point.events.outliers, n_breaks, deviance, value, solution.status)
+
+
+class Stages(NamedTuple):
     """Find a good solution, follow it to each λ² in ``penalties``, and select one.
 
-    Args:
+    Attributes:
         problem: The series, which may have been centred.
         y: The series as given, for the smoother's final results.
         starts: Starting values of the free parameters, a row each.
         penalties: The values of λ². A single one also guides the search itself.
         use_bic: Whether BIC selects, in place of the default criterion.
         share: Unless NaN, the share of outliers to come closest to.
-
-    Returns:
-        The final state, and a record for each of ``penalties``.
     """
-    nan = jnp.asarray(jnp.nan, y.dtype)
-    given = penalties[0] if len(penalties) == 1 else nan
-    stages = plan(len(starts), len(penalties))
-    on_path = np.flatnonzero(stages.then == Then.PATH)
 
-    def advance(state: Search, row: tuple[Stage, Array]) -> tuple[Search, Record]:
-        stage, place = row
-        data = jnp.where(stage.then == Then.REPORT, y, problem.y)
+    problem: Problem
+    y: Array
+    starts: Array
+    penalties: Array
+    use_bic: Array
+    share: Array
+
+    @property
+    def plan(self) -> Stage:
+        return plan(len(self.starts), len(self.penalties))
+
+    def first(self) -> Search:
+        problem, start = self.problem, self.starts[0]
+        nan, zero = jnp.asarray(jnp.nan, self.y.dtype), jnp.int32(0)
+        point, smoothed = blank(problem, start)
+        hessian, rates = rough_hessian(problem, start), jnp.zeros(2, self.y.dtype)
+        status = jnp.int32(Status.NO_FINITE_START)
+        nothing = Solution(point, hessian, rates, point.spreads, nan, status)
+        records = jax.vmap(lambda _: _record(nothing, nan))(self.penalties)
+        known = nothing, nothing, nothing
+        findings = (Finding.blank(problem),) * 2
+        return Search(*known, zero, nan, point.spreads, findings, smoothed, records, zero, zero)
+
+    def is_done(self, state: Search) -> Array:
+        return state.stage == len(self.plan.then)
+
+    def advance(self, state: Search) -> Search:
+        """Run the next stage."""
+        problem, penalties, stages = self.problem, self.penalties, self.plan
+        stage = member(jax.tree.map(jnp.asarray, stages), state.stage)
+        place = jnp.maximum(state.stage - int(np.argmax(stages.then == Then.PATH)), 0)
+        given = penalties[0] if len(penalties) == 1 else jnp.asarray(jnp.nan, self.y.dtype)
+        data = jnp.where(stage.then == Then.REPORT, self.y, problem.y)
         penalty = jnp.where(stage.then == Then.PATH, penalties[place], given)
         rates = _rates(problem, state, stage, penalty)
-        end = _run(problem._replace(y=data), starts, state, stage, rates)
+        end = _run(problem._replace(y=data), self.starts, state, stage, rates)
         point, reference = end.point, state.reference
         savings = criterion.run_savings(problem, point, reference)
         charges = criterion.charges(problem, point.events, savings, given)
         charge = charges.given if len(penalties) == 1 else charges.default
-        new = Solution(point, end.curvature.inverse, rates, savings, charge, end.status)
+        refers, settles = stage.then == Then.REFERENCE, stage.then == Then.SETTLE
+        status = jnp.where(settles, state.chosen.status, end.status)
+        new = Solution(point, end.search.hessian, rates, savings, charge, status)
 
-        refers = stage.then == Then.REFERENCE
         examines, finishes = stage.then == Then.EXAMINE, stage.then == Then.FINISH
         finding = jax.lax.cond(
             (examines | finishes) & ~problem.exempt & ~shows_rounding(problem, point.vector),
-            lambda: majority.examine(problem, end, starts[0], only_gaussian=finishes),
+            lambda: majority.examine(problem, end, self.starts[0], only_gaussian=finishes),
             lambda: Finding.blank(problem),
         )
         wins = (stage.then == Then.COMPETE) & _wins(problem, new, state)
@@ -190,15 +228,17 @@ def search(
         last = pick(wins, state.best, pick(refers | examines, state.last, new))
 
         value = criterion.unit_free_deviance(point, reference)
-        value += jnp.where(use_bic, charges.bic, charges.default)
-        miss = jnp.abs(jnp.sum(point.events.outliers) - share * problem.n_observed)
-        score = jnp.where(jnp.isnan(share), value, miss)
+        value += jnp.where(self.use_bic, charges.bic, charges.default)
+        miss = jnp.abs(jnp.sum(point.events.outliers) - self.share * problem.n_observed)
+        score = jnp.where(jnp.isnan(self.share), value, miss)
         score = jnp.where(_is_eligible(problem, new, state), score, jnp.inf)
         selected = (stage.then == Then.PATH) & ((place == 0) | (score < state.score - TIE))
-        state = Search(
+        slot = jnp.where(settles, state.selected, jnp.where(stage.then == Then.PATH, place, -1))
+        written = jnp.arange(len(penalties)) == slot
+        return Search(
             last,
             pick(wins, new, state.best),
-            pick(selected | finishes, new, state.chosen),
+            pick(selected | finishes | settles, new, state.chosen),
             jnp.where(selected, place, state.selected),
             jnp.where(selected, score, state.score),
             jnp.where(refers, criterion.row_reference(problem, point.spreads), reference),
@@ -207,28 +247,12 @@ def search(
                 pick(finishes, finding, state.findings[1]),
             ),
             end.smoothed,
-        )
-        n_breaks = jnp.sum(jnp.any(point.events.breaks, axis=1))
-        return state, Record(
-            point.vector,
-            point.events.outliers,
-            n_breaks,
-            point.deviance - point.barrier,
-            value,
-            new.status,
+            jax.vmap(select, (0, None, 0))(written, _record(new, value), state.records),
+            state.stage + 1,
+            state.passes + end.passes,
         )
 
-    point, smoothed = blank(problem, starts[0])
-    inverse = quasi_newton.begin(starts[0], problem.n_observed / 2).inverse
-    nothing = Solution(
-        point, inverse, jnp.zeros(2, y.dtype), point.spreads, nan, jnp.int32(Status.NO_FINITE_START)
-    )
-    none = (Finding.blank(problem),) * 2
-    first = Search(nothing, nothing, nothing, jnp.int32(0), nan, point.spreads, none, smoothed)
-    places = np.maximum(np.arange(len(stages.then), dtype=np.int32) - int(on_path[0]), 0)
-    state, records = jax.lax.scan(advance, first, jax.tree.map(jnp.asarray, (stages, places)))
-    outvoted = majority.is_outvoted(problem, state.suspects, state.chosen.point.events.outliers)
-    status = jnp.where(outvoted, Status.TOO_MANY_OUTLIERS, state.chosen.status)
-    state = state._replace(chosen=state.chosen._replace(status=status))
-    path = jnp.where(np.arange(len(penalties)) == state.selected, -2, on_path)
-    return state, jax.tree.map(lambda rows: rows[path], records)
+    def status(self, state: Search) -> Array:
+        outliers = state.chosen.point.events.outliers
+        outvoted = majority.is_outvoted(self.problem, state.suspects, outliers)
+        return jnp.where(outvoted, Status.TOO_MANY_OUTLIERS, state.chosen.status)

@@ -14,15 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._backend import loop
 from scorefilt_jax._core.constraints import Positive
+from scorefilt_jax._core.job import Job, Series
 from scorefilt_jax._core.space import Coordinates
 from scorefilt_jax._core.trees import select
 from scorefilt_jax.kalman import CTCRW
 from scorefilt_jax.robust.criterion import Prices, going_rates, is_crowded
-from scorefilt_jax.robust.descent import Rules, blank, descend
+from scorefilt_jax.robust.descent import Rules, blank, descend, rough_hessian
 from scorefilt_jax.robust.evidence import Problem
-from scorefilt_jax.solvers import quasi_newton
+from scorefilt_jax.solvers.minimiser import Hessian
 from scorefilt_jax.tracks import mobility as movement
 
 HELD, ROUGH, EXACT = math.inf, 1.0, 1e-6
@@ -93,7 +93,7 @@ class Solution(NamedTuple):
     outliers: Array
     mobility: Array
     active: Array
-    inverse_hessian: Array
+    hessian: Hessian
     deviance: Array
     spreads: Array
 
@@ -110,11 +110,12 @@ class Estimate(NamedTuple):
     status: Array
 
 
-def estimate(model: CTCRW, y: Array, x: dict[str, Array], robust: Array, stated: Array) -> Estimate:
+def estimate(series: Series, robust: Array, stated: Array) -> Estimate:
     """Fit one prepared track. Unless ``robust``, this is the classical Gaussian fit.
 
     ``stated`` says for each part of the error whether its size was given, or is a mere unit.
     """
+    model, y, x, length = series[:4]
     guesses = model.starts(y, x, frozenset())
     # Far below the usual gap, all timescales give the same Brownian motion.
     timescales = Positive(jnp.min(guesses["timescale"]) / 100)
@@ -131,9 +132,9 @@ def estimate(model: CTCRW, y: Array, x: dict[str, Array], robust: Array, stated:
 
     no_limit = jnp.zeros(2, y.dtype)
     no_breaks = jnp.zeros((0, 4, 2), y.dtype), jnp.zeros((0, 0), bool), 1
-    problem = Problem(coordinates, y, x, *no_breaks, no_limit, no_limit, prior)
+    problem = Problem(coordinates, y, x, *no_breaks, no_limit, no_limit, prior, length=length)
     observed = problem.widths > 0
-    fresh = quasi_newton.begin(starts[0], problem.n_observed / 2)
+    fresh = rough_hessian(problem, starts[0])
 
     def stands(now: Solution, steady: Solution) -> Array:
         """Whether the answer under Gaussian movement is the one to keep."""
@@ -153,14 +154,14 @@ def estimate(model: CTCRW, y: Array, x: dict[str, Array], robust: Array, stated:
             problem._replace(x=inputs),
             jnp.where(anew, starts[stage.start], now.vector),
             events,
-            fresh._replace(inverse=jnp.where(anew, fresh.inverse, now.inverse_hessian)),
+            select(anew, fresh, now.hessian),
             Rules(prices, allowed, one, stage.tolerance, stage.limit),
         )
         point = end.point
         found = now._replace(
             vector=point.vector,
             outliers=point.events.outliers,
-            inverse_hessian=end.curvature.inverse,
+            hessian=end.search.hessian,
             deviance=point.deviance,
             spreads=point.spreads,
         )
@@ -180,7 +181,7 @@ def estimate(model: CTCRW, y: Array, x: dict[str, Array], robust: Array, stated:
                 movement.trips(flags, y - end.smoothed.mean[:, :2]),
             )
             # Parameters fitted to the rests alone may leave no movement to scale up.
-            restarted = now._replace(vector=starts[0], inverse_hessian=fresh.inverse)
+            restarted = now._replace(vector=starts[0], hessian=fresh)
             released = restarted._replace(outliers=flags & ~doubtful)
             return select(jnp.any(flags & doubtful), released, now), now
 
@@ -192,9 +193,7 @@ def estimate(model: CTCRW, y: Array, x: dict[str, Array], robust: Array, stated:
 
     point, smoothed = blank(problem, starts[0])
     ones = jnp.ones(len(y), y.dtype)
-    first = Solution(
-        starts[0], point.events.outliers, ones, ones[0], fresh.inverse, point.deviance, ones
-    )
+    first = Solution(starts[0], point.events.outliers, ones, ones[0], fresh, point.deviance, ones)
     plan = _plan()
     stages, decision = jax.tree.map(jnp.asarray, plan), int(np.argmax(plan.then == Then.DECIDE))
 
@@ -220,6 +219,11 @@ def estimate(model: CTCRW, y: Array, x: dict[str, Array], robust: Array, stated:
     )
 
 
-def estimate_stack(models: CTCRW, ys: Array, xs: dict[str, Array], *options: Array) -> Estimate:
-    """``estimate`` along a leading axis."""
-    return loop.each(lambda model, y, x: estimate(model, y, x, *options), models, ys, xs)
+class TrackFit(Job[Estimate]):
+    """``estimate`` with its options."""
+
+    robust: Array
+    stated: Array
+
+    def __call__(self, series: Series) -> Estimate:
+        return estimate(series, self.robust, self.stated)

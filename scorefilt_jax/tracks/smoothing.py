@@ -1,6 +1,5 @@
 """Fit a movement model to every animal, and say where each was at any time."""
 
-import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,16 +9,16 @@ import jax
 import numpy as np
 
 from scorefilt_jax import robust
-from scorefilt_jax._backend import devices
 from scorefilt_jax._core.status import ConvergenceWarning, Status
-from scorefilt_jax._host import verbs
+from scorefilt_jax._host import driver, verbs
 from scorefilt_jax._host.batch import Batch, take
 from scorefilt_jax.kalman import CTCRW, DCRW
+from scorefilt_jax.robust.result import without_errors
 from scorefilt_jax.tracks.animal import Animal, gaps
-from scorefilt_jax.tracks.estimator import Estimate, estimate_stack
+from scorefilt_jax.tracks.estimator import Estimate, TrackFit
 
-# Tracks are padded to a few shapes, so that most files find their code already compiled.
-SHORTEST_PADDED, FEWEST_PARTS = 256, 8
+# The parts of the error are padded to this many, so that most files find their code compiled.
+FEWEST_PARTS = 8
 # So high that no row is flagged: the robust estimator then gives the classical fit.
 NO_FLAGS = 1e12
 
@@ -41,30 +40,16 @@ class Smoothed:
     at: Callable[[np.ndarray], Positions]
 
 
-def _padded(y: np.ndarray, x: Any = None) -> tuple[np.ndarray, Any]:
-    """With missing rows up to the next power of √2."""
-    length = math.ceil(2 ** (math.ceil(2 * math.log2(max(len(y), SHORTEST_PADDED))) / 2))
-
-    def pad(rows: np.ndarray, value: float) -> np.ndarray:
-        widths = [(0, length - len(rows))] + [(0, 0)] * (rows.ndim - 1)
-        return np.pad(rows, widths, constant_values=value)
-
-    x = x and {name: pad(rows, float(name == "mobility")) for name, rows in x.items()}
-    return pad(y, np.nan), x
-
-
 def in_continuous_time(
     animals: list[Animal], is_robust: bool, progress: bool
 ) -> list[Smoothed | str]:
     """The CTCRW fit of each animal, or why it has none."""
     names = sorted({name for animal in animals for name in animal.parts})
     names += [""] * (FEWEST_PARTS - len(names))
-    ys, xs = zip(*(_padded(animal.y, animal.inputs(names)) for animal in animals), strict=True)
+    ys, xs = zip(*((animal.y, animal.inputs(names)) for animal in animals), strict=True)
     batch = Batch.of(verbs.prepare, CTCRW(), ys, xs)
-    # On a CPU one track at a time keeps every core busy, and any number of animals shares code.
-    chunk_size = 1 if devices.on_cpu() else None
-    options = np.asarray(is_robust), np.array(names) != "unknown"
-    found = batch.map(estimate_stack, *options, chunk_size=chunk_size, progress=progress)
+    job = TrackFit(np.asarray(is_robust), np.array(names) != "unknown")
+    found = driver.run_many(job, batch.series, progress=progress)
     return [
         batch.errors.get(index) or _continuous_result(animal, names, found, index)
         for index, animal in enumerate(animals)
@@ -81,8 +66,10 @@ def _continuous_result(
     own = [names.index(name) for name in sorted(animal.parts)]
     factors = np.asarray(model.observation_variance)[own]
     outliers, mobility, states, covariance = (rows[index, :n] for rows in found[1:5])
+    model = model.with_parameters({"observation_variance": factors})
     fit = robust.RobustFit(
-        model=model.with_parameters({"observation_variance": factors}),
+        **without_errors(model, animal.y),
+        model=model,
         outliers=outliers,
         shifts=np.where(outliers[:, None], animal.y - states[:, :2], 0.0),
         breaks=np.zeros(n, dtype=bool),
@@ -96,7 +83,7 @@ def _continuous_result(
         method="track",
         y=animal.y,
         x=animal.inputs(sorted(animal.parts)) | {"mobility": mobility},
-    )
+    ).presented()
     return Smoothed(fit, np.arange(n), lambda times: _between_fixes(animal, fit, times))
 
 
@@ -115,7 +102,7 @@ def _between_fixes(animal: Animal, fit: robust.RobustFit, times: np.ndarray) -> 
         "error": errors[source],
     }
     model = fit.model.with_parameters({"observation_variance": 1.0})
-    result = jax.device_get(verbs.smooth(model, *_padded(y, x)))
+    result = jax.device_get(verbs.smooth(model, y, x))
     rows = np.argsort(order)[n:]
     return result.fitted[rows], result.fitted_covariance[rows]
 
@@ -143,7 +130,7 @@ def on_a_grid(
 
         return Smoothed(fit, places[index], at)
 
-    return [result(i) if fits.converged[i] else fits.message(i) for i in range(len(animals))]
+    return [result(i) if fits.converged[i] else fits[i].message for i in range(len(animals))]
 
 
 def _slots(times: np.ndarray, step: np.timedelta64) -> np.ndarray:

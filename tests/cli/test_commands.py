@@ -144,5 +144,5 @@ def test_a_second_fit_reuses_its_programs_and_imports_nothing_slow(tmp_path):
     settings = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
     settings |= {"XDG_CACHE_HOME": str(tmp_path), "HOME": str(tmp_path), "JAX_PLATFORMS": "cpu"}
     first = run()
-    assert run("from scorefilt_jax.fitting import likelihood; likelihood._cost = None") == first
-    assert list(tmp_path.glob("**/scorefilt/*cache"))
+    assert run("from scorefilt_jax.fitting import likelihood; likelihood._Climb = None") == first
+    assert list(tmp_path.glob("**/scorefilt/*"))

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import scorefilt_jax as sf
+from scorefilt_jax.robust.result import without_errors
 
 NOISE = np.random.default_rng(0).normal(size=(60, 3))
 DATES = pd.date_range("2020-01-31", periods=64, freq="ME", name="date")
@@ -16,8 +17,8 @@ FUTURE = "Rain;date;Price\n1;2025-02-28;0,5\n0;2025-01-31;2\n0;2025-03-31;0\n1;2
 
 def fit_of(model, y, x=None):
     """A fit at the model's own numbers, which spares a search."""
-    nothing = np.zeros((0, 0)), np.zeros(0, bool)
-    return sf.Fit(model, -1.0, sf.Status.CONVERGED, 1, 0, len(y), *nothing, frozenset(), y, x)
+    fields = without_errors(model, np.asarray(y))
+    return sf.Fit(model=model, log_likelihood=-1.0, status=sf.Status.CONVERGED, y=y, x=x, **fields)
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 import dataclasses
 
-import equinox as eqx
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,7 +8,6 @@ from scipy import stats
 import scorefilt_jax as sf
 from scorefilt_jax import densities, kalman
 from scorefilt_jax.forecasting import simulated
-from scorefilt_jax.robust.result import as_given, assemble
 
 N, STEPS = 60, 4
 NOISE = np.random.default_rng(0).normal(size=(N, 3))
@@ -38,7 +36,7 @@ def test_a_local_level_matches_its_closed_form_and_keeps_its_labels():
 
 def test_a_robust_forecast_ignores_a_flagged_last_row():
     model, y = kalman.LocalLevel(0.3, 2.0), np.append(NOISE[1:, 0], 50.0)
-    fit = as_given(eqx.filter_jit(assemble)(model, y, None, y > 40, 0), y, None)
+    fit = sf.robust.fit(model, y, method="oracle", outliers=y > 40, fixed=model.parameters())
     expected = sf.forecast(model, STEPS, y=np.where(y > 40, np.nan, y))
     np.testing.assert_allclose(sf.forecast(fit, STEPS).table(), expected.table())
     assert np.isnan(sf.forecasting.predictive(fit).pit()[-1])

@@ -6,13 +6,16 @@ import pytest
 
 import scorefilt_jax as sf
 from scorefilt_jax.robust import Path, RobustFit
+from scorefilt_jax.robust.result import without_errors
 
 ROWS = np.arange(30)
 FITTED = np.column_stack([ROWS, np.sqrt(ROWS)])
 Y = FITTED + np.outer(ROWS == 4, [0, 9]) + np.outer(ROWS == 20, [1e6, 1e6])
 COUNTS = np.array([5, 2, 1])
 FIT = RobustFit(
-    sf.kalman.DCRW(),
+    model=sf.kalman.DCRW(),
+    log_likelihood=-1.0,
+    **without_errors(sf.kalman.DCRW(), Y),
     outliers=np.isin(ROWS, (4, 20)),
     shifts=Y - FITTED,
     breaks=ROWS == 12,

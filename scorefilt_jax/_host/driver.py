@@ -1,0 +1,271 @@
+"""Running a job on one series or many: in size classes, chunks and slices, on every core."""
+
+import contextlib
+import functools
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from scorefilt_jax._backend import devices, loop, sizes
+from scorefilt_jax._backend.jaxprs import is_tracing
+from scorefilt_jax._backend.programs import Program
+from scorefilt_jax._backend.threads import in_threads, interruptibly
+from scorefilt_jax._core.job import Job, Result, Series
+from scorefilt_jax._core.trees import ARRAYS, member, split
+from scorefilt_jax._host.progress import Progress
+
+SLICE_SECONDS = 0.25
+FIRST_ROUNDS, MOST_ROUNDS = 4, 10**6
+# Rounds that take longer than this run in another thread, which costs a little time.
+QUICK_ROUND = 0.003
+# The series in a CPU's chunk if they share its lanes, and the most rows that such a chunk holds.
+CPU_CHUNK, CPU_CHUNK_ROWS = 16, 2**19
+
+
+class _Slice(NamedTuple):
+    state: list[Array]
+    progress: Array  # the rounds that were run, and whether those were the last
+    result: Any
+
+
+def _one(job: Job[Any], series: Series, state: list[Array], control: Array) -> _Slice:
+    """``control`` says whether to start afresh, and for how many rounds to go on at most."""
+    task = job.task(series)
+    if task is None:
+        return _Slice([], jnp.ones(2, jnp.int32), job(series))
+    first, structure = jax.tree.flatten(task.first())
+    start = jax.lax.cond(control[0] > 0, lambda: first, lambda: state)
+    rounds, last = jax.lax.while_loop(
+        lambda at: (at[0] < control[1]) & ~task.is_done(at[1]),
+        lambda at: (at[0] + 1, task.advance(at[1])),
+        (jnp.int32(0), structure.unflatten(start)),
+    )
+    progress = jnp.stack([rounds, task.is_done(last).astype(rounds.dtype)])
+    return _Slice(jax.tree.leaves(last), progress, task.result(last))
+
+
+@Program
+def _slice(job: Job[Any], series: Series, stacked: bool, state: list[Array], control: Array) -> Any:
+    if not stacked:
+        return _one(job, series, state, control)
+
+    def each(stacks: tuple[Series, list[Array]], shared: tuple[Job[Any], Array]) -> _Slice:
+        def one(series: Series, state: list[Array]) -> _Slice:
+            return _one(shared[0], series, state, shared[1])
+
+        if job.suits_lanes(member(stacks[0], 0)):
+            return eqx.filter_vmap(one)(*stacks)
+        return loop.each(one, *stacks)
+
+    return devices.over_devices(each, (series, state), (job, control))
+
+
+@Program
+def _state_kinds(job: Job[Any], series: Series, stacked: bool) -> list[str]:
+    """The type and shape of each array of the state, as text. Being a program, this is kept."""
+    task = job.task(member(series, 0) if stacked else series)
+    arrays = [] if task is None else jax.tree.leaves(task.first())
+    return [" ".join(map(str, [a.dtype, *series.y.shape[:stacked], *a.shape])) for a in arrays]
+
+
+@functools.lru_cache(maxsize=256)
+def _blank(kind: str) -> np.ndarray:
+    dtype, *shape = kind.split()
+    return np.broadcast_to(np.zeros((), dtype), tuple(map(int, shape)))
+
+
+def _complete(
+    job: Job[Result], series: Series, stacked: bool, between: Callable[[int], None]
+) -> Result:
+    """Run slices to the end, calling ``between`` with the rounds of each that is not the last."""
+    arrays, static = split(((job, series, stacked), {}))
+    kinds = _state_kinds.executable(arrays, static).result.join([])
+    state, control = [_blank(kind) for kind in kinds], np.zeros(2, np.int32)
+    code = _slice.executable(*split(((job, series, stacked, state, control), {})))
+
+    def run(state: list[Any], control: np.ndarray) -> tuple[_Slice, np.ndarray]:
+        start, part = time.perf_counter(), code([*arrays, *state, control])
+        progress = np.asarray(part.progress).reshape(-1, 2)
+        code.pace = (time.perf_counter() - start) / max(progress[:, 0].max(), 1)
+        return part, progress
+
+    for fresh in (number == 0 for number in range(MOST_ROUNDS)):
+        rounds = FIRST_ROUNDS if code.pace is None else SLICE_SECONDS / code.pace
+        control = np.array([fresh, min(max(rounds, 1), MOST_ROUNDS)], np.int32)
+        quick = code.pace is not None and code.pace < QUICK_ROUND
+        if quick or threading.current_thread() is not threading.main_thread():
+            part, progress = run(state, control)
+        else:
+            part, progress = interruptibly(functools.partial(run, state, control))
+        if progress[:, 1].all():
+            break
+        state = part.state
+        between(int(progress[:, 0].max()))
+    return part.result
+
+
+@Program
+def _whole(job: Job[Result], series: Series) -> Result:
+    return job(series)
+
+
+def _capacity(series: Series) -> int:
+    length = len(series.y)
+    return sizes.size_class(length) if series.model.takes_padding(series.x) else length
+
+
+def padded(series: Series, capacity: int | None = None) -> Series:
+    """By default to its own size class, if its model takes padding."""
+    capacity = capacity or _capacity(series)
+    y = sizes.padded(series.y, capacity)
+    x, marks = sizes.padded_inputs((series.x, series.marks), capacity)
+    return series._replace(y=y, x=x, marks=marks, length=np.int32(len(series.y)))
+
+
+def run(job: Job[Result], series: Series, progress: bool | None = False) -> Result:
+    """The job's result for one series. Any rows in it run to the end of the size class.
+
+    Under a JAX transformation the job joins the caller's program, with no padding.
+    """
+    if is_tracing():
+        return _whole(job, series)
+    with Progress(progress, "round") as bar:
+        return _complete(job, padded(series), False, bar.update)
+
+
+def run_many(
+    job: Job[Result],
+    batch: Sequence[Series | None],
+    chunk_size: int | None = None,
+    progress: bool | None = False,
+) -> Result:
+    """The results as NumPy arrays with a leading axis, in the order of the series.
+
+    They hold NaN (or 0) for a series that is ``None``, and for rows beyond its size class.
+    """
+    if chunk_size is not None and chunk_size < 1:
+        raise ValueError(f"chunk_size must be at least 1, but it is {chunk_size}")
+    chunks, stopped = list(_chunks(job, batch, chunk_size)), threading.Event()
+
+    def between(_: int) -> None:
+        if stopped.is_set():
+            raise InterruptedError
+
+    def run_chunk(chunk: _Chunk) -> Result:
+        members = [padded(batch[i], chunk.capacity) for i in np.resize(chunk.members, chunk.size)]  # type: ignore[arg-type]
+        if chunk.size == 1:
+            return member(jax.device_get(_complete(job, members[0], False, between)), np.newaxis)
+        return jax.device_get(_complete(job, stack(members), True, between))
+
+    whole: Any = None
+    with contextlib.ExitStack() as ending:
+        ending.callback(stopped.set)
+        results = _watched(run_chunk, chunks, [len(chunk.members) for chunk in chunks], progress)
+        for chunk, result in zip(
+            chunks, ending.enter_context(contextlib.closing(results)), strict=True
+        ):
+            whole = _placed(whole, result, chunk.members, len(batch))
+    return whole
+
+
+def for_each(
+    work: Callable[[Series], Result], batch: Sequence[Series | None], progress: bool | None
+) -> list[Result | None]:
+    """For work that Python steers: the result for each series, on every core."""
+    return list(_watched(lambda series: series and work(series), batch, [1] * len(batch), progress))  # type: ignore[arg-type]
+
+
+def _watched(
+    work: Callable[[Any], Result], pieces: Sequence[Any], counts: list[int], progress: bool | None
+) -> Generator[Result, None, None]:
+    with Progress(progress, "series", sum(counts)) as bar:
+        for count, result in zip(counts, in_threads(work, pieces), strict=True):
+            bar.update(count)
+            yield result
+
+
+def joined(results: Sequence[Result | None]) -> Result:
+    """The results of single series as one, like that of ``run_many``."""
+    found = [
+        (i, member(result, np.newaxis)) for i, result in enumerate(results) if result is not None
+    ]
+    whole: Any = None
+    for index, result in sorted(
+        found, key=lambda pair: -sum(map(np.size, jax.tree.leaves(pair[1])))
+    ):
+        whole = _placed(whole, result, [index], len(results))
+    return whole
+
+
+class _Chunk(NamedTuple):
+    members: list[int]
+    size: int
+    capacity: int
+
+
+def _chunks(job: Job[Any], batch: Sequence[Series | None], most: int | None) -> Iterator[_Chunk]:
+    """Longest series first. Those of one size class share a shape, even if they take no padding."""
+    classes: dict[int, list[tuple[int, Series]]] = {}
+    for index, series in enumerate(batch):
+        if series is not None:
+            classes.setdefault(sizes.size_class(len(series.y)), []).append((index, series))
+    for _, group in sorted(classes.items(), reverse=True):
+        # Like lengths side by side, since a chunk's loops run as far as its longest series.
+        group.sort(key=lambda pair: -len(pair[1].y))
+        capacity = _capacity(group[0][1])
+        size = _chunk_size(job, group[0][1], capacity, len(group), most)
+        for start in range(0, len(group), size):
+            yield _Chunk([index for index, _ in group[start : start + size]], size, capacity)
+
+
+def chunk_size(job: Job[Any], batch: Sequence[Series | None]) -> int:
+    """The size that the longest series of the batch would be run in, for later parts of it."""
+    return next(_chunks(job, batch, None)).size
+
+
+def _chunk_size(job: Job[Any], series: Series, capacity: int, count: int, asked: int | None) -> int:
+    """One of a few sizes. A small batch on a CPU runs the program of a single series."""
+    n_devices = devices.count()
+    shares = job.suits_lanes(series) and CPU_CHUNK * capacity <= CPU_CHUNK_ROWS
+    enough = count > CPU_CHUNK * n_devices if asked is None else asked >= CPU_CHUNK * n_devices
+    # For each row, a gradient keeps about eight matrices and four copies of the inputs.
+    numbers = 8 * (series.model.state_size(series.x) + series.y[0].size) ** 2
+    numbers += 4 * sum(inputs[0].size for inputs in jax.tree.leaves(series.x))
+    room = devices.room(numbers * capacity * series.y.itemsize)
+    fitting = min(sizes.size_class(-(-count // n_devices), 1), sizes.size_class(room // 2 + 1, 1))
+    wide = fitting if asked is None else max(asked // n_devices, 1)
+    return devices.suited(CPU_CHUNK if shares and enough else 1, wide) * n_devices
+
+
+def stack(members: Sequence[Series]) -> Series:
+    """Series of one shape as one, with a leading axis on every array."""
+
+    def stacked(*leaves: Any) -> Any:
+        if not isinstance(leaves[0], ARRAYS):
+            return leaves[0]
+        if all(leaf is leaves[0] for leaf in leaves):
+            return np.repeat(np.asarray(leaves[0])[None], len(leaves), axis=0)
+        return np.stack(leaves)
+
+    return jax.tree.map(stacked, *members)
+
+
+def _placed(whole: Any, result: Any, members: list[int], count: int) -> Any:
+    """Write a chunk's results into arrays for the whole batch, which the first chunk shapes."""
+
+    def blank(leaf: Any) -> Any:
+        fill = np.nan if eqx.is_inexact_array(leaf) else 0
+        return np.full((count, *leaf.shape[1:]), fill, leaf.dtype) if eqx.is_array(leaf) else leaf
+
+    whole = jax.tree.map(blank, result) if whole is None else whole
+    for rows, part in zip(jax.tree.leaves(whole), jax.tree.leaves(result), strict=True):
+        if eqx.is_array(part):
+            rows[(members, *map(slice, part.shape[1:]))] = part[: len(members)]
+    return whole

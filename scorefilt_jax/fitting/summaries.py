@@ -1,0 +1,75 @@
+"""The summary of a fit, or of a batch."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from scorefilt_jax._core.status import Status
+from scorefilt_jax._host import driver, verbs
+from scorefilt_jax._host.batch import Batch
+from scorefilt_jax._host.summary import Summary, entry_names
+from scorefilt_jax.bounds import region, stability
+
+if TYPE_CHECKING:
+    from scorefilt_jax.fitting.results import Fit
+
+
+def of_one(fit: "Fit", sandwich: bool) -> Summary:
+    errors = fit.sandwich_std_errors if sandwich else fit.std_errors
+    rows = []
+    for name, values in fit.parameters.items():
+        for label, index in zip(
+            entry_names(name, values.shape), np.ndindex(values.shape), strict=True
+        ):
+            error = (
+                "fixed" if name in fit.fixed else f"{errors[name][index]:.4g}".replace("nan", "-")
+            )
+            rows.append([label, f"{values[index]:.7g}", error])
+    facts = [
+        ("Status", fit.message if fit.converged else f"NOT CONVERGED: {fit.message}"),
+        ("Observations", str(fit.n_observations)),
+        *fit._facts(),
+    ]
+    if fit.log_prior is not None:
+        facts.append(("Log prior", f"{fit.log_prior:.3f}"))
+    notes = []
+    if fit.converged and not fit.identified.all() and np.isfinite(fit.parameter_covariance).all():
+        loose = ", ".join(np.array(fit.labels)[~fit.identified])
+        notes.append(f"No standard error for {loose}: at a bound, or without effect on the fit.")
+    header = ["parameter", "estimate", "sandwich error" if sandwich else "std. error"]
+    return Summary.build(fit._title(), facts, header, rows, notes)
+
+
+def of_batch(fits: "Fit") -> Summary:
+    rows = []
+    for name, values in fits.parameters.items() if fits.converged.any() else ():
+        quantiles = np.quantile(values[fits.converged], [0.05, 0.5, 0.95], axis=0).reshape(3, -1)
+        for label, column in zip(entry_names(name, values.shape[1:]), quantiles.T, strict=True):
+            rows.append([label, *(f"{value:.6g}" for value in column)])
+    notes = []
+    for status in map(Status, np.unique(fits.status[~fits.converged])):
+        which = np.flatnonzero(fits.status == status).tolist()
+        notes.append(f"{len(which)} failed, first {fits._label(which[0])}.")
+    facts = [("Series", str(fits.message)), *(fits._facts() if fits.converged.any() else ())]
+    return Summary.build(fits._title(), facts, ["parameter", "5%", "median", "95%"], rows, notes)
+
+
+def facts_of_likelihood(fit: "Fit") -> list[tuple[str, str]]:
+    has_stability = region.applies_to(fit.model)
+    if fit.is_batch:
+        return (
+            [("Stability", f"{_count_certified(fit)} of those certified")] if has_stability else []
+        )
+    facts = [
+        ("Log-likelihood", f"{fit.log_likelihood:.3f}"),
+        ("AIC, BIC", f"{fit.aic:.3f}, {fit.bic:.3f}"),
+    ]
+    if has_stability and np.isfinite(fit.log_likelihood) and fit.status != Status.BAD_DATA:
+        facts.append(("Stability", stability(fit.model, fit.y, fit.x).reason))
+    return facts
+
+
+def _count_certified(fits: "Fit") -> int:
+    good = [fit for fit in fits if fit.converged]
+    batch = Batch.of(verbs.prepare, *zip(*((f.model, f.y, f.x) for f in good), strict=True))
+    return int(np.sum(driver.run_many(region.Certified(), batch.series)))
