@@ -42,7 +42,9 @@ def poisson_log_likelihood(y, mean, persistence, rate):
         predictions.append(state)
         if count == count:
             state += rate * count
-            state -= special.wrightomega(np.log(rate) + state)
+            omega = special.wrightomega(np.log(rate) + state)
+            # The two forms are equal, but at a large rate the difference cancels nine digits.
+            state = np.log(omega / rate) if omega > 1 else state - omega
     return np.nansum(stats.poisson.logpmf(y, np.exp(predictions)))
 
 

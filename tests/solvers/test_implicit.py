@@ -1,3 +1,5 @@
+import decimal
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +19,21 @@ def test_wright_omega_matches_scipy_over_the_whole_range(dtype):
     assert found.dtype == dtype
     tolerance = 10 * layout.eps
     np.testing.assert_allclose(found, np.log(wrightomega(z.astype(float))), tolerance, tolerance)
+
+
+def test_the_poisson_update_keeps_its_digits_at_any_rate():
+    def exact(*given):
+        with decimal.localcontext(prec=60):
+            y, prediction, rate = map(decimal.Decimal, given)
+            x = max(prediction, (y + 1).ln())
+            for _ in range(60):
+                x -= (x - prediction - rate * (y - x.exp())) / (1 + rate * x.exp())
+            return float(x)
+
+    grid = np.meshgrid([0.0, 3.0, 1e6], [-2.0, 14.0], np.geomspace(1e-15, 1e9, 9))
+    y, prediction, rate = map(np.ravel, grid)
+    found = jax.jit(jax.vmap(densities.Poisson().implicit_update))(y, prediction, rate)
+    np.testing.assert_allclose(found, list(map(exact, y, prediction, rate)), 0, 2e-14)
 
 
 def test_logistic_root_recovers_planted_roots():
