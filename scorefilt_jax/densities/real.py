@@ -82,7 +82,7 @@ class StudentT(Density):
         return constant - p.free.scale - (p.df + 1) / 2 * jnp.log1p(squared / p.df)
 
     def draw(self, key: Array, p: Values) -> Array:
-        return p.location + p.scale * jax.random.t(key, p.df)
+        return p.location + p.scale * draw_t(key, p.df)
 
     def information(self, p: Values) -> Information:
         df = p.df
@@ -128,7 +128,7 @@ class SkewT(StudentT):
     def draw(self, key: Array, p: Values) -> Array:
         side_key, size_key = jax.random.split(key)
         side = jnp.where(jax.random.bernoulli(side_key, (1 + p.skew) / 2), 1, -1)
-        return p.location + p.scale * (side + p.skew) * jnp.abs(jax.random.t(size_key, p.df))
+        return p.location + p.scale * (side + p.skew) * jnp.abs(draw_t(size_key, p.df))
 
     def information(self, p: Values) -> Information:
         tails, balance = (p.df + 1) / (p.df + 3), 1 - p.skew**2
@@ -208,6 +208,21 @@ class Logistic(Density):
             slope = 1 / p.scale
             return closed_forms.logistic_score_root(prediction, rate, slope, 2 * slope, y, slope)
         return None
+
+
+def draw_t(key: Array, df: Array) -> Array:
+    """Student's t in Bailey's polar form, √(df · (U^(−2/df) − 1)) · cos(πV).
+
+    It needs no rejection loop, so it compiles at once and is differentiable in ``df``.
+    """
+    first, second = jax.random.uniform(key, (2, *jnp.shape(df)), jnp.result_type(df, float))
+    exponential = -jnp.log1p(-first)
+    # The radius is √(2 E · (1 − e⁻ʳ) / r) · e^(r/2), of which no part overflows before it does.
+    r = 2 * exponential / df
+    tiny = r < jnp.finfo(r.dtype).eps
+    damping = jnp.where(tiny, 1 - r / 2, -jnp.expm1(-r) / jnp.where(tiny, 1.0, r))
+    size = jnp.sqrt(2 * exponential) * jnp.cos(jnp.pi * second)
+    return size * jnp.sqrt(damping) * jnp.exp(r / 2)
 
 
 def log_df_information(df: Array, dimension: int = 1) -> Array:

@@ -144,3 +144,31 @@ def test_a_custom_density_filters_like_the_built_in_one():
     )
     np.testing.assert_allclose(ours.filtered, theirs.filtered, atol=1e-9)
     assert ours.log_likelihood == pytest.approx(theirs.log_likelihood)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_student_t_draws_at_any_degrees_of_freedom(dtype):
+    @jax.jit
+    def draws(df):
+        sample = jax.vmap(densities.StudentT().with_values({"df": df}).sample, (0, None))
+        return sample(jax.random.split(jax.random.key(0), 50_000), dtype(0))
+
+    for df in (0.2, 1.0, 4.0, 1e4, 1e37):
+        found, law = np.asarray(draws(dtype(df))), stats.t(min(df, 1e9))
+        assert found.dtype == dtype
+        assert np.isfinite(found).all()
+        assert stats.kstest(found.astype(float), law.cdf).pvalue > 0.01
+        assert 70 < np.sum(np.abs(found) > law.isf(0.001)) < 130
+
+
+@pytest.mark.parametrize("family", [densities.StudentT, densities.SkewT])
+def test_student_t_draws_are_differentiable_in_the_degrees_of_freedom(family):
+    @jax.jit
+    @jax.value_and_grad
+    def mean_square(df):
+        keys = jax.random.split(jax.random.key(0), 100_000)
+        return (jax.vmap(family(df=df).sample, (0, None))(keys, np.float64(0)) ** 2).mean()
+
+    slope = mean_square(12.0)[1]
+    assert slope == pytest.approx((mean_square(12.001)[0] - mean_square(11.999)[0]) / 0.002)
+    assert slope == pytest.approx(-2 / (12 - 2) ** 2, rel=0.05)  # that of df / (df − 2)
