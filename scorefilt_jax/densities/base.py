@@ -1,9 +1,10 @@
 """What a family of observation densities states, and what follows from it."""
 
 import abc
+import contextlib
 import importlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, ClassVar, Self
@@ -32,6 +33,8 @@ Values = SimpleNamespace
 Information = dict[tuple[str, str], Any]
 Curvature = tuple[Any, Any]
 Curvatures = dict[str | tuple[str, ...], Curvature]
+# Which entries or rows of y meet a rule, and what to say of one that does not.
+Requirements = Iterator[tuple[np.ndarray | Array, str]]
 CONCAVE: Curvature = (0.0, math.inf)
 LARGEST_DIMENSION = 200
 
@@ -166,23 +169,16 @@ class Density(Module):
         """Whether one row carries any information."""
         return ~(jnp.all if self.PARTIAL_ROWS else jnp.any)(jnp.isnan(y))
 
-    def check_values(self, y: np.ndarray) -> None:
-        """Raise ``ValueError`` for the first observation outside the support."""
+    def requirements(self, y: np.ndarray | Array) -> Requirements:
+        """For each rule on the data, which rows of ``y`` meet it, and the fault of the others."""
         family = self.name
         if y.ndim > 1 and not self.PARTIAL_ROWS:
+            gaps = (y != y).reshape(len(y), -1)
             fault = f"is partly missing; {family} needs a row to be complete or all NaN"
-            gaps = np.isnan(y).reshape(len(y), -1)
-            require(gaps.all(axis=1) | ~gaps.any(axis=1), y, "y", fault)
+            yield gaps.all(axis=1) | ~gaps.any(axis=1), fault
+        valid = self.SUPPORT.contains(y)
         fault = f"is not {self.SUPPORT.description}, as {family} needs"
-        valid = np.asarray(self.SUPPORT.contains(y))
-        require(valid | missing_rows(y, valid.ndim), y, "y", fault)
-
-    def admits(self, y: Array) -> Array:
-        """``check_values`` for one row that is traced."""
-        try:
-            return jnp.all(self.SUPPORT.contains(y))
-        except jax.errors.JAXTypeError:  # A user's support may be written in NumPy.
-            return jnp.asarray(True)
+        yield valid | missing_rows(y, np.ndim(valid)), fault
 
     def check_fittable(self, y: np.ndarray) -> None:
         """Raise ``ValueError`` for observed rows on which the likelihood has no maximum."""
@@ -196,6 +192,20 @@ class Density(Module):
     @property
     def states_information(self) -> bool:
         return type(self).information is not Density.information
+
+    def check_values(self, y: np.ndarray) -> None:
+        """Raise ``ValueError`` for the first observation that fails the ``requirements``."""
+        for valid, fault in self.requirements(y):
+            if not is_traced(valid):
+                require(valid, y, "y", fault)
+
+    def admits(self, y: Array) -> Array:
+        """Whether one row, which may be traced, is missing or meets the ``requirements``."""
+        admitted = ~jnp.any(jnp.isinf(y))
+        with contextlib.suppress(jax.errors.JAXTypeError):  # A user's rule may need NumPy.
+            for valid, _ in self.requirements(jnp.asarray(y)[None]):
+                admitted &= jnp.all(valid)
+        return admitted
 
     def link(self, name: str) -> Constraint:
         chosen = self.links[self.varying.index(name)]

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core.arrays import require
+from scorefilt_jax._core.arrays import is_traced
 from scorefilt_jax._core.constraints import Interval, Positive, Real
 from scorefilt_jax._core.special import log_beta, log_gamma, log_gamma_ratio, softplus
 from scorefilt_jax.densities import supports
@@ -15,6 +15,7 @@ from scorefilt_jax.densities.base import (
     Density,
     Information,
     Parameter,
+    Requirements,
     Values,
     scipy_stats,
 )
@@ -187,10 +188,11 @@ class Binomial(Density):
     def closed_form(self, y: Array, prediction: Array, rate: Array, p: Values) -> Array:
         return closed_forms.logistic_score_root(prediction, rate, y, p.trials, 0.0)
 
-    def check_values(self, y: np.ndarray) -> None:
-        super().check_values(y)
+    def requirements(self, y: np.ndarray | Array) -> Requirements:
+        yield from super().requirements(y)
+        trials = self.trials if is_traced(self.trials) else np.asarray(self.trials)
         fault = "is more than the trials; give Binomial(trials=...), or x={'trials': ...} by row"
-        require(~(y > np.asarray(self.trials)), y, "y", fault)
+        yield ~(y > trials), fault
 
 
 def _log_size_information(mean: Array, size: Array) -> Array:

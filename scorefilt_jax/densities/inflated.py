@@ -14,7 +14,15 @@ from jax import Array
 from scorefilt_jax._core.constraints import Interval
 from scorefilt_jax._core.special import softplus
 from scorefilt_jax.densities import supports
-from scorefilt_jax.densities.base import Curvatures, Density, Information, Link, Parameter, Values
+from scorefilt_jax.densities.base import (
+    Curvatures,
+    Density,
+    Information,
+    Link,
+    Parameter,
+    Requirements,
+    Values,
+)
 from scorefilt_jax.densities.quantiles import Quantiles
 from scorefilt_jax.solvers.implicit import maximiser
 
@@ -197,8 +205,14 @@ class ZeroInflated(Density):
         # A zero can be read as extra or as the family's own, and each reading has its peak.
         return jax.lax.cond(y == 0, search, lambda plain: plain, plain)
 
+    def requirements(self, y: np.ndarray | Array) -> Requirements:
+        yield from super().requirements(y)
+        for valid, fault in self._inner().requirements(y):
+            yield valid | (y == 0), fault
+
     def check_values(self, y: np.ndarray) -> None:
         super().check_values(y)
+        # A user's family may check more than its requirements.
         self._inner().check_values(np.where(y == 0, np.nan, y))
 
 

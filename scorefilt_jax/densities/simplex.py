@@ -39,7 +39,7 @@ class Dirichlet(VectorDensity):
 
     SUPPORT = supports.Support(
         "a row of shares above zero that sum to 1 (within 0.02)",
-        lambda y: np.all(y > 0, axis=1) & (np.abs(y.sum(axis=1) - 1) <= 0.02),
+        lambda y: (y > 0).all(axis=1) & (abs(y.sum(axis=1) - 1) <= 0.02),
     )
 
     def declared(self) -> dict[str, Parameter]:
@@ -83,7 +83,7 @@ class Categorical(VectorDensity):
 
     SUPPORT = supports.Support(
         "a row with one 1 and otherwise 0",
-        lambda y: np.all((y == 0) | (y == 1), axis=1) & (y.sum(axis=1) == 1),
+        lambda y: ((y == 0) | (y == 1)).all(axis=1) & (y.sum(axis=1) == 1),
         discrete=True,
     )
 
@@ -108,11 +108,12 @@ class Categorical(VectorDensity):
         return {"probability": (0.0, 0.5)}
 
 
-def _is_ranking(y: np.ndarray) -> np.ndarray:
-    ranks = np.sort(y, axis=1)
-    last = np.fmax.reduce(y, axis=1)[:, None]
+def _is_ranking(y: supports.Rows) -> supports.Rows:
+    library = y.__array_namespace__()
+    ranks, absent = library.sort(y, axis=1), y != y
+    last = library.where(absent, 0, y).max(axis=1, keepdims=True)
     tied = (ranks[:, 1:] == ranks[:, :-1]) & (ranks[:, 1:] < last)
-    return np.all(np.isnan(y) | supports.is_count(y - 1), axis=1) & ~tied.any(axis=1)
+    return (absent | supports.is_count(y - 1)).all(axis=1) & ~tied.any(axis=1)
 
 
 class PlackettLuce(VectorDensity):

@@ -8,6 +8,7 @@ from scipy import stats
 
 import scorefilt_jax as sf
 from scorefilt_jax import densities
+from tests.checks import compilations
 from tests.densities.cases import CENTRES, CORRELATION, SHARES, SPREADS, build, scatter, unknowns
 
 NAN = np.nan
@@ -41,6 +42,35 @@ def test_a_row_outside_the_support_is_named(name):
     for row in bad:
         with pytest.raises(ValueError, match=r"y at row 2 \(counting from 0\)"):
             sf.filter(model, [good, np.full(np.shape(good), NAN), row, good])
+
+
+@pytest.mark.parametrize("name", densities.BY_NAME)
+def test_traced_rows_are_admitted_exactly_when_concrete_ones_pass(name):
+    density, (good, bad) = build(name)[0], outside(name)
+    good = np.full(density.row_shape, -0.5) if good is None else np.array(good, float)
+    rows = np.array([good, good + NAN, *bad, good + np.inf])
+    admitted = jax.jit(jax.vmap(type(density).admits, (None, 0)))(density, rows)
+    assert admitted.tolist() == [True, True] + [False] * (len(bad) + 1)
+    with compilations() as compiled:
+        density.check_values(rows[:2])
+    assert not compiled
+
+
+def test_traced_trials_limit_each_row():
+    def admits(y, trials):
+        return densities.ZeroInflated(densities.Binomial(trials=trials)).admits(y)
+
+    admitted = jax.jit(jax.vmap(admits))(np.array([3.0, 3.0, 0.0]), np.array([3.0, 2.0, 0.0]))
+    assert admitted.tolist() == [True, False, True]
+
+
+def test_a_support_written_in_numpy_checks_only_concrete_rows():
+    class Even(densities.Poisson):
+        SUPPORT = densities.supports.Support("even", lambda y: np.mod(y, 2) == 0)
+
+    assert jax.jit(Even().admits)(3.0)
+    with pytest.raises(ValueError, match="is not even"):
+        Even().check_values(np.array([2.0, 3.0]))
 
 
 @pytest.mark.parametrize(
