@@ -1,8 +1,9 @@
 """Differentiable score-driven filters and outlier-robust state-space estimation."""
 
+import ast
 import importlib
 import os
-from typing import Any
+from pathlib import Path
 
 import jax
 
@@ -12,58 +13,25 @@ if "JAX_ENABLE_X64" not in os.environ:
 
 __version__ = "0.1.0"
 
-# Names load on first use, so that a fit does not wait for pandas, Optax or matplotlib.
-_SUBPACKAGES = (
-    "bellman",
-    "bounds",
-    "densities",
-    "experiments",
-    "forecasting",
-    "io",
-    "kalman",
-    "plots",
-    "robust",
-    "solvers",
-    "tracks",
-)
+# The stub lists the public names, for type checkers and for this module. They load on first use,
+# so that a fit does not wait for pandas, Optax or matplotlib.
 _HOMES = {
-    "Model": "_core.model",
-    "filter": "_host.verbs",
-    "simulate": "_host.verbs",
-    "smooth": "_host.verbs",
-    "log_likelihood": "_host.verbs",
-    "Explicit": "score",
-    "Implicit": "score",
-    "ScoreFilter": "score",
-    "KalmanRate": "score",
-    "NetworkRate": "score",
-    "RateRule": "score",
-    "ConvergenceWarning": "_core.status",
-    "Status": "_core.status",
-    "Fit": "fitting",
-    "fit": "fitting",
-    "fit_many": "fitting",
-    "filter_many": "fitting",
-    "tune": "fitting.tuning",
-    "forecast": "forecasting",
-    "load": "io.saved",
-    "resume": "io.saved",
-    "save": "io.saved",
+    alias.name: statement.module
+    for statement in ast.parse(Path(__file__).with_suffix(".pyi").read_bytes()).body
+    if isinstance(statement, ast.ImportFrom)
+    for alias in statement.names
 }
 
-__all__ = [*_SUBPACKAGES, *_HOMES, "constraints", "losses"]
+__all__ = list(_HOMES)
 
 
-def __getattr__(name: str) -> Any:
-    if name == "constraints":
-        return importlib.import_module(f"{__name__}._core.constraints")
-    if name == "losses":
-        return importlib.import_module(f"{__name__}.fitting.losses")
-    if name in _SUBPACKAGES:
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if _HOMES[name] == __name__:
         return importlib.import_module(f"{__name__}.{name}")
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    # As ``from home import name``, which also finds a module that is not yet loaded.
+    return getattr(__import__(_HOMES[name], fromlist=[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -11,6 +11,7 @@ from jax import Array
 
 from scorefilt_jax._core import linalg
 from scorefilt_jax._core.arrays import as_parameter, is_traced
+from scorefilt_jax._core.module import Converted, Module
 from scorefilt_jax.bounds import contraction
 from scorefilt_jax.score import ScoreFilter, covariance
 
@@ -22,7 +23,7 @@ def _optional(value: Any) -> Array | None:
     return None if value is None else as_parameter(value)
 
 
-class Correct(eqx.Module):
+class Correct(Module):
     """The true state follows the filter's own prediction equation, plus unpredictable noise.
 
     Args:
@@ -33,15 +34,15 @@ class Correct(eqx.Module):
         estimated: Whether the numbers come from data, which the bound's ``reason`` will say.
     """
 
-    state_covariance: Any = eqx.field(converter=as_parameter)
-    score_covariance: Array | None = eqx.field(default=None, converter=_optional)
+    state_covariance: Converted = eqx.field(converter=as_parameter)
+    score_covariance: Any = eqx.field(default=None, converter=_optional)
     estimated: bool = eqx.field(default=False, static=True, kw_only=True)
 
     def __check_init__(self) -> None:
         check_sizes(self, None)
 
 
-class Misspecified(eqx.Module):
+class Misspecified(Module):
     """Nothing is known about how the true state moves, but how far.
 
     The true state is the one whose density is nearest to that of the data. Any regression in
@@ -58,10 +59,10 @@ class Misspecified(eqx.Module):
         estimated: Whether the numbers come from data, which the bound's ``reason`` will say.
     """
 
-    step_variance: Any = eqx.field(converter=as_parameter)
-    state_variance: Any = eqx.field(default=np.inf, converter=as_parameter)
-    score_covariance: Array | None = eqx.field(default=None, converter=_optional)
-    state_mean: Array | None = eqx.field(default=None, converter=_optional)
+    step_variance: Converted = eqx.field(converter=as_parameter)
+    state_variance: Converted = eqx.field(default=np.inf, converter=as_parameter)
+    score_covariance: Any = eqx.field(default=None, converter=_optional)
+    state_mean: Any = eqx.field(default=None, converter=_optional)
     estimated: bool = eqx.field(default=False, static=True, kw_only=True)
 
     def __check_init__(self) -> None:

@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core import linalg
+from scorefilt_jax._core import linalg, printing
 from scorefilt_jax._core.arrays import as_parameter, is_traced, missing_rows, require
 from scorefilt_jax._core.constraints import Constraint, Real
-from scorefilt_jax._core.module import Module
+from scorefilt_jax._core.module import SharedInit
 from scorefilt_jax._core.trees import without_gradient
 from scorefilt_jax.densities import supports
 from scorefilt_jax.densities.links import LINKS
@@ -61,7 +61,7 @@ class Parameter:
     known: bool = False
 
 
-class Density(Module):
+class Density(SharedInit):
     """A family of densities, some of whose parameters move with the state.
 
     A family declares ``PARAMETERS`` and ``SUPPORT`` and writes ``log_pdf``; the other methods
@@ -109,6 +109,15 @@ class Density(Module):
         if name in (values := vars(self).get("values", {})):
             return values[name]
         raise AttributeError(f"{type(self).__name__} has no attribute or static parameter {name!r}")
+
+    def _printed(self) -> dict[str, object]:
+        fields = printing.given_fields(self)
+        own = {name: fields[name] for name in fields if name not in ("varying", "links", "values")}
+        links = {name: link for name, link in zip(self.varying, self.links, strict=True) if link}
+        moving: dict[str, object] = {"varying": self.varying, "link": links}
+        if len(self.varying) == 1:
+            moving = {"varying": self.varying[0], "link": self.links[0]}
+        return own | {name: value for name, value in moving.items() if value} | self.values
 
     # What a family states.
 

@@ -58,6 +58,12 @@ class Custom(Density):
                 for name, domain in self.domains
             }
 
+    def _printed(self) -> dict[str, object]:
+        printed = super()._printed()
+        for name in ("domains", "stated_curvature", "observation_shape"):
+            printed.pop(name, None)
+        return printed
+
     @property
     def row_shape(self) -> tuple[int, ...]:
         return self.observation_shape

@@ -78,6 +78,9 @@ class ZeroInflated(Density):
             atom=0.0,
         )
 
+    def _printed(self) -> dict[str, object]:
+        return super()._printed() | {"family": type(self.family)}
+
     @property
     def name(self) -> str:
         return f"zero-inflated {self.family.name}"
