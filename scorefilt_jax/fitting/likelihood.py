@@ -85,18 +85,15 @@ class MaximumLikelihood(Job[Optimum]):
         """The whole fit, differentiable in the data, the fixed values, the bounds and the prior."""
         together = TOGETHER if self.suits_lanes(series) else 1
         found = batching.apart(lambda: self._search(series), together)
-        model, y, x = series[:3]
-        coordinates = self.coordinates(series)
+        (y, x), coordinates = series[1:3], self.coordinates(series)
 
         def cost(vector: Array) -> Array:
-            fitted = coordinates.to_model(vector)
-            return -fitted.log_likelihood(y, x) - (
-                0.0 if self.prior is None else self.prior(fitted)
-            )
+            model = coordinates.to_model(vector)
+            return -model.log_likelihood(y, x) - (self.prior(model) if self.prior else 0.0)
 
         vector = optimum.minimum(cost, found.vector, found.hessian)
-        is_smooth = (found.status == Status.CONVERGED) & (not model.has_corners(self.fixed))
-        fitted = coordinates.to_model(jnp.where(is_smooth, vector, no_derivative(vector, vector)))
+        converged = found.status == Status.CONVERGED
+        fitted = coordinates.to_model(jnp.where(converged, vector, no_derivative(vector, vector)))
         return found._replace(
             model=fitted,
             log_likelihood=fitted.log_likelihood(y, x),

@@ -42,7 +42,7 @@ from scorefilt_jax.robust.result import Path, RobustFit, shifts_of
 from scorefilt_jax.robust.rounding import resolution
 from scorefilt_jax.robust.search import Search, Stages
 from scorefilt_jax.solvers.minimiser import Hessian
-from scorefilt_jax.solvers.optimum import attractor
+from scorefilt_jax.solvers.optimum import attractor, is_stationary
 
 # The default λ² exceed the cost of an outlier by twice the log odds against a row being bad,
 # for rates from over 40% down to 1 in 4000.
@@ -142,12 +142,12 @@ class Penalised(Job[RobustFit]):
         # Each size is measured in its own units, like the free parameters.
         units = jnp.where(events.breaks, events.sizes[..., 0, 0], 1.0)[..., None, None]
 
-        def settling(vector: Array, sizes: Array) -> tuple[Array, Array]:
-            here = events._replace(
-                sizes=jnp.where(events.breaks[..., None, None], sizes * units, 0)
-            )
-            vector, sizes = settling_step(evaluate(problem, vector, here, one)[0], hessian, anchor)
-            return vector, sizes / units
+        def settling(vector: Array, sizes: Array) -> tuple[tuple[Array, Array], Array]:
+            sizes = jnp.where(events.breaks[..., None, None], sizes * units, 0)
+            point = evaluate(problem, vector, events._replace(sizes=sizes), one)[0]
+            vector, sizes = settling_step(point, hessian, anchor)
+            is_fixed = is_stationary(point.deviance / 2, point.gradient / 2, hessian)
+            return (vector, sizes / units), is_fixed
 
         start = anchor, events.sizes / units
         point = attractor(lambda point, step: step(*point), Closure(settling, *start), start)

@@ -136,7 +136,7 @@ def step(
     first, probing = jnp.isinf(search.cost), search.probe >= 0
     stepping, (old, axes) = ~first & ~probing, search.hessian
     move, change = (search.trial - search.vector) @ axes, (gradient - search.gradient) @ axes
-    quality = jnp.where(finite, (search.cost - cost + _rounding(search.cost)) / search.promise, -9)
+    quality = jnp.where(finite, (search.cost - cost + rounding(search.cost)) / search.promise, -9)
     accepted = finite & (first | (stepping & (quality > 1e-4)))
 
     measured = _with_probe(search, change)
@@ -178,14 +178,14 @@ def step(
     return _choose(taken, rules)
 
 
-def _rounding(cost: Array) -> Array:
+def rounding(cost: Array) -> Array:
     return jnp.minimum(4 * jnp.finfo(cost.dtype).eps * jnp.maximum(jnp.abs(cost), 1.0), 1e-3)
 
 
 def _probe_lengths(search: Search) -> Array:
     """A small share of a standard error, so that accuracy does not depend on the conditioning."""
     curvatures = jnp.maximum(jnp.abs(search.hessian.curvatures), 1.0)
-    return jnp.cbrt(_rounding(search.cost)) * jax.lax.rsqrt(curvatures)
+    return jnp.cbrt(rounding(search.cost)) * jax.lax.rsqrt(curvatures)
 
 
 def _with_probe(search: Search, change: Array) -> Array:
@@ -219,7 +219,7 @@ def _at_end(change: Array, move: Array, slopes: Array, fall: Array, search: Sear
     That is the curvature of a cubic through both ends, so the fall must be clear of rounding.
     """
     factor = jnp.clip(1 + (6 * fall + 3 * slopes @ move) / (change @ move), 0.5, 2.0)
-    reliable = (search.promise > 1e-4 + 1e4 * _rounding(search.cost)) & (change @ move > 0)
+    reliable = (search.promise > 1e-4 + 1e4 * rounding(search.cost)) & (change @ move > 0)
     return jnp.where(reliable, factor, 1.0) * change
 
 
@@ -245,7 +245,7 @@ def _turned(matrix: Array, axes: Array) -> Hessian:
 
 def _choose(search: Search, rules: Rules) -> Search:
     """The search with its next trial, or its verdict."""
-    (curvatures, axes), rounding = search.hessian, _rounding(search.cost)
+    (curvatures, axes), noise = search.hessian, rounding(search.cost)
     slopes, sizes = search.gradient @ axes, jnp.abs(curvatures)
     # Weaker negative curvature than this could be an error of measurement.
     downward = jnp.maximum(-curvatures - 1e-6 - 1e-12 * jnp.max(sizes, initial=0.0), 0.0)
@@ -266,11 +266,11 @@ def _choose(search: Search, rules: Rules) -> Search:
     # An updated Hessian must seem to be well within the limits, or its measurement may be wasted.
     is_sure = (search.wear == 0) | jnp.logical_not(rules.verify) | (len(move) == 0)
     margin = jnp.where(is_sure, 1.0, 0.6)
-    reached = gain < margin**2 * jnp.maximum(rules.tolerance, 10 * rounding)
+    reached = gain < margin**2 * jnp.maximum(rules.tolerance, 10 * noise)
     reached |= rules.verify & (gain < margin**2 * LAST_GAIN) & (longest < margin * LAST_STEP)
     stalled = ~(jnp.sum(promises) > rules.least_promise)
     stalled |= search.radius < jnp.finfo(gain.dtype).eps ** 0.5 / 100
-    reached |= stalled & (gain < jnp.maximum(rules.negligible, 100 * rounding))
+    reached |= stalled & (gain < jnp.maximum(rules.negligible, 100 * noise))
 
     measures = ~is_sure & (reached | stalled | (search.wear >= WORN_OUT))
     probe = jnp.where(measures, jnp.maximum(search.probe, 0), search.probe)

@@ -4,6 +4,7 @@ A minimum is a fixed point of Newton's step. With the Hessian that the search me
 contracts strongly, so a few of its derivatives solve the theorem's linear system to rounding error.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,9 +17,11 @@ from jax.flatten_util import ravel_pytree
 from scorefilt_jax._backend.derivative import call_with_derivative
 from scorefilt_jax._backend.jaxprs import Closure
 from scorefilt_jax._core.trees import Tree
-from scorefilt_jax.solvers.minimiser import FLAT, Hessian
+from scorefilt_jax.solvers.minimiser import FLAT, Hessian, rounding
 
 MOST_TERMS = 300
+# Twice what a search leaves to gain at a smooth minimum.
+STATIONARY = 2e-7
 
 
 def newton_step(vector: Array, gradient: Array, hessian: Hessian, anchor: Array) -> Array:
@@ -27,37 +30,51 @@ def newton_step(vector: Array, gradient: Array, hessian: Hessian, anchor: Array)
     return vector - hessian.inverse() @ gradient - flat @ (vector - anchor)
 
 
+def is_stationary(cost: Array, gradient: Array, hessian: Hessian) -> Array:
+    """A minimum on a corner is not, and the theorem says nothing of it."""
+    slopes = gradient @ hessian.axes
+    gains = slopes**2 / (2 * jnp.maximum(hessian.curvatures, FLAT))
+    gains = jnp.where(hessian.curvatures > FLAT, gains, jnp.abs(slopes) / 100)
+    return jnp.sum(gains) < STATIONARY + 100 * rounding(cost)
+
+
 def minimum(cost: Callable[[Array], Array], vector: Array, hessian: Hessian) -> Array:
     """``vector``, a minimum of ``cost``, with derivatives in whatever ``cost`` closes over."""
 
-    def mapping(point: Array, given: tuple[Closure, Hessian, Array]) -> Array:
-        return newton_step(point, jax.grad(given[0].__call__)(point), *given[1:])
+    def mapping(point: Array, given: tuple[Closure, Hessian, Array]) -> tuple[Array, Array]:
+        value, gradient = jax.value_and_grad(given[0].__call__)(point)
+        return newton_step(point, gradient, *given[1:]), is_stationary(value, gradient, given[1])
 
     return attractor(mapping, (Closure(cost, vector), hessian, vector), vector)
 
 
-def attractor(mapping: Callable[[Tree, Any], Tree], arguments: Any, point: Tree) -> Tree:
+def attractor(
+    mapping: Callable[[Tree, Any], tuple[Tree, Array]], arguments: Any, point: Tree
+) -> Tree:
     """``point``, to which ``mapping(point, arguments)`` contracts, with its exact derivatives.
 
-    The mapping is traced only if a derivative is taken. That is NaN if it does not contract.
+    The mapping also says whether the point is fixed, and is traced only if a derivative is taken.
+    That is NaN if it is not, or if the mapping does not contract.
     """
 
     def derivative(given: Any, point: Tree, tangents: Any) -> Tree:
         vector, unravel = ravel_pytree(point)
 
-        def flat(vector: Array, arguments: Any) -> Array:
-            return ravel_pytree(mapping(unravel(vector), arguments))[0]
+        def flat(vector: Array, arguments: Any) -> tuple[Array, Array]:
+            following, is_fixed = mapping(unravel(vector), arguments)
+            return ravel_pytree(following)[0], is_fixed
 
-        push = eqx.filter_jvp(lambda arguments: flat(vector, arguments), given[:1], tangents[:1])[1]
+        push = eqx.filter_jvp(lambda given: flat(vector, given)[0], given[:1], tangents[:1])[1]
         if push is None:
             return jax.tree.map(jnp.zeros_like, point)
-        slope = jax.linearize(lambda vector: flat(vector, given[0]), vector)[1]
-        return unravel(jax.lax.custom_linear_solve(lambda v: v - slope(v), push, _series, _series))
+        _, slope, is_fixed = jax.linearize(lambda v: flat(v, given[0]), vector, has_aux=True)
+        solve = functools.partial(_series, is_fixed)
+        return unravel(jax.lax.custom_linear_solve(lambda v: v - slope(v), push, solve, solve))
 
     return call_with_derivative(lambda given: given[1], derivative, (arguments, point))
 
 
-def _series(apply: Callable[[Array], Array], right: Array) -> Array:
+def _series(is_valid: Array, apply: Callable[[Array], Array], right: Array) -> Array:
     """Solve ``apply(x) = right`` by Neumann's series, as ``apply`` is near the identity."""
     tolerance = jnp.finfo(right.dtype).eps ** 0.6
 
@@ -69,7 +86,7 @@ def _series(apply: Callable[[Array], Array], right: Array) -> Array:
         return state[0] + term, term, state[2] + 1
 
     total, term, _ = jax.lax.while_loop(
-        lambda state: is_large(*state[:2]) & (state[2] < MOST_TERMS),
+        lambda state: is_valid & is_large(*state[:2]) & (state[2] < MOST_TERMS),
         add,
         (right, right, jnp.int32(0)),
     )
