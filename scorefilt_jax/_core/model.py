@@ -1,23 +1,27 @@
 """What every model provides, so that one fitter, one tuner and one set of verbs serve them all."""
 
-import abc
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from scorefilt_jax._core.arrays import as_parameter, is_traced
 from scorefilt_jax._core.constraints import Constraint
 from scorefilt_jax._core.module import Module
+from scorefilt_jax._core.protocol import Filtered, Future, Inputs, Prediction, Run, State, first_row
+from scorefilt_jax._core.trees import Tree, select, split
 
 # A function of the model stands for a constraint that depends on the other parameters.
 SearchSpace = dict[str, Constraint | Callable[[Any], Constraint]]
 # Names of parameters to hold, or names with their values.
 Fixed = str | Iterable[str] | Mapping[str, Any]
+_PROTOCOL = ("init", "step", "predictive")
 
 
 def parameter(constraint: Constraint, **options: Any) -> Any:
@@ -28,6 +32,16 @@ def parameter(constraint: Constraint, **options: Any) -> Any:
 def is_built_in(model: "Model") -> bool:
     """Whether it is of this package's own classes. A user's subclass may override any method."""
     return type(model).__module__.startswith("scorefilt_jax.")
+
+
+def require_protocol(model: "Model") -> None:
+    """Raise ``TypeError`` unless the model can be taken one row at a time."""
+    if any(getattr(type(model), name) is getattr(Model, name) for name in _PROTOCOL):
+        raise _lacks(model)
+
+
+def _lacks(model: "Model") -> TypeError:
+    return TypeError(f"for this, {type(model).__name__} must define init, step and predictive")
 
 
 class Simulation(eqx.Module):
@@ -63,6 +77,9 @@ class Model(Module):
     with one row per time step, such as regressors or the gaps between observations: ``None``,
     an array, or a dict of arrays. Rows of NaN after the last observation change no likelihood,
     which is how series of different lengths share a batch.
+
+    A model of your own defines ``init``, ``step`` and ``predictive``, from which the rest follows.
+    One that defines only ``filter`` and ``simulate`` can be fitted, but has no forecasts.
 
     Methods whose names start with ``check``, ``describe`` or ``inert`` see concrete values. The
     others must work under ``jit`` and ``vmap``.
@@ -122,13 +139,60 @@ class Model(Module):
         """The leaf that holds a parameter. Override it for those that are not plain fields."""
         return getattr(self, name)
 
-    @abc.abstractmethod
+    def init(self, x: Inputs = None) -> State:
+        """The state before the first row. ``x`` is that row's inputs, if the model takes any.
+
+        A state is a pytree of all that the rows so far say about later ones. Its shapes never
+        change, and a filtered series has its last one as ``state``.
+        """
+        raise _lacks(self)
+
+    def step(self, state: State, y: ArrayLike, x: Inputs = None) -> tuple[State, Any]:
+        """Take in one row ``y`` with its inputs ``x``. It is pure, and NaN means missing.
+
+        Returns:
+            The state after the row, and a record of the row that has at least ``predicted``,
+            ``filtered`` and ``log_density``, as ``filter`` would give them.
+        """
+        raise _lacks(self)
+
+    def predictive(self, state: State, x: Inputs = None) -> Prediction:
+        """The distribution of the row that follows ``state``, given that row's inputs ``x``."""
+        raise _lacks(self)
+
     def filter(self, y: Array, x: Any = None) -> Any:
         """A module with ``predicted``, ``filtered``, ``log_densities`` and ``log_likelihood``."""
+        state, (predicted, filtered, log_densities) = _scan_steps(
+            self, lambda _, __, row: (row.predicted, row.filtered, row.log_density), y, x
+        )
+        return Filtered(predicted, filtered, log_densities, jnp.sum(log_densities), state)
 
-    @abc.abstractmethod
     def simulate(self, n: int, key: Array, x: Any = None) -> Simulation:
         """Draw ``n`` rows."""
+
+        def draw(state: State, row: tuple[Array, Inputs]) -> tuple[State, Simulation]:
+            y = self.predictive(state, row[1]).sample(row[0])
+            state, record = self.step(state, y, row[1])
+            return state, Simulation(y, record.predicted)
+
+        return jax.lax.scan(draw, self.init(first_row(x)), (jax.random.split(key, n), x))[1]
+
+    def run(self, y: Array, x: Inputs = None, **padding: Array) -> Run:
+        """``predictive`` at every row of a series, with the log densities and the last state."""
+
+        def record(state: State, x: Inputs, row: Any) -> tuple[Any, Array]:
+            return split(self.predictive(state, x)), row.log_density
+
+        state, ((arrays, static), log_densities) = _scan_steps(self, record, y, x, **padding)
+        return Run(static.join(arrays), log_densities, state)
+
+    def last_state(self, y: Array, x: Inputs = None, **padding: Array) -> State:
+        """The state after a series."""
+        return self.run(y, x, **padding).state
+
+    def future(self, state: State, x: Inputs, future_x: Inputs) -> Future:
+        """The rows with inputs ``future_x``, after a series with inputs ``x`` ends in ``state``."""
+        return Future(self, state, future_x)
 
     def smooth(self, y: Array, x: Any = None) -> Any:
         """Estimates of the state at each row, given all rows."""
@@ -206,3 +270,20 @@ class Model(Module):
     def describe(self) -> str:
         """The model in a few words, for the head of a summary."""
         return type(self).__name__
+
+
+def _scan_steps(
+    model: Model,
+    record: Callable[[State, Inputs, Any], Tree],
+    y: Array,
+    x: Inputs,
+    length: Array | None = None,
+) -> tuple[State, Tree]:
+    """The last state, and ``record`` of the state before each row, its inputs and its step."""
+
+    def advance(state: State, row: tuple[Array, Inputs, Array]) -> tuple[State, Tree]:
+        following, step = model.step(state, *row[:2])
+        kept = following if length is None else select(row[2] < length, following, state)
+        return kept, record(state, row[1], step)
+
+    return jax.lax.scan(advance, model.init(first_row(x)), (y, x, jnp.arange(len(y))))

@@ -6,13 +6,18 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
+from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._core.arrays import as_parameter, is_traced
 from scorefilt_jax._core.constraints import Constraint, Real
 from scorefilt_jax._core.model import Model, Recurrence, SearchSpace, Simulation, is_built_in
+from scorefilt_jax._core.protocol import Inputs, Run, as_arrays, as_one_row, first_row
 from scorefilt_jax.bellman import recursion
-from scorefilt_jax.bellman.results import Filtered, Smoothed
+from scorefilt_jax.bellman.future import BellmanFuture
+from scorefilt_jax.bellman.results import Filtered, Smoothed, State, Step
 from scorefilt_jax.densities import Density
+from scorefilt_jax.densities.prediction import DensityPrediction
 from scorefilt_jax.score import KalmanRate, ScoreFilter, checks, covariance, search
 from scorefilt_jax.score.recursion import regressors_of
 
@@ -105,6 +110,30 @@ class BellmanFilter(Model):
         noise = self.state_covariance
         if self.initial_covariance is None and not is_traced(noise) and not np.asarray(noise).any():
             raise ValueError("with state_covariance 0, give an initial_covariance above 0")
+
+    def init(self, x: Inputs = None) -> State:
+        return recursion.initial_state(self._sized_by_row(as_arrays(x))[0])
+
+    def step(self, state: State, y: ArrayLike, x: Inputs = None) -> tuple[State, Step]:
+        return _step(self, state, as_arrays(y), as_arrays(x))
+
+    def predictive(self, state: State, x: Inputs = None) -> DensityPrediction:
+        model, x = self._sized_by_row(as_arrays(x))
+        return recursion.prediction(model, *recursion.predict(model, state), x)
+
+    def _sized_by_row(self, x: Inputs) -> tuple[Self, Inputs]:
+        model, _, x = self.prepare(np.empty((1, *self.density.row_shape)), as_one_row(x))
+        return model, first_row(x)
+
+    def run(self, y: Array, x: Inputs = None, **padding: Array) -> Run:
+        result = self.filter(y, x, **padding)
+        predictions = eqx.filter_vmap(lambda *row: recursion.prediction(self, *row))(
+            result.predicted, result.predicted_covariance, x
+        )
+        return Run(predictions, result.log_densities, result.state)
+
+    def future(self, state: State, x: Inputs, future_x: Inputs) -> BellmanFuture:
+        return BellmanFuture(self, state, future_x)
 
     def filter(self, y: Array, x: Any = None, *, length: Array | None = None) -> Filtered:
         return recursion.run(self, y, x, length)
@@ -221,3 +250,9 @@ class BellmanFilter(Model):
     def describe(self) -> str:
         moving = ", ".join(f"{n} ({self.density.link_name(n)})" for n in self.density.varying)
         return f"Bellman filter (Laplace likelihood): {self.density.name}, moving {moving}"
+
+
+@Program
+def _step(model: BellmanFilter, state: State, y: Array, x: Inputs) -> tuple[State, Step]:
+    model, x = model._sized_by_row(x)
+    return recursion.step(model, state, jnp.asarray(y, model.mean.dtype), x)

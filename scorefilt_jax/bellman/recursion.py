@@ -11,11 +11,13 @@ from scorefilt_jax._backend.recurrence import recur
 from scorefilt_jax._core import linalg
 from scorefilt_jax._core.arrays import extent, last_row
 from scorefilt_jax._core.model import Recurrence, Simulation
+from scorefilt_jax._core.protocol import Inputs
 from scorefilt_jax._core.trees import select
-from scorefilt_jax.bellman.results import Filtered, Smoothed
+from scorefilt_jax.bellman.results import Filtered, Smoothed, State, Step
 from scorefilt_jax.densities import Density
+from scorefilt_jax.densities.prediction import DensityPrediction
 from scorefilt_jax.score import covariance
-from scorefilt_jax.score.recursion import density_of, masked_rows, regressors_of
+from scorefilt_jax.score.recursion import density_of, masked_row, masked_rows, regressors_of
 from scorefilt_jax.solvers import proximal
 
 if TYPE_CHECKING:
@@ -33,10 +35,38 @@ def _signal(state: Array, design: Array | None) -> Array:
     return state if design is None else jnp.sum(design * state, axis=-1)
 
 
+def initial_state(model: "BellmanFilter") -> State:
+    size, given = model.mean.size, model.initial_covariance
+    if given is None:
+        return State(model.mean, _first(model)[1])  # A stationary law is its own prediction.
+    return State(model.mean, linalg.as_matrix(given, size))
+
+
 def _first(model: "BellmanFilter") -> Belief:
     return model.mean, covariance.first_prediction(
         model.persistence, model.state_covariance, model.initial_covariance, model.mean.size
     )
+
+
+def revert(model: "BellmanFilter", state: Array) -> Array:
+    return model.mean + linalg.times(model.persistence, state - model.mean)
+
+
+def predict(model: "BellmanFilter", state: Belief) -> State:
+    """The belief about the next row's state."""
+    spread = covariance.propagate(state[1], model.persistence, model.state_covariance)
+    return State(revert(model, state[0]), spread)
+
+
+def prediction(
+    model: "BellmanFilter", state: Array, spread: Array | None, x: Inputs
+) -> DensityPrediction:
+    """The distribution of a row, from its predicted state and any uncertainty in that."""
+    design, size = _design(model, x), model.mean.size
+    if spread is not None:
+        spread = spread.reshape(size, size)
+        spread = spread if design is None else linalg.sandwich(design.reshape(-1, size), spread)
+    return DensityPrediction(density_of(model, x), _signal(state, design), spread)
 
 
 def _log_density(state: Array, given: tuple[Density, Array, Array]) -> Array:
@@ -88,15 +118,26 @@ def _update(
     if model.estimate == "mean":
         state = mode + _skew(spread, jax.jacfwd(lambda state: shrink(state)[1])(mode))
     log_density = density.log_density(y, _signal(mode, design)) - (distance + log_shrinkage) / 2
-    updated = select(observed, (state, spread), belief)
+    updated = select(observed, (state, spread), (belief[0], belief[1]))
     return updated, jnp.where(observed, log_density, 0.0), solution
 
 
 def _step(model: "BellmanFilter", belief: Belief, row: Any, solution: Any) -> tuple[Belief, Array]:
-    (state, spread), _, solution = _update(model, belief, row, solution)
-    predicted = model.mean + linalg.times(model.persistence, state - model.mean)
-    spread = covariance.propagate(spread, model.persistence, model.state_covariance)
+    after, _, solution = _update(model, belief, row, solution)
+    predicted, spread = predict(model, after)
     return (predicted, spread), solution
+
+
+def _record(model: "BellmanFilter", before: Belief, row: Any, solution: Any) -> tuple[State, Step]:
+    after, log_density, _ = _update(model, before, row, solution)
+    shape, signal = 2 * model.mean.shape, _signal(before[0], _design(model, row[2]))
+    return State(*after), Step(
+        before[0], before[1].reshape(shape), after[0], after[1].reshape(shape), signal, log_density
+    )
+
+
+def step(model: "BellmanFilter", state: State, y: Array, x: Inputs) -> tuple[State, Step]:
+    return _record(model, predict(model, state), (*masked_row(model.density, y), x), None)
 
 
 def _term(model: "BellmanFilter", belief: Belief, row: Any, solution: Any) -> Array:
@@ -110,17 +151,8 @@ def recurrence(model: "BellmanFilter", y: Array, x: Any) -> Recurrence:
 def run(model: "BellmanFilter", y: Array, x: Any, length: Array | None) -> Filtered:
     rows = (*masked_rows(model.density, y), x)
     before, solutions = recur(_step, model, _first(model), rows, length)
-    after, log_densities, _ = jax.vmap(lambda *row: _update(model, *row))(before, rows, solutions)
-    shape = (len(y), *2 * model.mean.shape)
-    return Filtered(
-        predicted=before[0],
-        predicted_covariance=before[1].reshape(shape),
-        filtered=after[0],
-        filtered_covariance=after[1].reshape(shape),
-        signal=jax.vmap(lambda state, x: _signal(state, _design(model, x)))(before[0], x),
-        log_densities=log_densities,
-        log_likelihood=jnp.sum(log_densities),
-    )
+    after, steps = jax.vmap(lambda *row: _record(model, *row))(before, rows, solutions)
+    return Filtered(*steps, jnp.sum(steps.log_density), last_row(after, length))
 
 
 def smooth(model: "BellmanFilter", forward: Filtered, length: Array | None = None) -> Smoothed:

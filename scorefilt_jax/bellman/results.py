@@ -1,18 +1,39 @@
 """Estimates of the state with their covariances, and the bands that follow from them."""
 
 from statistics import NormalDist
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 from jax import Array
+
+from scorefilt_jax._backend import host
 
 
 def _band(centre: Any, covariance: Any, level: float) -> tuple[Any, Any]:
     if not 0 < level < 1:
         raise ValueError(f"level must lie between 0 and 1, such as 0.95, but it is {level}")
+    centre, covariance = host.fetched((centre, covariance))
     variance = covariance.diagonal(0, 1, 2) if covariance.ndim == 3 else covariance
     half_width = NormalDist().inv_cdf((1 + level) / 2) * variance**0.5
     return centre - half_width, centre + half_width
+
+
+class State(NamedTuple):
+    """The state's estimate after a row, and its covariance matrix, which is 1 × 1 for a number."""
+
+    mean: Array
+    covariance: Array
+
+
+class Step(NamedTuple):
+    """One row of ``Filtered``."""
+
+    predicted: Array
+    predicted_covariance: Array
+    filtered: Array
+    filtered_covariance: Array
+    signal: Array
+    log_density: Array
 
 
 class Filtered(eqx.Module):
@@ -27,6 +48,7 @@ class Filtered(eqx.Module):
         log_densities: Laplace's approximation to the log density of each row given the earlier
             ones; 0 where the row is missing.
         log_likelihood: Their sum.
+        state: The ``State`` after the last row, from which ``step`` goes on.
     """
 
     predicted: Array
@@ -36,6 +58,7 @@ class Filtered(eqx.Module):
     signal: Array
     log_densities: Array
     log_likelihood: Array
+    state: State
 
     def band(self, level: float = 0.95) -> tuple[Any, Any]:
         """Lower and upper limits that hold each filtered state with about this probability."""

@@ -7,7 +7,15 @@ from scorefilt_jax.kalman.model import Filtered, Smoothed, StateSpaceModel
 from scorefilt_jax.kalman.parallel import parallel_in_time
 from scorefilt_jax.kalman.ready import DCRW, LocalLevel
 from scorefilt_jax.kalman.regression import Regression
-from scorefilt_jax.kalman.steps import Forecast, State, initial_state, observe, predict, update
+from scorefilt_jax.kalman.steps import (
+    Forecast,
+    State,
+    Step,
+    initial_state,
+    observe,
+    predict,
+    update,
+)
 from scorefilt_jax.kalman.structural import LocalLinearTrend, Seasonal
 from scorefilt_jax.kalman.system import Matrices, System
 
@@ -26,6 +34,7 @@ __all__ = [
     "Smoothed",
     "State",
     "StateSpaceModel",
+    "Step",
     "System",
     "initial_state",
     "observe",

@@ -1,7 +1,7 @@
 """The continuous-time correlated random walk, for fixes at any spacing."""
 
 import math
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -101,6 +101,8 @@ class CTCRW(StateSpaceModel):
     timescale: Array = parameter(Positive(), default=1.0)
     velocity_variance: Array = parameter(Positive(), default=1.0)
     observation_variance: Array = parameter(Positive(closed=True), default=1.0)
+
+    PLANAR: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
         for name in ("timescale", "velocity_variance"):

@@ -1,24 +1,31 @@
 """What all linear Gaussian models share: the filter, smoother, simulator and checks."""
 
 import abc
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, ClassVar, Self, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from scorefilt_jax._backend import loop
-from scorefilt_jax._backend.programs import shapes_of
+from scorefilt_jax._backend.programs import Program, shapes_of
 from scorefilt_jax._core import linalg
 from scorefilt_jax._core.arrays import last_row
 from scorefilt_jax._core.linalg import matmul, sandwich
 from scorefilt_jax._core.model import Model, Simulation, is_built_in
+from scorefilt_jax._core.protocol import Inputs, Run, as_arrays
 from scorefilt_jax._core.space import Coordinates
+from scorefilt_jax.densities.prediction import GaussianPrediction
 from scorefilt_jax.kalman import passes, steps
+from scorefilt_jax.kalman.future import GaussianFuture, prediction_of
 from scorefilt_jax.kalman.starts import collapse_floor, implied_step_variance, rescaled_starts
-from scorefilt_jax.kalman.system import System
+from scorefilt_jax.kalman.system import Matrices, System
+
+Record = TypeVar("Record")
 
 
 class Filtered(eqx.Module):
@@ -47,6 +54,11 @@ class Filtered(eqx.Module):
     log_densities: Array
     log_likelihood: Array
     last: steps.State
+
+    @property
+    def state(self) -> steps.State:
+        """``last``, by the name that it has for every filter."""
+        return self.last
 
 
 class Smoothed(eqx.Module):
@@ -98,14 +110,46 @@ def smooth_system(system: System, y: Array, length: Array | None = None) -> Smoo
     )
 
 
-def _filter_rows(system: System, y: Array, length: Array | None) -> Any:
+def filter_rows(
+    take_in: Callable[[steps.State, Array, Matrices], tuple[steps.State, Record]],
+    system: System,
+    y: Array,
+    length: Array | None,
+) -> tuple[dict[str, Any], Record]:
+    """The fields of ``Filtered`` but the likelihood, and what ``take_in`` records of each row."""
+    system = system.looking_ahead()
+
     def step(state: steps.State, row: tuple[Array, dict]) -> tuple[steps.State, Any]:
         matrices = system.matrices(row[1])
-        filtered, log_density = steps.update(state, row[0], matrices)
-        outputs = state, steps.observe(state, matrices), filtered, log_density
-        return steps.predict(filtered, matrices), outputs
+        filtered, record = take_in(state, row[0], matrices)
+        return steps.predict(filtered, matrices), (state.covariance, filtered, record)
 
-    return loop.scan(step, steps.initial_state(system), (y, system.per_row()), count=length)[1]
+    rows = as_columns(y), system.per_row()
+    spread, filtered, records = loop.scan(step, steps.initial_state(system), rows, count=length)[1]
+    return {
+        "predicted": records.predicted,
+        "predicted_covariance": spread,
+        "filtered": filtered.mean,
+        "filtered_covariance": filtered.covariance,
+        "forecasts": records.forecast.mean.reshape(y.shape),
+        "forecast_covariance": records.forecast.covariance,
+        "diffuse": jnp.any(records.forecast.diffuse, axis=1),
+        "log_densities": records.log_density,
+        "last": last_row(filtered, length),
+    }, records
+
+
+def run_of(result: Filtered) -> Run:
+    rows = steps.Forecast(as_columns(result.forecasts), result.forecast_covariance, result.diffuse)
+    return Run(jax.vmap(prediction_of)(rows), result.log_densities, result.last)
+
+
+def system_of_row(model: "StateSpaceModel", y: Array | None, x: Inputs) -> System:
+    """That of a series of one row. Without ``y``, the model alone says how many series it has."""
+    x = jax.tree.map(lambda value: jnp.asarray(value, float)[None], x)
+    y = jnp.zeros(shapes_of(_system, model, x).n_series) if y is None else y
+    model, _, x = model.prepare(y[None], x)
+    return model.system(x)
 
 
 def _draw(covariance: Array, normal: Array) -> Array:
@@ -113,7 +157,12 @@ def _draw(covariance: Array, normal: Array) -> Array:
 
 
 class StateSpaceModel(Model):
-    """A linear Gaussian model. A subclass declares its parameters and implements ``system``."""
+    """A linear Gaussian model. A subclass declares its parameters and implements ``system``.
+
+    ``PLANAR`` says whether it observes a position in a plane, so that a figure shows a track.
+    """
+
+    PLANAR: ClassVar[bool] = False
 
     @abc.abstractmethod
     def system(self, x: Any = None) -> System:
@@ -141,21 +190,33 @@ class StateSpaceModel(Model):
     def log_likelihood(self, y: Array, x: Any = None) -> Array:
         return passes.log_likelihood(self.system(x).looking_ahead(), self.centred(y))
 
+    def init(self, x: Inputs = None) -> steps.State:
+        return steps.before_start(system_of_row(self, None, as_arrays(x)))
+
+    def step(
+        self, state: steps.State | None, y: ArrayLike, x: Inputs = None
+    ) -> tuple[steps.State, steps.Step]:
+        """``predict`` and ``update`` from the filtered state of the previous row, or ``None``."""
+        return _step(self, state, as_arrays(y), as_arrays(x))
+
+    def predictive(self, state: steps.State | None, x: Inputs = None) -> GaussianPrediction:
+        return _predictive(self, state, as_arrays(x))
+
+    def run(self, y: Array, x: Inputs = None, **padding: Array) -> Run:
+        return run_of(self.filter(y, x, **padding))
+
+    def future(self, state: steps.State, x: Inputs, future_x: Inputs) -> GaussianFuture:
+        # A user's matrices may depend on earlier rows of the inputs, as the gaps between times do.
+        system = self.system(jax.tree.map(lambda *rows: jnp.concatenate(rows), x, future_x))
+        if x is None and system.varying:
+            raise ValueError("to forecast, build matrices that vary from inputs x")
+        past = 0 if x is None else len(jax.tree.leaves(x)[0])
+        rows = {name: matrices[past:] for name, matrices in system.per_row().items()}
+        return GaussianFuture(self, state, rows, system)
+
     def filter(self, y: Array, x: Any = None, *, length: Array | None = None) -> Filtered:
-        system = self.system(x).looking_ahead()
-        predicted, forecast, filtered, log_densities = _filter_rows(system, as_columns(y), length)
-        return Filtered(
-            predicted.mean,
-            predicted.covariance,
-            filtered.mean,
-            filtered.covariance,
-            forecast.mean.reshape(y.shape),
-            forecast.covariance,
-            jnp.any(forecast.diffuse, axis=1),
-            log_densities,
-            self.log_likelihood(y, x),
-            last_row(filtered, length),
-        )
+        fields = filter_rows(steps.take_in, self.system(x), y, length)[0]
+        return Filtered(**fields, log_likelihood=self.log_likelihood(y, x))
 
     def smooth(self, y: Array, x: Any = None, *, length: Array | None = None) -> Smoothed:
         return smooth_system(self.system(x), y, length)
@@ -223,6 +284,21 @@ class StateSpaceModel(Model):
 
     def is_degenerate(self, y: Array, x: Any) -> Array:
         return jnp.any(implied_step_variance(self.system(x)) < collapse_floor(as_columns(y)))
+
+
+@Program
+def _step(
+    model: StateSpaceModel, state: steps.State | None, y: Array, x: Inputs
+) -> tuple[steps.State, steps.Step]:
+    y = jnp.asarray(y, float)
+    system = system_of_row(model, y, x)
+    return steps.take_in(steps.predict_next(state, system), y, system.at(0))
+
+
+@Program
+def _predictive(model: StateSpaceModel, state: steps.State | None, x: Inputs) -> GaussianPrediction:
+    system = system_of_row(model, None, x)
+    return prediction_of(steps.observe(steps.predict_next(state, system), system.at(0)))
 
 
 def _system(model: StateSpaceModel, x: Any) -> System:

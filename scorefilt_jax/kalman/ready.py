@@ -1,6 +1,6 @@
 """The local level model and the correlated random walk."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -110,6 +110,8 @@ class DCRW(StateSpaceModel):
     observation_variance: Array = parameter(Positive(closed=True))
     initial_mean: Array | None = None
     initial_covariance: Array | None = None
+
+    PLANAR: ClassVar[bool] = True
 
     def __init__(
         self,

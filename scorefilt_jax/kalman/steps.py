@@ -9,6 +9,7 @@ from jax import Array
 from scorefilt_jax._core import linalg
 from scorefilt_jax._core.linalg import decorrelate, matmul, sandwich, total
 from scorefilt_jax._core.special import LOG_TWO_PI
+from scorefilt_jax._core.trees import select
 from scorefilt_jax.kalman.system import Matrices, System, observed_part
 
 
@@ -33,10 +34,45 @@ class Forecast(NamedTuple):
     diffuse: Array
 
 
+class Step(NamedTuple):
+    """One row's results: the state's mean before and after it, its ``Forecast`` and log density."""
+
+    predicted: Array
+    filtered: Array
+    forecast: Forecast
+    log_density: Array
+
+
 def initial_state(system: System) -> State:
     """The prediction for the first row: pass it to ``update``, not to ``predict``."""
     system = system.from_first_row()
     return State(system.initial_mean, system.initial_covariance, system.diffuse)
+
+
+def before_start(system: System) -> State:
+    """Stands for the filtered state before the first row, which a system need not have.
+
+    It has the shapes of any other, so that a loop can carry it, and a covariance of −∞.
+    """
+    mean, covariance, diffuse = map(jnp.zeros_like, initial_state(system))
+    return State(mean, covariance - jnp.inf, diffuse)
+
+
+def predict_next(state: State | None, system: System) -> State:
+    """The prediction for the one row of ``system``, whether or not any came before it."""
+    first = initial_state(system)
+    if state is None:
+        return first
+    if state.mean.shape != first.mean.shape:
+        raise ValueError(
+            f"the state has shape {state.mean.shape}, but this row needs {first.mean.shape}; start "
+            "from a model that is sized for the data, such as model.prepare(y, x)[0]"
+        )
+    begins = state.covariance[0, 0] == -jnp.inf
+    state = state._replace(covariance=jnp.where(begins, 0.0, state.covariance))
+    later = predict(state, system.at(0))
+    # A state with other diffuse directions cannot have come from ``before_start``.
+    return select(begins, first, later) if later.diffuse.shape == first.diffuse.shape else later
 
 
 def predict(state: State, matrices: Matrices) -> State:
@@ -75,6 +111,12 @@ def update(state: State, y: Array, matrices: Matrices) -> tuple[State, Array]:
     scalars = matmul(unmix, target), matmul(unmix, observation), variances
     state, deviances = jax.lax.scan(_update_scalar, state, scalars)
     return state, -total(jnp.where(jnp.isnan(y), 0.0, deviances + LOG_TWO_PI)) / 2
+
+
+def take_in(state: State, y: Array, matrices: Matrices) -> tuple[State, Step]:
+    """``update``, with all the results of the row."""
+    filtered, log_density = update(state, y, matrices)
+    return filtered, Step(state.mean, filtered.mean, observe(state, matrices), log_density)
 
 
 def _update_scalar(state: State, scalar: tuple[Array, Array, Array]) -> tuple[State, Array]:

@@ -6,17 +6,20 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
-from scorefilt_jax._backend import loop
+from scorefilt_jax._backend import sizes
+from scorefilt_jax._backend.jaxprs import is_tracing
 from scorefilt_jax._backend.programs import Program
-from scorefilt_jax._core.arrays import as_parameter, is_traced, last_row
+from scorefilt_jax._core.arrays import as_parameter, is_traced
 from scorefilt_jax._core.constraints import Constraint, Positive
 from scorefilt_jax._core.linalg import diagonal
 from scorefilt_jax._core.model import Model, SearchSpace, Simulation, is_built_in
+from scorefilt_jax._core.protocol import Future, Inputs, Run
 from scorefilt_jax._host.inputs import as_inputs, as_rows
+from scorefilt_jax.densities.prediction import GaussianPrediction
 from scorefilt_jax.kalman import steps
-from scorefilt_jax.kalman.model import Filtered, StateSpaceModel, as_columns
-from scorefilt_jax.kalman.system import System
+from scorefilt_jax.kalman.model import Filtered, StateSpaceModel, as_columns, filter_rows, run_of
 from scorefilt_jax.robust.rules import FastUpdating, Rule, Verdict
 
 
@@ -71,7 +74,12 @@ class OnlineFilter(Model):
 
     def check_values(self, y: np.ndarray, x: Any = None) -> None:
         self.model.check_values(y, x)
-        if self.rule.NEEDS_NOISE and not is_traced(self.model) and not has_noise(self.model, x):
+        # Under a transformation, even what is computed from concrete values is traced.
+        if not self.rule.NEEDS_NOISE or is_tracing():
+            return
+        if x is not None and self.model.takes_padding(x):
+            x = sizes.padded_inputs(x, sizes.size_class(len(y)))
+        if not has_noise(self.model, x):
             raise ValueError(
                 f"{type(self.rule).__name__} resists outliers by inflating the observation "
                 "noise, but the model has none; use Threshold or FastUpdating"
@@ -108,30 +116,36 @@ class OnlineFilter(Model):
         return is_built_in(self) and self.model.takes_padding(x)
 
     def filter(self, y: Array, x: Any = None, *, length: Array | None = None) -> OnlineFiltered:
-        system = self.model.system(x).looking_ahead()
-        predicted, filtered, verdicts = _filter_rows(self.rule, system, as_columns(y), length)
+        fields, verdicts = filter_rows(self.rule.update, self.model.system(x), y, length)
         return OnlineFiltered(
-            predicted=predicted.mean,
-            predicted_covariance=predicted.covariance,
-            filtered=filtered.mean,
-            filtered_covariance=filtered.covariance,
-            forecasts=verdicts.forecast.mean.reshape(y.shape),
-            forecast_covariance=verdicts.forecast.covariance,
-            diffuse=jnp.any(verdicts.forecast.diffuse, axis=1),
-            log_densities=verdicts.log_density,
+            **fields,
             log_likelihood=jnp.sum(verdicts.log_density),
-            last=last_row(filtered, length),
             distances=verdicts.distance,
             weights=verdicts.weight,
             outliers=verdicts.outlier,
         )
 
-    def step(self, state: steps.State | None, y: Any, x: Any = None) -> tuple[steps.State, Verdict]:
+    def run(self, y: Array, x: Inputs = None, **padding: Array) -> Run:
+        return run_of(self.filter(y, x, **padding))
+
+    def future(self, state: steps.State, x: Inputs, future_x: Inputs) -> Future:
+        return self.model.future(state, x, future_x)
+
+    def init(self, x: Inputs = None) -> steps.State:
+        return self.model.init(x)
+
+    def predictive(self, state: steps.State | None, x: Inputs = None) -> GaussianPrediction:
+        """The distribution of the next row if it is no outlier."""
+        return self.model.predictive(state, x)
+
+    def step(
+        self, state: steps.State | None, y: ArrayLike, x: Inputs = None
+    ) -> tuple[steps.State, Verdict]:
         """Take in one row. This is a pure function, so it works in ``jit`` and ``lax.scan``.
 
         Args:
             state: The filtered state of the previous row: what ``step`` last returned, or the
-                ``last`` of a filtered series. ``None`` begins a series.
+                ``last`` of a filtered series. ``None`` or ``init`` begins a series.
             y: One number, or (p,). NaN means missing.
             x: This row's inputs, if the model takes any.
 
@@ -139,10 +153,12 @@ class OnlineFilter(Model):
             The filtered state, and the ``Verdict`` on the row.
         """
         one_row = {name: [value] for name, value in x.items()} if isinstance(x, dict) else [x]
-        y, x = as_rows([y]), None if x is None else as_inputs(one_row, 1)
-        if not is_traced((y, x)):
-            self.check_values(y, x)
-        return _step(self, state, y, x)
+        rows, x = as_rows([y]), None if x is None else as_inputs(one_row, 1)
+        if not is_traced((rows, x)):
+            # Preparing takes longer than a step, and only inputs need it before they are checked.
+            online, *given = (self, rows, x) if x is None else self.prepare(rows, x)
+            online.check_values(*given)
+        return _step(self, state, rows, x)
 
 
 @Program
@@ -152,18 +168,9 @@ def has_noise(model: StateSpaceModel, x: Any) -> Array:
 
 
 @Program
-def _step(online: OnlineFilter, state: steps.State | None, y: Array, x: Any) -> Any:
+def _step(
+    online: OnlineFilter, state: steps.State | None, y: Array, x: Inputs
+) -> tuple[steps.State, Verdict]:
     model, y, x = online.model.prepare(y, x)
     system = model.system(x)
-    matrices = system.at(0)
-    state = steps.initial_state(system) if state is None else steps.predict(state, matrices)
-    return online.rule.update(state, y[0], matrices)
-
-
-def _filter_rows(rule: Rule, system: System, y: Array, length: Array | None) -> Any:
-    def step(state: steps.State, row: tuple[Array, dict]) -> tuple[steps.State, Any]:
-        matrices = system.matrices(row[1])
-        filtered, verdict = rule.update(state, row[0], matrices)
-        return steps.predict(filtered, matrices), (state, filtered, verdict)
-
-    return loop.scan(step, steps.initial_state(system), (y, system.per_row()), count=length)[1]
+    return online.rule.update(steps.predict_next(state, system), y[0], system.at(0))

@@ -30,6 +30,8 @@ class Verdict(NamedTuple):
         weight: w, from 0 to 1: the update took the observation covariance to be R / w².
         outlier: Whether the distance exceeds the threshold.
         log_density: The Gaussian log density of the row under the forecast, outlier or not.
+        predicted: The state's mean before the row.
+        filtered: The state's mean after it.
     """
 
     forecast: steps.Forecast
@@ -37,6 +39,8 @@ class Verdict(NamedTuple):
     weight: Array
     outlier: Array
     log_density: Array
+    predicted: Array
+    filtered: Array
 
 
 def _square(error: Array, covariance: Array, seen: Array) -> Array:
@@ -73,7 +77,9 @@ class Rule(eqx.Module):
     def _inflation(self) -> Any:
         return 1.0
 
-    def update(self, state: steps.State, y: Array, matrices: Matrices) -> tuple[Any, Verdict]:
+    def update(
+        self, state: steps.State, y: Array, matrices: Matrices
+    ) -> tuple[steps.State, Verdict]:
         """Take the place of ``kalman.update``: condition a predicted state on a row ``y`` (p,).
 
         NaN means missing. A partly missing row is judged on the coordinates that it has.
@@ -99,7 +105,9 @@ class Rule(eqx.Module):
         covariance = filtered.covariance * jnp.where(skip, self._inflation(), 1.0)
         distance = jnp.where(square > 0, jnp.sqrt(jnp.where(square > 0, square, 1.0)), 0.0)
         weight = jnp.where(skip, 0.0, stretch**-0.5)
-        verdict = Verdict(forecast, distance, weight, outlier, log_density)
+        verdict = Verdict(
+            forecast, distance, weight, outlier, log_density, state.mean, filtered.mean
+        )
         return filtered._replace(covariance=covariance), verdict
 
 

@@ -8,13 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
-from scorefilt_jax._backend.programs import shapes_of
+from scorefilt_jax._backend.programs import Program, shapes_of
 from scorefilt_jax._core.arrays import as_parameter, is_traced
 from scorefilt_jax._core.constraints import Constraint, Positive, PositiveDefinite, Real
 from scorefilt_jax._core.model import Model, Recurrence, SearchSpace, Simulation, is_built_in
+from scorefilt_jax._core.protocol import Future, Inputs, Run, as_arrays, as_one_row
 from scorefilt_jax.densities import Density
+from scorefilt_jax.densities.prediction import DensityPrediction
 from scorefilt_jax.score import checks, recursion, search
+from scorefilt_jax.score.linear import LinearFuture, is_linear
 from scorefilt_jax.score.rates import NetworkRate, RateRule
 from scorefilt_jax.score.recursion import Filtered, State, Step
 from scorefilt_jax.score.updates import Implicit, Update
@@ -138,9 +142,37 @@ class ScoreFilter(Model):
         """The state before the first row."""
         return recursion.initial_state(self)
 
-    def step(self, state: State, y: Any, x: Any = None) -> tuple[State, Step]:
+    def init(self, x: Inputs = None) -> State:
+        return self._sized_by_row(as_arrays(x)).initial_state()
+
+    def step(self, state: State, y: ArrayLike, x: Inputs = None) -> tuple[State, Step]:
         """Take in one observation: a pure function for streaming, or for a loop of your own."""
-        return recursion.step(self, state, jnp.asarray(y, dtype=self.mean.dtype), x)
+        return _step(self, state, as_arrays(y), as_arrays(x))
+
+    def predictive(self, state: State, x: Inputs = None) -> DensityPrediction:
+        x = as_arrays(x)
+        signal = recursion.predict(self._sized_by_row(x), state, x)[2]
+        return DensityPrediction(recursion.density_of(self, x), signal)
+
+    def _sized_by_row(self, x: Inputs) -> Self:
+        """With a moving coefficient for each regressor, if their number was left open."""
+        unsized = self.regressors == "moving" and not self.mean.ndim
+        return self.sized_for(as_one_row(x))[0] if unsized else self
+
+    def run(self, y: Array, x: Inputs = None, **padding: Any) -> Run:
+        result = self.filter(y, x, **padding)
+        predictions = eqx.filter_vmap(
+            lambda signal, x: DensityPrediction(recursion.density_of(self, x), signal)
+        )(result.signal, x)
+        return Run(predictions, result.log_densities, result.state)
+
+    def last_state(self, y: Array, x: Inputs = None, **padding: Array) -> State:
+        if not is_built_in(self):
+            return super().last_state(y, x, **padding)
+        return recursion.last_state(self, y, x, **padding)
+
+    def future(self, state: State, x: Inputs, future_x: Inputs) -> Future:
+        return (LinearFuture if is_linear(self) else Future)(self, state, future_x)
 
     def filter(
         self, y: Array, x: Any = None, state: State | None = None, *, length: Array | None = None
@@ -273,3 +305,8 @@ class ScoreFilter(Model):
         update = f"{type(self.update).__name__} score filter"
         scaling = f", scaling {self.update.scaling:g}" if self.update.scaling else ""
         return f"{update}{scaling}: {density.name}, moving {moving}"
+
+
+@Program
+def _step(model: ScoreFilter, state: State, y: Array, x: Inputs) -> tuple[State, Step]:
+    return recursion.step(model._sized_by_row(x), state, jnp.asarray(y, model.mean.dtype), x)
