@@ -1,5 +1,6 @@
 """What follows a fit: forecasts, refits, the bootstrap, risk and diagnostics."""
 
+from scorefilt_jax.densities.prediction import DensityPrediction, GaussianPrediction, Prediction
 from scorefilt_jax.forecasting.backtests import Backtest, Verdict, backtest
 from scorefilt_jax.forecasting.comparison import compare
 from scorefilt_jax.forecasting.forecasts import Forecast, forecast
@@ -10,7 +11,10 @@ from scorefilt_jax.forecasting.windows import Rolling, rolling
 __all__ = [
     "Backtest",
     "Bootstrap",
+    "DensityPrediction",
     "Forecast",
+    "GaussianPrediction",
+    "Prediction",
     "Predictive",
     "Rolling",
     "Verdict",

@@ -1,139 +1,145 @@
-"""The compiled parts of a forecast: where each kind of model stands, and paths from there."""
+"""The two programs of a forecast: where the model stands, and paths from there."""
 
-from typing import Any, NamedTuple
+import math
+from dataclasses import replace
+from typing import NamedTuple, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.flatten_util import ravel_pytree
 
-from scorefilt_jax import kalman
+from scorefilt_jax._backend import devices, host, loop, sizes
+from scorefilt_jax._backend.host import Numbers
+from scorefilt_jax._backend.jaxprs import is_tracing
 from scorefilt_jax._backend.programs import Program
-from scorefilt_jax.bellman import BellmanFilter
-from scorefilt_jax.bellman import recursion as bellman
-from scorefilt_jax.densities import MultivariateNormal, Normal
-from scorefilt_jax.forecasting import one_step
-from scorefilt_jax.forecasting.one_step import Given, Rows, design_rows, predict_rows, static_rows
-from scorefilt_jax.score import KalmanRate, RateRule, ScoreFilter
-from scorefilt_jax.score import recursion as score
+from scorefilt_jax._core.model import Model
+from scorefilt_jax._core.protocol import Draw, Future, Inputs, State
+from scorefilt_jax._core.trees import member
+from scorefilt_jax._host.verbs import Padded
+from scorefilt_jax.densities.marginals import Marginals
+from scorefilt_jax.forecasting import checks
+from scorefilt_jax.forecasting.one_step import Source
+from scorefilt_jax.forecasting.simulated import Paths
+
+_SHORTEST_HORIZON = 16
+# The most paths in a block, and the most numbers, on a CPU and on an accelerator.
+_BLOCKS = (2**9, 2**20), (2**14, 2**26)
 
 
 class Origin(NamedTuple):
     """A forecast's starting point.
 
     Attributes:
-        model: The model of the rows ahead.
-        state: What it needs beside their inputs in order to draw them.
-        rows: Their predictions. A score filter's hold at the first step only.
-        gaussian: The exact means and variances of a linear Gaussian score filter.
+        future: The model's rows ahead, of which there are ``capacity`` with any padding.
+        known: The distributions of those that need no simulation.
+        horizon: How many are wanted.
     """
 
-    model: Any
-    state: Any
-    rows: Rows
-    gaussian: Rows | None = None
+    future: Future
+    known: Marginals
+    horizon: int
+    capacity: int
 
+    @classmethod
+    def of(cls, data: Source, state: State, future_x: Inputs, horizon: int) -> Self:
+        """``state`` is that after the series, or ``None`` to find it by filtering."""
+        rows, capacity, steps = Padded.of(data.model, data.y, data.x), horizon, None
+        if rows.length is not None:
+            capacity, steps = sizes.size_class(horizon, _SHORTEST_HORIZON), np.int32(horizon)
+            future_x = sizes.padded_inputs(future_x, capacity)
+        y = rows.y if state is None else None
+        future, known = _origin(
+            data.model, y, rows.x, rows.options, state, future_x, capacity, steps
+        )
+        return cls(future, host.fetched(known).take(slice(horizon)), horizon, capacity)
 
-def _joined(past: Any, future: Any) -> Any:
-    return jax.tree.map(lambda *rows: jnp.concatenate(rows), past, future)
+    def paths(self, key: Array | int, count: int) -> Paths:
+        """Each path and step has a key of its own, so none depends on how many there are."""
+        kind = self.known.kind
+        moving = [] if kind is None else [self.known.values[name] for name in kind.varying]
+        width = math.prod(self.known.shape[1:]) + sum(values[0].size for values in moving)
+        if count * self.horizon * width > checks.MOST_VALUES:
+            raise ValueError(
+                f"{count:,} paths of {self.horizon:,} steps would hold more than "
+                f"{checks.MOST_VALUES:,} numbers; ask for fewer paths"
+            )
+        described = kind is not None or len(self.known.usable) < self.horizon
+        given = self.future, checks.as_seed(key), self.capacity, described
+        if is_tracing():
+            whole = _paths(*given, np.arange(count), None, differentiable=True)
+            return member(host.fetched(whole), np.s_[:, : self.horizon])
+        most_paths, most_numbers = devices.suited(*_BLOCKS)
+        size = int(np.clip(most_numbers // (self.capacity * width), 1, most_paths))
+
+        def block(first: int) -> Paths:
+            drawn = _paths(*given, first + np.arange(size), np.int32(self.horizon))
+            return member(host.fetched(drawn), np.s_[: count - first, : self.horizon])
+
+        return jax.tree.map(
+            lambda *parts: np.concatenate(parts), *map(block, range(0, count, size))
+        )
 
 
 @Program
-def origin(model: Any, y: Any, x: Any, blank: Any, future_x: Any, last: Any) -> Origin:
-    """``blank`` is a row of NaN for each step; ``last`` is a robust fit's final Kalman state."""
-    if isinstance(model, ScoreFilter):
-        state = model.filter(y, x).state
-        return _score_origin(model, state, blank, future_x)
-    if isinstance(model, BellmanFilter):
-        both = _joined((y, x), (blank, future_x))
-        result, now = model.filter(*both), len(y)
-        spread = result.filtered_covariance[now - 1]
-        onward = eqx.tree_at(lambda m: m.initial_covariance, model, spread, is_leaf=_is_none)
-        return Origin(
-            onward,
-            result.predicted[now:],
-            one_step.rows_of(model, result, both[1]).take(slice(now, None)),
-        )
-    last = last or model.filter(y, x).last
-    system = model.system(_joined(x, future_x))
-    onward = Given(
-        system.replace(
-            initial_mean=last.mean,
-            initial_covariance=last.covariance,
-            diffuse=last.diffuse,
-            starts_before=True,
-            **{name: rows[len(y) :] for name, rows in system.per_row().items()},
-        )
+def _origin(
+    model: Model,
+    y: Array,
+    x: Inputs,
+    padding: dict[str, Array],
+    state: State,
+    future_x: Inputs,
+    capacity: int,
+    horizon: Array | None,
+) -> tuple[Future, Marginals]:
+    future = model.future(
+        model.last_state(y, x, **padding) if state is None else state, x, future_x
     )
-    return Origin(onward, None, predict_rows(onward, blank, None))
-
-
-def _is_none(leaf: Any) -> bool:
-    return leaf is None
-
-
-def _is_linear_gaussian(model: ScoreFilter) -> bool:
-    density, rate = model.density, model.learning_rate
-    return (
-        type(density) in (Normal, MultivariateNormal)
-        and density.varying == ("mean",)
-        and density.has_default_links
-        and (type(rate) is KalmanRate or not isinstance(rate, RateRule))
-    )
-
-
-def _score_origin(model: ScoreFilter, state: score.State, blank: Array, x: Any) -> Origin:
-    first = jax.tree.map(lambda rows: rows[0], x)
-    signal = score.predict(model, state, first)[2][None]
-    rows = Rows(signal, None, static_rows(model.density, x, len(blank)), None)
-    gaussian = _gaussian_rows(model, state, x, len(blank)) if _is_linear_gaussian(model) else None
-    return Origin(model, state, rows, gaussian)
-
-
-def _gaussian_rows(model: ScoreFilter, state: score.State, x: Any, horizon: int) -> Rows:
-    """The state is linear in the surprises, so its mean and covariance follow recursions."""
-    start, unravel = ravel_pytree(state)
-
-    def step(moments: tuple[Array, Array], x: Any) -> tuple[Any, tuple[Array, Array]]:
-        def signal(vector: Array) -> Array:
-            return jnp.ravel(score.predict(model, unravel(vector), x)[2])
-
-        def advance(vector: Array, surprise: Array) -> Array:
-            y = (signal(vector) + surprise).reshape(density.row_shape)
-            return ravel_pytree(model.step(unravel(vector), y, x)[0])[0]
-
-        (vector, spread), density = moments, score.density_of(model, x)
-        noise = jnp.atleast_2d(density.covariance if density.row_shape else density.variance)
-        zero = jnp.zeros(len(noise), vector.dtype)
-        loading = jax.jacrev(signal)(vector)
-        transition, gain = jax.jacfwd(advance, (0, 1))(vector, zero)
-        following = transition @ spread @ transition.T + gain @ noise @ gain.T
-        variances = jnp.diagonal(loading @ spread @ loading.T + noise)
-        return (advance(vector, zero), following), (signal(vector), variances)
-
-    moments = (start, jnp.zeros((len(start), len(start)), start.dtype))
-    means, variances = jax.lax.scan(step, moments, x, length=horizon)[1]
-    return Rows(means, variances, {}, None)
+    return future, future.known(capacity, horizon)
 
 
 @Program
-def draw(model: Any, state: Any, x: Any, key: Array, count: int, horizon: int) -> tuple[Array, Any]:
-    """Paths of ``y`` and of the density's signal, each with the axes (count, horizon) first."""
+def _paths(
+    future: Future,
+    seed: Array,
+    capacity: int,
+    described: bool,
+    numbers: Array,
+    horizon: Array | None,
+    differentiable: bool = False,
+) -> Paths:
+    """The paths with these numbers. They are ``described`` with the distribution of each row."""
 
-    def signals(states: Array) -> Array:
-        linked = jnp.sum(design_rows(model, x, horizon) * states.reshape(horizon, 1, -1), axis=-1)
-        return linked.reshape(horizon, *model.density.state_shape)
+    def path(number: Array) -> tuple[Draw, Marginals | None]:
+        key = jax.random.fold_in(checks.random_key(seed), number)
 
-    def path(key: Array) -> tuple[Array, Any]:
-        if isinstance(model, kalman.StateSpaceModel):
-            return model.simulate(horizon, key).y, None
-        if isinstance(model, ScoreFilter):
-            drawn = score.simulate(model, horizon, key, x, state)
-            return drawn.y, signals(drawn.states)
-        state_key, y_key = jax.random.split(key)
-        signal = signals(bellman.simulate(model, horizon, state_key, x).states - model.mean + state)
-        rows = jax.random.split(y_key, horizon), signal, x
-        return jax.vmap(lambda k, s, x: score.density_of(model, x).sample(k, s))(*rows), signal
+        def step(state: State, row: tuple[Array, Inputs]) -> tuple[State, tuple]:
+            state, prediction, drawn = future.advance(
+                state, jax.random.fold_in(key, row[0]), row[1]
+            )
+            return state, (drawn, _lighter(prediction.marginals()) if described else None)
 
-    return jax.vmap(path)(jax.random.split(key, count))
+        first = future.start(jax.random.fold_in(key, 0))
+        return loop.scan(step, first, (jnp.arange(1, capacity + 1), future.rows), count=horizon)[1]
+
+    # Paths in turn compile in half the time. Side by side they share the work on a hidden state's
+    # covariances, and on derivatives.
+    in_turn = future.FEEDS_BACK and not differentiable
+    (y, chance), conditionals = loop.each(path, numbers) if in_turn else jax.vmap(path)(numbers)
+    if chance is None or not differentiable:
+        return Paths(y, conditionals)
+    chance = jnp.where(jnp.isfinite(chance), chance - jax.lax.stop_gradient(chance), 0.0)
+    if not future.FEEDS_BACK:
+        return Paths(y, conditionals, chance)
+    total = jnp.cumsum(chance, axis=1)
+    return Paths(y, conditionals, total, jnp.pad(total[:, :-1], [(0, 0), (1, 0)]))
+
+
+def _lighter(marginals: Marginals) -> Marginals:
+    """Without a static matrix of correlations, which no column's distribution depends on."""
+    if (kind := marginals.kind) is None or not kind.row_shape:
+        return marginals
+    values: dict[str, Numbers] = marginals.values
+    return replace(
+        marginals, values={n: v for n, v in values.items() if v.ndim < 2 or n in kind.varying}
+    )

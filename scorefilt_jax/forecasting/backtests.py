@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 from jax import Array
-from scipy import sparse
-from scipy.special import xlogy
 
 from scorefilt_jax._host.inputs import as_rows
 from scorefilt_jax._host.labels import Labels
@@ -135,6 +133,8 @@ def of_exceedances(
     hits: np.ndarray, limits: np.ndarray, level: float, lags: int, simulations: int, key: Any
 ) -> Backtest:
     """``hits`` is 1 at an exceedance, 0 elsewhere and NaN in rows to skip."""
+    from scipy import sparse  # slow to import, and no forecast needs it
+
     if hits.size != len(hits):
         raise ValueError("a backtest takes one column at a time")
     lags = checks.whole(lags, "lags", 0, 20)
@@ -175,6 +175,8 @@ def of_exceedances(
 
 def _independent_hits(generator: np.random.Generator, count: int, n: int, level: float) -> Any:
     """``count`` Bernoulli series, drawn from the waits between hits as one long one."""
+    from scipy import sparse
+
     total = count * n
     waits = generator.geometric(level, int(total * level + 8 * np.sqrt(total * level) + 20))
     places = np.cumsum(waits) - 1
@@ -183,6 +185,8 @@ def _independent_hits(generator: np.random.Generator, count: int, n: int, level:
 
 
 def _best_log_likelihood(hits: np.ndarray, rows: Any) -> np.ndarray:
+    from scipy.special import xlogy
+
     return xlogy(hits, hits) + xlogy(rows - hits, rows - hits) - xlogy(rows, rows)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from scorefilt_jax._host.inputs import as_rows
 from scorefilt_jax.densities.base import scipy_stats
 from scorefilt_jax.fitting import Fit
+from scorefilt_jax.forecasting.one_step import is_robust
 from scorefilt_jax.forecasting.predictions import Predictive, predictive
 from scorefilt_jax.forecasting.windows import Rolling
 
@@ -32,7 +33,7 @@ def compare(fits: Mapping[str, Any] | Sequence[Any]) -> Any:
     if not isinstance(fits, Mapping | Sequence) or not fits:
         raise TypeError("compare takes a list or a dict of fits")
     named = dict(fits) if isinstance(fits, Mapping) else dict(enumerate(fits))
-    in_sample = all(isinstance(fit, Fit) and not fit.is_batch for fit in named.values())
+    in_sample = all(map(_is_classical, named.values()))
     if not in_sample and not all(isinstance(fit, Rolling) for fit in named.values()):
         raise TypeError(
             "compare takes single results of fit, or results of rolling, but not both; a robust "
@@ -63,6 +64,10 @@ def compare(fits: Mapping[str, Any] | Sequence[Any]) -> Any:
         records.append(record)
     ranking = "crps" if not comparable else "bic" if in_sample else "log_score"
     return pd.DataFrame(records, index=list(named)).sort_values(ranking, kind="stable")
+
+
+def _is_classical(fit: object) -> bool:
+    return isinstance(fit, Fit) and not np.ndim(fit.status) and not is_robust(fit)
 
 
 def _require_same_data(series: dict[Any, Any]) -> None:

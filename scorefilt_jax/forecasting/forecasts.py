@@ -4,32 +4,42 @@ import functools
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, Generic, TypeVar
 
-import jax
 import numpy as np
 from jax import Array
 
-from scorefilt_jax import kalman
+from scorefilt_jax._backend.host import Numbers, numbers
+from scorefilt_jax._backend.jaxprs import is_tracing
+from scorefilt_jax._backend.undefined import without_derivative
+from scorefilt_jax._core.arrays import is_traced
 from scorefilt_jax._host import verbs
 from scorefilt_jax._host.labels import Labels
 from scorefilt_jax._host.summary import Summary
-from scorefilt_jax.densities import Categorical, Density
-from scorefilt_jax.forecasting import ahead, checks, one_step, simulated
-from scorefilt_jax.forecasting.marginals import Marginals, frozen, has_marginals
-from scorefilt_jax.score import ScoreFilter
+from scorefilt_jax.densities.marginals import Marginals
+from scorefilt_jax.forecasting import checks, one_step
+from scorefilt_jax.forecasting.ahead import Origin
+from scorefilt_jax.forecasting.simulated import Paths
 
 LONGEST_HORIZON = 100_000
-# Paths on which a conditional mean or median is worked out numerically.
-_SAMPLED_PATHS = 200
 _LISTED_STEPS = 40
 
+Value = TypeVar("Value")
 
-class Scenarios(NamedTuple):
-    """Paths of the data, and of the density's parameters by name."""
 
-    y: np.ndarray
-    values: dict[str, np.ndarray]
+class _remembered_property(Generic[Value]):
+    """``functools.cached_property``, but it keeps no tracer, which could outlive its trace."""
+
+    def __init__(self, compute: Callable[["Forecast"], Value]) -> None:
+        self.compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, forecast: "Forecast", _: object = None) -> Value:
+        if forecast is None:
+            return self
+        value = self.compute(forecast)
+        if not is_tracing():
+            vars(forecast)[self.compute.__name__] = value
+        return value
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -54,80 +64,61 @@ class Forecast:
     name: str
     _row_shape: tuple[int, ...]
     _exact: Marginals | None
-    _draw: Callable[[], Scenarios]
-    _density: Density | None = None
+    _draw: Callable[[], Paths]
+    _moving: tuple[str, ...] = ()
     _labels: Labels = field(default_factory=Labels)
     _dating: str | None = None
+    _sound: Array | bool = True
 
     @property
     def index(self) -> Any:
         """The labels of the future rows, or ``None`` if the data had none."""
         return self._labels.index
 
-    @functools.cached_property
-    def _scenarios(self) -> Scenarios:
-        return self._draw()
+    @_remembered_property
+    def _paths(self) -> Paths:
+        return self._draw().unwrapped()
 
     @property
-    def paths(self) -> np.ndarray:
+    def paths(self) -> Numbers:
         """Simulated futures, shaped (paths, horizon) or (paths, horizon, columns)."""
-        return self._scenarios.y.reshape(-1, self.horizon, *self._row_shape)
+        drawn = self._paths
+        y = without_derivative(drawn.y, drawn.log_weights)
+        return one_step.presented(
+            y.reshape(-1, self.horizon, *self._row_shape), Labels(), self._sound
+        )
 
-    def _labelled(self, rows: np.ndarray) -> Any:
-        return self._labels.attach(rows.reshape(self.horizon, *self._row_shape), like_data=True)
+    def _joined(self, parts: list[Numbers]) -> Numbers:
+        return numbers().concatenate([rows.reshape(-1, *self._row_shape) for rows in parts])
 
-    def _later(self, rows: np.ndarray) -> np.ndarray:
-        return rows[:, self.exact_steps :]
-
-    def _later_distribution(self, count: int | None = None) -> Any:
-        """That of each row given its path so far, at the steps that are not exact."""
-        assert self._density is not None
-        values = self._scenarios.values
-        return frozen(self._density, {n: self._later(v[:count]) for n, v in values.items()})
+    def _labelled(self, rows: Numbers) -> Any:
+        return one_step.presented(rows, self._labels, self._sound)
 
     def quantile(self, probability: float) -> Any:
         """The smallest value that each row stays at or below with this probability."""
         probability = checks.probability(probability, "probability")
         parts = [] if self._exact is None else [self._exact.quantile(probability)]
         if self.exact_steps < self.horizon:
-            parts.append(self._later_quantile(probability).ravel())
-        return self._labelled(np.concatenate(parts))
-
-    @np.errstate(invalid="ignore")  # for paths that have diverged
-    def _later_quantile(self, probability: float) -> np.ndarray:
-        draws, density = self._later(self._scenarios.y), self._density
-        rough = simulated.quantile(draws, probability)
-        if density is None or not has_marginals(density):
-            return rough
-        if density.SUPPORT.discrete or density.SUPPORT.atom is not None or self._circular:
-            return rough
-        # A quantile that every path shares, like the median of returns, needs no draws.
-        each = self._later_distribution(_SAMPLED_PATHS).ppf(probability).reshape(-1, *rough.shape)
-        below = self._later_distribution().cdf(rough.ravel()).reshape(draws.shape)
-        refined = simulated.refined(draws, probability, rough, below.mean(axis=0))
-        return np.where(np.all(each == each[0], axis=0), each[0], refined)
+            parts.append(self._paths.from_step(self.exact_steps).quantile(probability))
+        return self._labelled(self._joined(parts))
 
     def interval(self, level: float) -> tuple[Any, Any]:
         """Limits with equal tails. For counts they are whole, and hold at least ``level``."""
         tail = (1 - checks.probability(level, "level")) / 2
         return self.quantile(tail), self.quantile(1 - tail)
 
-    @functools.cached_property
+    @_remembered_property
     def median(self) -> Any:
         """The point forecast that always exists."""
         return self.quantile(0.5)
 
-    @functools.cached_property
-    def _limits(self) -> tuple[Any, Any]:
-        return self.interval(self.level)
-
-    @property
+    @_remembered_property
     def lower(self) -> Any:
-        return self._limits[0]
+        return self.quantile((1 - self.level) / 2)
 
-    @property
+    @_remembered_property
     def upper(self) -> Any:
-        return self._limits[1]
+        return self.quantile(1 - (1 - self.level) / 2)
 
     @property
     def mean(self) -> Any:
@@ -140,57 +131,35 @@ class Forecast:
         """The Monte Carlo standard error of ``mean``; zero where that is exact."""
         return self._labelled(self._mean[1])
 
-    @functools.cached_property
-    def _mean(self) -> np.ndarray:
-        parts = []
+    @_remembered_property
+    def _mean(self) -> tuple[Numbers, Numbers]:
+        xp, parts = numbers(), []
         if self._exact is not None:
-            mean = self._exact.quantile(0.5) if self._circular else self._exact.mean()
-            parts.append(np.stack([mean, np.zeros_like(mean)]))
+            parts.append((self._exact.mean(), np.zeros(self._exact.shape)))
         if self.exact_steps < self.horizon:
-            parts.append(self._later_mean().reshape(2, -1))
-        both = np.concatenate(parts, axis=1).reshape(2, self.horizon, -1)
-        return np.where(np.logical_or.accumulate(np.isnan(both[0])), np.nan, both)
-
-    @property
-    def _circular(self) -> bool:
-        return self._density is not None and self._density.SUPPORT.circular
-
-    @np.errstate(invalid="ignore")
-    def _later_mean(self) -> np.ndarray:
-        """The mean and its error. Averaging each row's mean given its path removes most noise."""
-        draws, density = self._later(self._scenarios.y), self._density
-        means = draws
-        if isinstance(density, Categorical):
-            means = self._later(self._scenarios.values["probability"])
-        elif density is not None and has_marginals(density) and not self._circular:
-            if hasattr(distribution := self._later_distribution(), "mean"):
-                means = distribution.mean().reshape(draws.shape)
-            elif density.CENTRE not in (None, *density.varying) and np.isfinite(draws).all():
-                values = self._scenarios.values.items()
-                few = {name: self._later(rows[:_SAMPLED_PATHS]).ravel() for name, rows in values}
-                means = Marginals(frozen(density, few)).mean().reshape(-1, *draws.shape[1:])
-        discrete = density is not None and density.SUPPORT.discrete
-        found = np.stack(simulated.average(means, from_zero=discrete))
-        # Rare counts are far from their median without being heavy-tailed.
-        return found if discrete else np.where(simulated.settles(draws), found, np.nan)
+            parts.append(self._paths.from_step(self.exact_steps).mean())
+        mean, error = (self._joined(list(rows)) for rows in zip(*parts, strict=True))
+        exists = xp.cumsum(xp.isnan(mean), axis=0) == 0
+        return xp.where(exists, mean, np.nan), xp.where(exists, error, np.nan)
 
     def parameter(self, name: str) -> "Forecast":
         """The forecast of a moving parameter, such as a volatility, in its natural units."""
-        moving = () if self._density is None else self._density.varying
-        if name not in moving:
-            others = f"those are {', '.join(moving)}" if moving else "this forecast has none"
+        if name not in self._moving:
+            others = (
+                f"those are {', '.join(self._moving)}" if self._moving else "this forecast has none"
+            )
             raise ValueError(f"{name!r} is not a moving parameter of a density; {others}")
-        paths = self._scenarios.values[name]
-        like_data = paths.shape[2:] == self._row_shape
+        paths = self._paths.of_parameter(name)
+        like_data = paths.y.shape[2:] == self._row_shape
         return replace(
             self,
             exact_steps=0,
             y=None,
             name=name,
-            _row_shape=paths.shape[2:],
+            _row_shape=paths.y.shape[2:],
             _exact=None,
-            _draw=functools.partial(Scenarios, paths.reshape(*paths.shape[:2], -1), {}),
-            _density=None,
+            _draw=functools.partial(Paths, *paths),
+            _moving=(),
             _labels=Labels(self.index, self._labels.columns if like_data else None),
         )
 
@@ -198,7 +167,7 @@ class Forecast:
     def notes(self) -> list[str]:
         """What a reader of the numbers should know."""
         notes = [] if self._dating is None else [self._dating]
-        missing = np.isnan(self._mean[0]).any(axis=1)
+        missing = np.isnan(self._mean[0]).reshape(self.horizon, -1).any(axis=1)
         if missing.any():
             notes.append(
                 f"From step {missing.argmax() + 1} there is no mean, or the tails are too heavy "
@@ -264,9 +233,12 @@ def forecast(
 ) -> Forecast:
     """Forecast the rows after the end of a series: p(y[n + h] | y[1], ..., y[n]).
 
-    Kalman models, robust fits and score filters with a moving Gaussian mean are exact at every
-    step. A Bellman model integrates over its Gaussian state. Other score filters are exact one
-    step ahead, and simulated after that. A robust fit forecasts rows that are not outliers.
+    Kalman models, online filters, robust fits and score filters with a moving Gaussian mean are
+    exact at every step. A Bellman model integrates over its Gaussian state. Other models are exact
+    one step ahead, and simulated after that. The robust ones forecast rows that are not outliers.
+
+    It works under ``jit``, ``vmap`` and ``grad``, where a fit that did not converge, or a filter
+    that diverges, gives NaN.
 
     Args:
         source: A result of ``fit`` or ``robust.fit``, or a model.
@@ -290,41 +262,51 @@ def forecast(
     inputs = _future_inputs(data, future_x, blank)
     labels, dating = _future_labels(data.given_y, future_x, index, horizon)
 
-    last = None
+    state = None
     if data.robust is not None:
-        mean, covariance = (
-            np.asarray(r)[-1] for r in (data.robust.smoothed, data.robust.covariance)
-        )
-        last = kalman.State(mean, covariance, covariance[:, :0])
-    origin = ahead.origin(data.model, data.y, data.x, blank, inputs, last)
-    density, rows = one_step.density_of(data.model), jax.device_get(origin.rows)
-    rows = rows.take(slice(1)) if isinstance(data.model, ScoreFilter) else rows
-    if not rows.usable().all():
+        from scorefilt_jax.forecasting import robust_fits  # which loads the Kalman models
+
+        state = robust_fits.last_state(data.robust)
+    origin = Origin.of(data, state, inputs, horizon)
+    known, kind, sound = origin.known, origin.known.kind, origin.known.usable.all() & data.converged
+    if not is_traced(sound) and not sound:
         raise ValueError(
             "the series has too few observed values to settle the model's unknown start"
-            if density is None
+            if kind is None and np.isfinite(known.values["mean"]).all()
             else "the filter diverges on this series, so there is no state to forecast from"
         )
-    exact, steps = None, 0
-    if origin.gaussian is not None:
-        exact, steps = one_step.marginals_of(None, jax.device_get(origin.gaussian)), horizon
-    elif one_step.is_known(data.model):
-        exact, steps = one_step.marginals_of(density, rows), len(rows.signal)
-
-    draw = functools.partial(_scenarios, origin, inputs, checks.random_key(key), paths, blank)
-    name = data.model.describe()
-    result = Forecast(
-        level, horizon, steps, data.given_y, name, blank.shape[1:], exact, draw, density
+    steps = len(known.usable) if known.known else 0
+    draw: Callable[[], Paths] = functools.partial(origin.paths, key, paths)
+    if steps < horizon:
+        drawn = draw()
+        _warn_of_lost(drawn.y)
+        draw = functools.partial(Paths, *drawn)
+    return Forecast(
+        level,
+        horizon,
+        steps,
+        data.given_y,
+        data.model.describe(),
+        blank.shape[1:],
+        known if steps else None,
+        draw,
+        () if kind is None else kind.varying,
+        labels,
+        dating,
+        sound,
     )
-    result = replace(result, _labels=labels, _dating=dating)
-    if steps < horizon and (lost := np.sum(~np.isfinite(result._scenarios.y).all(axis=(1, 2)))):
+
+
+def _warn_of_lost(paths: Numbers) -> None:
+    if is_traced(paths):
+        return
+    if lost := np.sum(~np.isfinite(paths).reshape(len(paths), -1).all(axis=1)):
         warnings.warn(
-            f"{lost} of {paths} paths diverged, and count as lying outside the intervals; the "
+            f"{lost} of {len(paths)} paths diverged, and count as lying outside the intervals; the "
             "filter is not stable on its own draws",
             RuntimeWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
-    return result
 
 
 def _future_inputs(data: one_step.Source, future_x: Any, blank: np.ndarray) -> Any:
@@ -364,23 +346,3 @@ def _future_labels(y: Any, future_x: Any, index: Any, horizon: int) -> tuple[Lab
 def _clock(date: Any) -> Any:
     """Without its time zone, which one side of a comparison may lack."""
     return date.tz_convert(None) if getattr(date, "tz", None) else date
-
-
-def _scenarios(
-    origin: ahead.Origin, x: Any, key: Array, count: int, blank: np.ndarray
-) -> Scenarios:
-    horizon, density = len(blank), one_step.density_of(origin.model)
-    width = blank[0].size + (0 if density is None else origin.model.mean.size)
-    if count * horizon * width > checks.MOST_VALUES:
-        raise ValueError(
-            f"{count:,} paths of {horizon:,} steps would hold more than {checks.MOST_VALUES:,} "
-            "numbers; ask for fewer paths"
-        )
-    y, signals = jax.device_get(ahead.draw(origin.model, origin.state, x, key, count, horizon))
-    y = y.reshape(count, horizon, -1)
-    if density is None:
-        return Scenarios(y, {})
-    values = one_step.values_at(density, signals, jax.device_get(origin.rows.static))
-    if density.SUPPORT.circular:
-        y = simulated.unwrapped(y, values["mean"][0, 0])
-    return Scenarios(y, values)

@@ -1,21 +1,22 @@
 """One-step predictive distributions of the rows of a series: residuals, scores and risk."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from scorefilt_jax._backend import host
+from scorefilt_jax._backend.host import Numbers, numbers
 from scorefilt_jax._backend.programs import Program
-from scorefilt_jax._core.arrays import missing_rows
+from scorefilt_jax._core.arrays import is_traced, missing_rows
+from scorefilt_jax._core.model import Model
 from scorefilt_jax._host.labels import Labels
-from scorefilt_jax.densities.base import scipy_stats
+from scorefilt_jax._host.verbs import Padded
+from scorefilt_jax.densities import Density
+from scorefilt_jax.densities.marginals import Marginals
 from scorefilt_jax.forecasting import backtests, checks, one_step
-from scorefilt_jax.forecasting.marginals import Marginals
-from scorefilt_jax.forecasting.one_step import Rows
+from scorefilt_jax.forecasting.one_step import Rows, presented
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,20 +28,21 @@ class Predictive:
     or a Kalman filter's start is still diffuse, is NaN in all of them.
     """
 
-    _model: Any
+    _model: Model
     _rows: Rows
-    _y: np.ndarray
+    _y: Numbers
     _labels: Labels
+    _converged: Array | bool = True
 
-    @functools.cached_property
-    def usable(self) -> np.ndarray:
+    @property
+    def usable(self) -> Numbers:
         """Whether each row has a distribution."""
-        return self._rows.usable()
+        return self._rows.marginals.usable & self._converged
 
     @property
     def y(self) -> Any:
         """The rows that are predicted."""
-        return self._labels.attach(self._y, like_data=True)
+        return presented(self._y, self._labels)
 
     @property
     def name(self) -> str:
@@ -48,42 +50,33 @@ class Predictive:
         return self._model.describe()
 
     @property
-    def density(self) -> Any:
+    def density(self) -> Density | None:
         """The family, or ``None`` for a Kalman model."""
-        return one_step.density_of(self._model)
+        return self._rows.marginals.density
 
     @property
     def has_distribution(self) -> bool:
         """Whether more than ``log_score`` is available."""
-        return one_step.is_known(self._model)
+        return self._rows.marginals.known
 
-    @functools.cached_property
+    @property
     def _marginals(self) -> Marginals:
-        if not self.has_distribution:
+        marginals = self._rows.marginals
+        if not marginals.known:
             raise ValueError(
                 f"{self.name} has no distribution function, so of its predictions "
                 "only the log score can be computed"
             )
-        if not self.usable.any():
+        if not is_traced(marginals.usable) and not marginals.usable.any():
             raise ValueError("no row has a predictive distribution")
-        return one_step.marginals_of(self.density, self._rows.take(self.usable))
+        return host.fetched(marginals)
 
-    @functools.cached_property
-    def _observed(self) -> tuple[np.ndarray, np.ndarray]:
-        """The usable values with medians in the gaps, and a zero or NaN to add to results."""
-        y = self._y[self.usable].astype(float).ravel()
-        circular = self.density is not None and self.density.SUPPORT.circular
-        gaps = 0 * y
-        if circular or np.isnan(y).any():
-            median = self._marginals.quantile(0.5)
-            y = np.where(np.isnan(y), median, y)
-            y = median + np.angle(np.exp(1j * (y - median))) if circular else y
-        return y, gaps
+    @property
+    def _observed(self) -> Numbers:
+        return host.fetched(self._y).reshape(self._rows.marginals.shape)
 
-    def _by_row(self, values: np.ndarray) -> Any:
-        rows = np.full(self._y.shape, np.nan)
-        rows[self.usable] = values.reshape(-1, *self._y.shape[1:])
-        return self._labels.attach(rows, like_data=True)
+    def _by_row(self, values: Numbers) -> Any:
+        return presented(values.reshape(self._y.shape), self._labels, self._converged)
 
     def quantile(self, probability: float) -> Any:
         """The smallest value at which F[t] reaches ``probability``."""
@@ -110,45 +103,46 @@ class Predictive:
 
     def expected_shortfall(self, level: float = 0.01, tail: str = "lower") -> Any:
         """The mean of the quantiles beyond the value at risk; infinite if that tail has no mean."""
-        side = checks.tail_side(level, tail)
-        limit = self._marginals.quantile(1 - level if side > 0 else level)
-        return self._by_row(limit + side * self._marginals.tail_area(limit, side) / level)
+        return self._by_row(self._marginals.shortfall(level, checks.tail_side(level, tail)))
 
-    def _tails(self, key: Array | int) -> tuple[np.ndarray, np.ndarray]:
-        """The PIT and one minus it, each accurate where it is small."""
-        distribution, (y, gaps) = self._marginals.distribution, self._observed
-        below, above = distribution.cdf(y), distribution.sf(y)
-        support = None if self.density is None else self.density.SUPPORT
-        if support is not None and (support.discrete or support.atom is not None):
-            before = y - 1 if support.discrete else np.nextafter(y, -np.inf)
-            # A draw for every row, so that the others keep theirs when one is unusable.
-            share = checks.generator(key).random(self._y.shape)[self.usable].ravel()
-            below = share * below + (1 - share) * distribution.cdf(before)
-            above = share * above + (1 - share) * distribution.sf(before)
-        return below + gaps, above + gaps
+    def _tail(self, side: int, key: Array | int) -> Numbers:
+        """The PIT for side −1, and one minus it for side 1; each is accurate where it is small."""
+        marginals, y = self._marginals, self._observed
+        chance = marginals.tail(y, side)
+        if not marginals.support.discrete and marginals.support.atom is None:
+            return chance
+        shape = y.shape
+        share = host.on_host(
+            lambda seed: np.random.default_rng(np.asarray(seed).tolist()).random(shape),
+            checks.entropy(key),
+            shape,
+        )
+        return share * chance + (1 - share) * marginals.tail(y, side, before=True)
 
     def pit(self, key: Array | int = 0) -> Any:
         """F[t](y[t]), which is uniform and independent if the model is right.
 
         Where F[t] jumps, as for counts, the value is drawn evenly from the jump, using ``key``.
         """
-        return self._by_row(self._tails(key)[0])
+        return self._by_row(self._tail(-1, key))
 
     def quantile_residuals(self, key: Array | int = 0) -> Any:
         """Φ⁻¹ of the PIT: independent and standard normal if the model is right."""
-        below, above = self._tails(key)
-        smaller = np.maximum(np.minimum(below, above), np.finfo(float).tiny)
-        return self._by_row(np.copysign(scipy_stats().norm.isf(smaller), below - above))
+        xp, below, above = numbers(), self._tail(-1, key), self._tail(1, key)
+        smaller = xp.where(below < above, below, above)
+        sizes = host.special().ndtri(xp.fmax(smaller, np.finfo(smaller.dtype).tiny))
+        residuals = xp.where(below < above, sizes, -sizes)
+        return self._by_row(xp.where(xp.isnan(smaller), np.nan, residuals))
 
     def log_score(self) -> Any:
         """Minus the log density of each whole row; lower is better."""
-        seen = ~missing_rows(self._y)
-        return self._labels.attach(np.where(self.usable & seen, -self._rows.log_densities, np.nan))
+        scored = self._rows.marginals.usable & ~missing_rows(self._y)
+        scores = numbers().where(scored, -self._rows.log_densities, np.nan)
+        return presented(scores, self._labels, self._converged)
 
     def crps(self) -> Any:
         """The ranked probability score ∫ (F[t](z) − 1{y[t] ≤ z})² dz; lower is better."""
-        marginals, (y, gaps) = self._marginals, self._observed
-        return self._by_row(marginals.tail_area(y, -1, 2) + marginals.tail_area(y, 1, 2) + gaps)
+        return self._by_row(self._marginals.crps(self._observed))
 
     def backtest(
         self, level: float = 0.01, tail: str = "lower", *, lags: int = 4, key: Array | int = 0
@@ -159,7 +153,7 @@ class Predictive:
         the expected share to be ``level``.
         """
         limits = np.asarray(self.value_at_risk(level, tail))
-        chances = np.asarray(self._by_row(self._tails(key)[tail == "upper"]))
+        chances = np.asarray(self._by_row(self._tail(checks.tail_side(level, tail), key)))
         hits = np.where(np.isnan(chances), np.nan, chances < level)
         return backtests.of_exceedances(hits, limits, level, lags, backtests.SIMULATIONS, key)
 
@@ -173,6 +167,8 @@ def predictive(source: Any, y: Any = None, x: Any = None) -> Predictive:
     For a fit's own series the parameters have seen every row; ``rolling`` gives the same out of
     sample. A robust fit's outliers are treated as missing, and its breaks as known.
 
+    It works under ``jit``, ``vmap`` and ``grad``, where a fit that did not converge gives NaN.
+
     Args:
         source: A result of ``fit`` or ``robust.fit``, or a model.
         y: The series, for a model. With a fit, a series to use in place of the fitted one.
@@ -180,18 +176,14 @@ def predictive(source: Any, y: Any = None, x: Any = None) -> Predictive:
     """
     data = one_step.source_of(source, y, x)
     if data.robust is None:
-        y, rows = data.y, one_step.compiled_rows(data.model, data.y, data.x)
+        y, padded = data.y, Padded.of(data.model, data.y, data.x)
+        rows = _predict_rows(data.model, padded.y, padded.x, **padded.options)
     else:
-        y = np.where(np.asarray(data.robust.outliers), np.nan, data.y.T).T
-        rows = _rows_given_breaks(data.model, y, data.x, data.robust.break_covariance)
-    return Predictive(data.model, jax.device_get(rows), y, Labels.of(data.given_y))
+        from scorefilt_jax.forecasting import robust_fits  # which loads the Kalman models
+
+        y, rows = robust_fits.predictions(data)
+    rows = host.fetched(rows).take(slice(len(y)))
+    return Predictive(data.model, rows, y, Labels.of(data.given_y), data.converged)
 
 
-@Program
-def _rows_given_breaks(model: Any, y: Any, x: Any, added: Array | None) -> Rows:
-    system = model.system(x)
-    if added is not None:
-        noise = jnp.broadcast_to(system.state_covariance, added.shape) + added
-        varying = system.varying | {"state_covariance"}
-        system = system.replace(state_covariance=noise, varying=varying)
-    return one_step.predict_rows(one_step.Given(system), y, None)
+_predict_rows = Program(one_step.predict_rows)

@@ -1,50 +1,214 @@
-"""Quantiles and means of simulated paths, which have the axes (paths, steps, columns)."""
+"""Quantiles and means of simulated paths, whose first axes are paths and steps."""
 
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+from scorefilt_jax._backend import host
+from scorefilt_jax._backend.derivative import call_with_derivative
+from scorefilt_jax._backend.host import Numbers, numbers
+from scorefilt_jax._backend.jaxprs import is_tracing
+from scorefilt_jax._backend.undefined import without_derivative
+from scorefilt_jax._core.trees import member
+from scorefilt_jax.densities import Categorical, supports
+from scorefilt_jax.densities.marginals import Marginals, spread_over
 
-def quantile(paths: np.ndarray, probability: float) -> np.ndarray:
-    """A path that has diverged to NaN counts against the interval, on both sides."""
-    if probability == 0.5:
-        return np.nanquantile(paths, 0.5, axis=0, method="inverted_cdf")
-    worst = np.where(np.isnan(paths), np.copysign(np.inf, probability - 0.5), paths)
-    return np.quantile(worst, probability, axis=0, method="inverted_cdf")
-
-
-def refined(
-    paths: np.ndarray, probability: float, rough: np.ndarray, reached: np.ndarray
-) -> np.ndarray:
-    """``quantile`` with less noise, given the probability that ``rough`` has ``reached``."""
-    ranks = np.ceil(len(paths) * (2 * probability - np.nan_to_num(reached))).astype(int) - 1
-    ranks = np.clip(ranks, 0, len(paths) - 1)[None]
-    moved = np.take_along_axis(np.sort(paths, axis=0), ranks, axis=0)[0]
-    return np.where(np.isfinite(paths).all(axis=0) & np.isfinite(reached), moved, rough)
+# Paths enough for what is costly on each and needs few.
+_SAMPLED_PATHS = 200
 
 
-def settles(paths: np.ndarray, from_zero: bool = False) -> np.ndarray:
+class Paths(NamedTuple):
+    """Simulated rows.
+
+    A discrete choice has no derivative, so under a transformation each path also has a weight of
+    one, whose derivative is that of the probability of its choices (the likelihood-ratio method).
+
+    Attributes:
+        y: The rows.
+        conditionals: The distribution of each, given its path so far.
+        log_weights: Zeros, the logs of those weights, if the rows depend on any choices.
+        earlier_log_weights: Likewise for the choices that the ``conditionals`` depend on.
+    """
+
+    y: Numbers
+    conditionals: Marginals | None = None
+    log_weights: Numbers | None = None
+    earlier_log_weights: Numbers | None = None
+
+    @property
+    def support(self) -> supports.Support:
+        return supports.REAL if self.conditionals is None else self.conditionals.support
+
+    def from_step(self, first: int) -> Self:
+        return member(self, np.s_[:, first:])
+
+    def of_parameter(self, name: str) -> "Paths":
+        assert self.conditionals is not None
+        return Paths(self.conditionals.values[name], None, self.earlier_log_weights)
+
+    def unwrapped(self) -> Self:
+        """With any angles within half a turn of each step's mean direction."""
+        if self.conditionals is None or not self.support.circular:
+            return self
+        xp, anchor = numbers(), self.conditionals.values["mean"][0, 0]
+        centre = anchor + xp.angle(xp.mean(xp.exp(1j * (self.y - anchor)), axis=0))
+        y = centre + xp.angle(xp.exp(1j * (self.y - centre)))
+        # The weights do not account for the place where the circle is cut.
+        return self._replace(y=without_derivative(y, self.log_weights))
+
+    @np.errstate(invalid="ignore")  # for paths that have diverged
+    def quantile(self, probability: float) -> Numbers:
+        support, conditionals = self.support, self.conditionals
+        if support.discrete:
+            return empirical_quantile(host.constant(self.y), probability)
+        smooth = support.atom is None
+        if conditionals is not None and conditionals.known and smooth and not support.circular:
+            return _mixture_quantile(self.y, conditionals, self.earlier_log_weights, probability)
+        y = without_derivative(self.y, self.log_weights)
+        return empirical_quantile(y, probability, smooth)
+
+    @np.errstate(invalid="ignore")
+    def mean(self) -> tuple[Numbers, Numbers]:
+        """The mean and its Monte Carlo error; NaN where the paths do not settle."""
+        xp, discrete, means = numbers(), self.support.discrete, self._conditional_means()
+        values, log_weights = self.y, self.log_weights
+        if means is not None:
+            values, log_weights = means, member(self.earlier_log_weights, slice(len(means)))
+        # Rare counts are far from their median without being heavy-tailed.
+        calm = settles(values, discrete) & (
+            xp.isfinite(self.y).all(0) if discrete else settles(self.y)
+        )
+        # Measuring from one path keeps the mean of identical values exact.
+        values = xp.where(calm, values, 0.0)
+        offset = _average(values - values[0], log_weights)
+        variance = _average((values - values[0] - offset) ** 2, log_weights) / len(values)
+        error = xp.where(variance > 0, xp.sqrt(xp.where(variance > 0, variance, 1.0)), 0.0)
+        return xp.where(calm, values[0] + offset, np.nan), xp.where(calm, error, np.nan)
+
+    def _conditional_means(self) -> Numbers | None:
+        """Each row's mean given its path, if that is cheap. Averaging these removes most noise."""
+        if (rows := self.conditionals) is None or self.support.circular:
+            return None
+        if isinstance(kind := rows.kind, Categorical):
+            return rows.values["probability"]
+        if rows.known and rows.states_mean:
+            return rows.mean()
+        if rows.known and kind is not None and kind.CENTRE not in (None, *kind.varying):
+            return rows.take(slice(_SAMPLED_PATHS)).mean()
+        return None
+
+
+def _average(values: Numbers, log_weights: Numbers | None) -> Numbers:
+    if log_weights is None:
+        return values.mean(axis=0)
+    weights = spread_over(jnp.exp(log_weights), values)
+    return (weights * values).mean(axis=0) / weights.mean(axis=0)
+
+
+def settles(paths: Numbers, from_zero: bool = False) -> Numbers:
     """Whether an average of the paths means anything, at each step and all before it.
 
     The largest deviation's share of their sum goes to zero exactly when the mean is finite. Here
     it must be below 2/√paths, which also keeps any one path from steering the average. Counts have
     a natural origin, so they are measured ``from_zero`` rather than from the median.
     """
+    xp, paths = numbers(), host.constant(paths)
     with np.errstate(invalid="ignore", over="ignore"):
-        sizes = np.abs(paths - (0 if from_zero else np.median(paths, axis=0)))
+        sizes = xp.abs(paths - (0 if from_zero else xp.median(paths, axis=0)))
         largest = sizes.max(axis=0)
-        calm = np.isfinite(largest) & (largest <= 2 * sizes.sum(axis=0) / np.sqrt(len(paths)))
-    return np.logical_and.accumulate(calm, axis=0)
+        calm = xp.isfinite(largest) & (largest <= 2 * sizes.sum(axis=0) / math.sqrt(len(paths)))
+    return xp.cumsum(~calm, axis=0) == 0
 
 
-def average(paths: np.ndarray, from_zero: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and its Monte Carlo standard error, or NaN where the paths do not settle."""
-    calm = settles(paths, from_zero)
-    # Measuring from one path keeps the mean of identical values exact.
-    first = np.where(calm, paths[0], np.nan)
-    deviations = paths - first
-    return first + deviations.mean(axis=0), deviations.std(axis=0) / np.sqrt(len(paths))
+def empirical_quantile(paths: Numbers, probability: float, smooth: bool = False) -> Numbers:
+    """A path that has diverged to NaN counts against the interval, on both sides.
+
+    A ``smooth`` one averages the ranks within a standard error. Its derivative is then that of the
+    distribution, not of the one path that happens to lie there.
+    """
+    xp, count, lost = numbers(), len(paths), numbers().isnan(paths)
+    ordered = xp.sort(xp.where(lost, math.copysign(math.inf, probability - 0.5), paths), axis=0)
+    rank = max(math.ceil(count * probability) - 1, 0)
+    found = ordered[rank]
+    if probability == 0.5:
+        ranks = xp.maximum((count - lost.sum(axis=0) + 1) // 2 - 1, 0)
+        found = xp.where(lost.all(axis=0), np.nan, xp.take_along_axis(ordered, ranks[None], 0)[0])
+    if not smooth:
+        return found
+    reach = min(int(math.sqrt(count * probability * (1 - probability))), rank, count - 1 - rank)
+    shifts = (ordered[rank - reach : rank + reach + 1] - found).mean(axis=0)
+    return found + xp.where(xp.isfinite(shifts) & ~lost.any(axis=0), shifts, 0.0)
 
 
-def unwrapped(angles: np.ndarray, anchor: np.ndarray) -> np.ndarray:
-    """The angles within half a turn of each step's mean direction, itself near ``anchor``."""
-    centre = anchor + np.angle(np.mean(np.exp(1j * (angles - anchor)), axis=0))
-    return centre + np.angle(np.exp(1j * (angles - centre)))
+def _mixture_quantile(
+    y: Numbers, conditionals: Marginals, log_weights: Numbers | None, probability: float
+) -> Numbers:
+    """That of the average of the conditional distributions, which has far less noise."""
+
+    def solve(given: Any) -> Numbers:
+        return host.on_host(functools.partial(_solve, probability), given[:2], given[0].shape[1:])
+
+    def derivative(given: Any, found: jax.Array, tangents: Any) -> jax.Array:
+        def chance(q: jax.Array, rows: Marginals, log_weights: jax.Array | None) -> jax.Array:
+            return _average(rows.tail(q, 1 if probability > 0.5 else -1), log_weights)
+
+        slope = jax.jvp(lambda q: chance(q, *given[1:]), (found,), (jnp.ones_like(found),))[1]
+        return -eqx.filter_jvp(chance, (found, *given[1:]), (None, *tangents[1:]))[1] / slope
+
+    given = host.constant(y), conditionals, log_weights
+    return call_with_derivative(solve, derivative, given) if is_tracing() else solve(given)
+
+
+@np.errstate(invalid="ignore", divide="ignore", over="ignore")
+def _solve(probability: float, given: tuple[np.ndarray, Marginals]) -> np.ndarray:
+    y, conditionals = given
+    side, few = 1 if probability > 0.5 else -1, conditionals.take(slice(_SAMPLED_PATHS))
+
+    def excess(rows: Marginals, q: np.ndarray) -> np.ndarray:
+        """In log odds, which are nearly linear in q."""
+        beyond = rows.tail(q, side).mean(axis=0)
+        return side * np.log((1 - beyond) / beyond) - math.log(probability / (1 - probability))
+
+    each = few.quantile(probability)
+    whole = np.isfinite(y).all(axis=0) & spread_over(conditionals.usable.all(axis=0), y[0])
+    # A quantile that every path shares, like the median of returns, needs no search.
+    shared = np.all(each == each[0], axis=0)
+    found = np.median(each, axis=0)
+    slope = 2 / np.subtract(*np.quantile(y[:_SAMPLED_PATHS], [0.75, 0.25], axis=0))
+    for rows in (few, conditionals):
+        found, slope = _secant(functools.partial(excess, rows), found, slope, whole & ~shared)
+    return found if whole.all() else np.where(whole, found, empirical_quantile(y, probability))
+
+
+def _secant(
+    function: Callable[[np.ndarray], np.ndarray],
+    point: np.ndarray,
+    slope: np.ndarray,
+    wanted: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The roots of rising functions and their slopes there, from guesses at both."""
+    lower, upper = np.full_like(point, -np.inf), np.full_like(point, np.inf)
+    reach, last, last_value = 1 / slope, np.nan * point, np.full_like(point, np.inf)
+    for _ in range(200):
+        if not wanted.any():
+            break
+        value = function(point)
+        lower, upper = np.where(value < 0, point, lower), np.where(value > 0, point, upper)
+        secant = (value - last_value) / (point - last)
+        slope = np.where(wanted & (secant > 0) & np.isfinite(secant), secant, slope)
+        proposal = point - value / slope
+        inside = np.isfinite(proposal) & (lower <= proposal) & (proposal <= upper)
+        outward = point - np.sign(value) * reach
+        fallback = np.where(np.isfinite(upper - lower), (lower + upper) / 2, outward)
+        last, point = point, np.where(wanted, np.where(inside, proposal, fallback), point)
+        # A secant's error is about a tenth of the product of the last two: far below the noise.
+        close = inside & (np.abs(value) * np.maximum(np.abs(last_value), np.abs(value)) < 2e-4)
+        wanted = wanted & ~close & (point != last) & ~np.isnan(value)
+        reach, last_value = 2 * reach, value
+    return point, slope

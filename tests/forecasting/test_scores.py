@@ -6,16 +6,17 @@ import pytest
 from scipy import integrate, stats
 
 import scorefilt_jax as sf
+from scorefilt_jax.densities.frozen import Mixture
+from scorefilt_jax.densities.integrals import Integrals
 from scorefilt_jax.densities.quantiles import Quantiles
 from scorefilt_jax.forecasting import backtest, predictive
-from scorefilt_jax.forecasting.marginals import Marginals, Mixture
 
 ONE = np.ones(1)
 
 
 def bare(distribution, discrete=False):
     """Without SciPy's closed-form mean."""
-    return Marginals(Quantiles(distribution.cdf, distribution.sf, distribution.ppf), discrete)
+    return Integrals(Quantiles(distribution.cdf, distribution.sf, distribution.ppf), discrete)
 
 
 @pytest.mark.parametrize("df", [1.2, 2.5, 7.0, 1e4])
@@ -23,14 +24,14 @@ def test_shortfall_of_students_t_matches_its_closed_form(df):
     t = stats.t(df * ONE, 1e3, 1e-2)
     z = stats.t.ppf(0.01, df)
     expected = 1e-2 * ((df + z**2) / (df - 1) * stats.t.pdf(z, df) + 0.01 * z)
-    np.testing.assert_allclose(Marginals(t).tail_area(t.ppf(0.01), -1), expected, rtol=1e-4)
+    np.testing.assert_allclose(Integrals(t).tail_area(t.ppf(0.01), -1), expected, rtol=1e-4)
 
 
 def test_a_tail_without_a_mean_has_no_finite_area():
     for df in (0.7, 1.0):
         assert bare(stats.t(df * ONE)).tail_area(0 * ONE, 1) == np.inf
         assert np.isnan(bare(stats.t(df * ONE)).mean())
-        assert np.isnan(Marginals(stats.t(df * ONE)).mean())
+        assert np.isnan(Integrals(stats.t(df * ONE)).mean())
 
 
 @pytest.mark.parametrize(
@@ -57,10 +58,10 @@ def crps(marginals, y):
 def test_crps_matches_closed_forms_and_sums():
     z = np.array([-40.0, -1.3, 0.0, 0.2, 9.0])
     exact = z * (2 * stats.norm.cdf(z) - 1) + 2 * stats.norm.pdf(z) - np.pi**-0.5
-    np.testing.assert_allclose(crps(Marginals(stats.norm(0 * z, 3)), 3 * z), 3 * exact, rtol=1e-7)
+    np.testing.assert_allclose(crps(Integrals(stats.norm(0 * z, 3)), 3 * z), 3 * exact, rtol=1e-7)
     y, means, counts = np.array([0.0, 3, 90]), np.array([2.0, 3, 30]), np.arange(300)[:, None]
     exact = np.sum((stats.poisson.cdf(counts, means) - (y <= counts)) ** 2, axis=0)
-    np.testing.assert_allclose(crps(Marginals(stats.poisson(means), True), y), exact, rtol=1e-9)
+    np.testing.assert_allclose(crps(Integrals(stats.poisson(means), True), y), exact, rtol=1e-9)
 
 
 def test_mixture_quantiles_invert_the_distribution_function():
