@@ -8,6 +8,7 @@ import numpy as np
 import scorefilt_jax as sf
 from scorefilt_jax._host.summary import entry_names
 from scorefilt_jax.cli import options, score_model
+from scorefilt_jax.densities.marginals import moving_values
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +39,7 @@ def _paths(fit: Any) -> dict[str, np.ndarray]:
     result = sf.filter(fit.model, fit.y, fit.x)
     columns: dict[str, np.ndarray] = {}
     for stage in ("predicted", "filtered"):
-        for name, rows in fit.model.density.moving(getattr(result, stage)).items():
+        for name, rows in moving_values(fit.model.density, getattr(result, stage)).items():
             labels = entry_names(f"{stage}_{name}", rows.shape[1:])
             columns |= dict(zip(labels, np.reshape(rows, (len(rows), -1)).T, strict=True))
     return columns | {"log_density": result.log_densities}

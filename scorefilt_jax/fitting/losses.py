@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -12,7 +11,6 @@ from scorefilt_jax import densities
 from scorefilt_jax._core.special import log_gamma
 from scorefilt_jax.densities import Density
 from scorefilt_jax.densities.base import Values
-from scorefilt_jax.score.recursion import density_of
 
 __all__ = ["ForecastError", "HeldOutLikelihood", "Likelihood", "Series", "StateError"]
 
@@ -108,16 +106,14 @@ class ForecastError(eqx.Module):
     point: Callable[[Values], Array] | None = None
 
     def __call__(self, model: Any, series: Series) -> Array:
-        result, counted = model.filter(series.y, series.x), ~jnp.isnan(series.y)
-        if hasattr(result, "forecasts"):
-            # Until the start is settled, a forecast is arbitrary.
-            counted = (counted.T & ~result.diffuse).T
-            return _mean_square(result.forecasts, series.y, counted, series.scored)
-        point = self.point or _usual_point(model.density)
-        forecasts = jax.vmap(lambda signal, x: point(density_of(model, x).at(signal)))(
-            result.signal, series.x
-        )
-        return _mean_square(forecasts, series.y, counted, series.scored)
+        def rule(density: Density, p: Values) -> Array:
+            return (self.point or _usual_point(density))(p)
+
+        predictions = model.run(series.y, series.x).predictions
+        forecasts, settled = eqx.filter_vmap(lambda row: row.point(rule))(predictions)
+        # Until the start is settled, a forecast is arbitrary.
+        counted = (~jnp.isnan(series.y).T & settled).T
+        return _mean_square(forecasts.reshape(series.y.shape), series.y, counted, series.scored)
 
 
 def _usual_point(density: Density) -> Callable[[Values], Array]:

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 
 from scorefilt_jax._host import verbs
 from scorefilt_jax._host.inputs import as_rows
+from scorefilt_jax.densities.marginals import moving_values
 from scorefilt_jax.plots.figure import DATA, ESTIMATE, literal, new_figure, time_axis
 
 
@@ -31,7 +32,7 @@ def filtered(
     # With moving coefficients the state is not the density's, but the signal is.
     stage = "filtered" if result.filtered.shape == result.signal.shape else "predicted"
     states = result.filtered if stage == "filtered" else result.signal
-    paths = {name: np.asarray(rows) for name, rows in density.moving(states).items()}
+    paths = moving_values(density, states)
     over = next((name for name in paths if name in (density.CENTRE, "mean")), None)
     below = [name for name in paths if name != over]
     top, *panels = axes or new_figure(1 + len(below), sharex=True)[1]

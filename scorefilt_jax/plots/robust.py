@@ -9,7 +9,6 @@ from scipy import special
 
 from scorefilt_jax._host.inputs import as_rows
 from scorefilt_jax._host.labels import Labels
-from scorefilt_jax.kalman import CTCRW, DCRW
 from scorefilt_jax.kalman.model import as_columns
 from scorefilt_jax.plots.figure import (
     COLOURS,
@@ -36,7 +35,7 @@ def robust_fit(
     axes: Sequence[Axes] | None = None,
 ) -> Any:
     """``robust_track`` for a movement model in a plane, and otherwise ``robust_series``."""
-    if isinstance(_single(fit).model, DCRW | CTCRW) and np.shape(fit.y)[1:] == (2,):
+    if _single(fit).model.PLANAR and np.shape(fit.y)[1:] == (2,):
         return robust_track(fit, names, axes)
     return robust_series(fit, times, names, axes)
 
@@ -144,7 +143,7 @@ def robust_path(fit: RobustFit, axes: Sequence[Axes] | None = None) -> Any:
 
 
 def _single(fit: RobustFit) -> RobustFit:
-    if not isinstance(fit, RobustFit):
+    if not isinstance(fit, RobustFit) or np.ndim(fit.status):
         raise TypeError("this figure needs one robust fit: the result of robust.fit, or fits[i]")
     return fit
 
