@@ -44,14 +44,16 @@ def call_with_derivative(
             structure, [by_place.get(i, other) for i, other in enumerate(others)]
         )
 
-    arrays = [leaves[i] for i in places]
+    # The rule is traced later, when a float32 model's call has ended.
+    arrays, is_double = [leaves[i] for i in places], jax.enable_x64.value
     compiled = jax.jit(lambda *arrays: function(rebuild(arrays, constants)))
     result_structure = jax.tree.structure(compiled.eval_shape(*arrays))
 
     def flat_derivative(arrays: list[Any], results: list[Any], tangents: list[Any]) -> list[Any]:
         moving = rebuild(tangents, [None] * len(leaves))
         result = jax.tree.unflatten(result_structure, results)
-        return jax.tree.leaves(derivative(rebuild(arrays, constants), result, moving))
+        with jax.enable_x64(is_double):
+            return jax.tree.leaves(derivative(rebuild(arrays, constants), result, moving))
 
     results = _call.bind(*arrays, function=compiled, derivative=flat_derivative)
     return jax.tree.unflatten(result_structure, results)

@@ -27,6 +27,7 @@ from jax.experimental import serialize_executable
 
 from scorefilt_jax._backend import devices, disk, jaxprs
 from scorefilt_jax._backend.threads import interruptibly
+from scorefilt_jax._core.precision import asks_for_single, in_single
 from scorefilt_jax._core.trees import Static, split
 
 MOST_IN_MEMORY = 48
@@ -74,9 +75,11 @@ class Program(Generic[Arguments, Result]):
         functools.update_wrapper(self, function)
 
     def __call__(self, *arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        arrays, static = split((arguments, options))
+        if asks_for_single(arrays):
+            return in_single(self, *arguments, **options)
         if jaxprs.is_tracing() or jaxprs.is_debugging():
             return self._traceable(*arguments, **options)
-        arrays, static = split((arguments, options))
         # An array that the user has placed on a device decides where the work runs.
         if any(getattr(array, "committed", False) for array in arrays):
             return self._traceable(*arguments, **options)

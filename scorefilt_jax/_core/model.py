@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from scorefilt_jax._core.arrays import as_parameter, is_traced
 from scorefilt_jax._core.constraints import Constraint
 from scorefilt_jax._core.module import Module
+from scorefilt_jax._core.precision import as_single, count_single, in_own_precision
 from scorefilt_jax._core.protocol import Filtered, Future, Inputs, Prediction, Run, State, first_row
 from scorefilt_jax._core.trees import Tree, select, split
 
@@ -85,6 +86,17 @@ class Model(Module):
     others must work under ``jit`` and ``vmap``.
     """
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name in vars(cls).keys() & {
+            *_PROTOCOL,
+            "filter",
+            "log_likelihood",
+            "smooth",
+            "simulate",
+        }:
+            setattr(cls, name, in_own_precision(vars(cls)[name]))
+
     def __check_init__(self) -> None:
         constraints = self.constraints()
         for name, value in self.parameters().items():
@@ -106,9 +118,11 @@ class Model(Module):
     def with_parameters(self, values: Mapping[str, Any]) -> Self:
         """A copy that holds the given values in place of its own."""
         names = [self.resolve(name) for name in values]
-        replacements = [as_parameter(value) for value in values.values()]
         if not names:
             return self
+        replacements = [as_parameter(value) for value in values.values()]
+        if count_single(self._locate(names[0])):
+            replacements = as_single(replacements)
         return eqx.tree_at(lambda model: [model._locate(n) for n in names], self, replacements)
 
     def holding(self, fixed: Fixed) -> tuple[Self, frozenset[str]]:
@@ -239,10 +253,6 @@ class Model(Module):
     def kinked(self) -> bool:
         """Whether the likelihood has corners, so that a maximum need not have zero gradient."""
         return False
-
-    def has_corners(self, fixed: frozenset[str]) -> bool:
-        """Whether, with these held, a maximum may lie on a corner, and so have no derivative."""
-        return self.kinked
 
     def starts(self, y: Array, x: Any, fixed: frozenset[str]) -> dict[str, Array]:
         """Starting values from the data: some or all parameters, each with one leading axis.

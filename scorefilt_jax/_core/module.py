@@ -4,12 +4,25 @@ import abc
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
+import jax
 from jax import Array
 
 from scorefilt_jax._core import printing
+from scorefilt_jax._core.precision import as_single, count_single
 
 
-class Module(eqx.Module):
+class _KeepsFloat32(type(eqx.Module)):  # type: ignore[misc]
+    def __call__(cls, *arguments: Any, **options: Any) -> Any:
+        """One stray float32 number costs no precision: all must be given so, as JAX arrays."""
+        module = super().__call__(*arguments, **options)
+        given = [a for a in jax.tree.leaves((arguments, options)) if isinstance(a, jax.Array)]
+        if not (count := count_single(given)):
+            return module
+        floats = sum(map(eqx.is_inexact_array, jax.tree.leaves(module)))
+        return as_single(module) if count >= floats else module
+
+
+class Module(eqx.Module, metaclass=_KeepsFloat32):
     """Equinox builds a pytree at every method lookup, which costs as much as checking a series.
 
     Ordinary methods are also hashable, so ``jax.lax.scan(model.step, ...)`` works.

@@ -18,6 +18,7 @@ from scorefilt_jax._backend.jaxprs import is_tracing
 from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._backend.threads import in_threads, interruptibly
 from scorefilt_jax._core.job import Job, Result, Series
+from scorefilt_jax._core.precision import asks_for_single, in_single
 from scorefilt_jax._core.trees import ARRAYS, member, split
 from scorefilt_jax._host.progress import Progress
 
@@ -86,6 +87,8 @@ def _complete(
 ) -> Result:
     """Run slices to the end, calling ``between`` with the rounds of each that is not the last."""
     arrays, static = split(((job, series, stacked), {}))
+    if asks_for_single(arrays):
+        return in_single(_complete, job, series, stacked, between)
     kinds = _state_kinds.executable(arrays, static).result.join([])
     state, control = [_blank(kind) for kind in kinds], np.zeros(2, np.int32)
     code = _slice.executable(*split(((job, series, stacked, state, control), {})))

@@ -230,9 +230,6 @@ class BellmanFilter(Model):
     def admits(self, y: Array, x: Any) -> Array:
         return search.admits(self, y, x)
 
-    def has_corners(self, fixed: frozenset[str]) -> bool:
-        return self.kinked and f"{_DENSITY}{self.density.CENTRE}" not in fixed
-
     def starts(self, y: Array, x: Any, fixed: frozenset[str]) -> dict[str, Array]:
         model, x = self._as_score_filter(len(y), x)
         return {name.removeprefix(_RULE): v for name, v in model.starts(y, x, fixed).items()}

@@ -281,9 +281,6 @@ class ScoreFilter(Model):
     def admits(self, y: Array, x: Any) -> Array:
         return search.admits(self, y, x)
 
-    def has_corners(self, fixed: frozenset[str]) -> bool:
-        return self.kinked and f"{_DENSITY}{self.density.CENTRE}" not in fixed
-
     def starts(self, y: Array, x: Any, fixed: frozenset[str]) -> dict[str, Array]:
         return search.starts(self, y, x, fixed)
 
