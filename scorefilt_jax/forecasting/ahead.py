@@ -84,13 +84,13 @@ class Origin(NamedTuple):
 @Program
 def _origin(
     model: Model,
-    y: Array,
+    y: Numbers | None,
     x: Inputs,
     padding: dict[str, Array],
     state: State,
     future_x: Inputs,
     capacity: int,
-    horizon: Array | None,
+    horizon: Numbers | None,
 ) -> tuple[Future, Marginals]:
     future = model.future(
         model.last_state(y, x, **padding) if state is None else state, x, future_x
@@ -104,8 +104,8 @@ def _paths(
     seed: Array,
     capacity: int,
     described: bool,
-    numbers: Array,
-    horizon: Array | None,
+    numbers: Numbers,
+    horizon: Numbers | None,
     differentiable: bool = False,
 ) -> Paths:
     """The paths with these numbers. They are ``described`` with the distribution of each row."""
@@ -139,7 +139,7 @@ def _lighter(marginals: Marginals) -> Marginals:
     """Without a static matrix of correlations, which no column's distribution depends on."""
     if (kind := marginals.kind) is None or not kind.row_shape:
         return marginals
-    values: dict[str, Numbers] = marginals.values
+    values = marginals.values
     return replace(
         marginals, values={n: v for n, v in values.items() if v.ndim < 2 or n in kind.varying}
     )

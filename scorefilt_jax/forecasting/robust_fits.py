@@ -1,6 +1,6 @@
 """What a robust fit adds to its linear Gaussian model: its outliers, its breaks, its last state."""
 
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 from jax import Array
@@ -26,7 +26,8 @@ def predictions(data: Source) -> tuple[Numbers, Rows]:
     rows, added = Padded.of(data.model, y, data.x), data.robust.break_covariance
     if added is not None:
         added = sizes.padded_inputs(xp.asarray(added), len(rows.y))
-    return y, _given_breaks(data.model, rows.y, rows.x, added, rows.length)
+    model = cast(StateSpaceModel, data.model)
+    return y, _given_breaks(model, rows.y, rows.x, added, rows.length)
 
 
 class _Given(StateSpaceModel):
@@ -40,7 +41,7 @@ class _Given(StateSpaceModel):
 
 @Program
 def _given_breaks(
-    model: StateSpaceModel, y: Array, x: Inputs, added: Array | None, length: Any
+    model: StateSpaceModel, y: Array, x: Inputs, added: Array | None, length: Numbers | None
 ) -> Rows:
     system = model.system(x)
     if added is not None:
