@@ -48,7 +48,7 @@ class Origin(NamedTuple):
         if rows.length is not None:
             capacity, steps = sizes.size_class(horizon, _SHORTEST_HORIZON), np.int32(horizon)
             future_x = sizes.padded_inputs(future_x, capacity)
-        y = rows.y if state is None else None
+        y: Numbers = rows.y if state is None else None
         future, known = _origin(
             data.model, y, rows.x, rows.options, state, future_x, capacity, steps
         )
@@ -84,7 +84,7 @@ class Origin(NamedTuple):
 @Program
 def _origin(
     model: Model,
-    y: Numbers | None,
+    y: Numbers,
     x: Inputs,
     padding: dict[str, Array],
     state: State,

@@ -41,7 +41,7 @@ class _Given(StateSpaceModel):
 
 @Program
 def _given_breaks(
-    model: StateSpaceModel, y: Array, x: Inputs, added: Array | None, length: Numbers | None
+    model: StateSpaceModel, y: Array, x: Inputs, added: Array | None, length: Numbers
 ) -> Rows:
     system = model.system(x)
     if added is not None:
