@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 import importlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -216,6 +217,12 @@ class Density(SharedInit):
                 admitted &= jnp.all(valid)
         return admitted
 
+    @property
+    def known_smooth(self) -> bool:
+        """Whether the implicit update need not look for corners, as it must in a user's code."""
+        links = [link for link in self.links if isinstance(link, Constraint)]
+        return all(type(part).__module__.startswith("scorefilt_jax.") for part in (self, *links))
+
     def link(self, name: str) -> Constraint:
         chosen = self.links[self.varying.index(name)]
         if chosen is None:
@@ -343,19 +350,24 @@ class Density(SharedInit):
         closed = self.closed_form(y, prediction, rate, p) if self.has_default_links else None
         if closed is not None:
             return closed
-        other = self.other_start(y, p)
-        return maximiser(lambda state: _log_density(state, (self, y)), prediction, rate, other)
+        return self._climb(y, prediction, rate, self.other_start(y, p))
+
+    def _climb(self, y: Array, prediction: Array, rate: Array, other: Array | None) -> Array:
+        log_density = functools.partial(_log_density, given=(self, y))
+        return maximiser(log_density, prediction, rate, other, smooth=self.known_smooth)
 
     def implicit_update(
         self, y: Array, prediction: Array, rate: Array, solution: Array | None = None
     ) -> Array:
         """The state x = prediction + rate · score(y, x), with exact derivatives.
 
-        ``solution`` is the answer, if it is already known. A family with a kink overrides this.
+        ``solution`` is the answer, if it is already known.
         """
         if solution is None:
             solution = type(self).solve(*without_gradient((self, y, prediction, rate)))
-        return proximal(_log_density, (self, y), prediction, rate, solution)
+        return proximal(
+            _log_density, (self, y), prediction, rate, solution, smooth=self.known_smooth
+        )
 
 
 class VectorDensity(Density):

@@ -26,6 +26,8 @@ class Custom(Density):
         curvature: Bounds (α, β) on minus the second derivative in the state, if you know them.
             Stability certificates and error bounds rest on them.
         row_shape: The shape of one observation.
+        smooth: A promise that the function has no corner. If it branches, the implicit update
+            otherwise looks for corners, which takes longer to compile.
         **values: Values of static parameters.
     """
 
@@ -33,6 +35,7 @@ class Custom(Density):
     domains: tuple[tuple[str, Constraint], ...] = eqx.field(static=True)
     stated_curvature: Curvature | None = eqx.field(static=True)
     observation_shape: tuple[int, ...] = eqx.field(static=True)
+    smooth: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -43,12 +46,13 @@ class Custom(Density):
         link: Link | Mapping[str, Link] | None = None,
         curvature: Curvature | None = None,
         row_shape: tuple[int, ...] = (),
+        smooth: bool = False,
         **values: Any,
     ) -> None:
         self.function = function
         self.domains = tuple((name, _domain(name, domain)) for name, domain in parameters.items())
         self.stated_curvature = curvature and (float(curvature[0]), float(curvature[1]))
-        self.observation_shape = tuple(row_shape)
+        self.observation_shape, self.smooth = tuple(row_shape), smooth
         super().__init__(varying, link=link, **values)
 
     def declared(self) -> dict[str, Parameter]:
@@ -67,6 +71,10 @@ class Custom(Density):
     @property
     def row_shape(self) -> tuple[int, ...]:
         return self.observation_shape
+
+    @property
+    def known_smooth(self) -> bool:
+        return self.smooth
 
     def log_pdf(self, y: Array, p: Values) -> Array:
         return self.function(y, **{name: getattr(p, name) for name, _ in self.domains})

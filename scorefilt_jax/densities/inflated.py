@@ -24,7 +24,6 @@ from scorefilt_jax.densities.base import (
     Values,
 )
 from scorefilt_jax.densities.quantiles import Quantiles
-from scorefilt_jax.solvers.implicit import maximiser
 
 INFLATION = Parameter("inflation", Interval(), 0.1)
 
@@ -88,6 +87,10 @@ class ZeroInflated(Density):
     @property
     def states_information(self) -> bool:
         return self.family.states_information
+
+    @property
+    def known_smooth(self) -> bool:
+        return super().known_smooth and self.family.known_smooth
 
     def declared(self) -> dict[str, Parameter]:
         return self.family.declared() | {"inflation": INFLATION}
@@ -186,9 +189,7 @@ class ZeroInflated(Density):
         if not inner.varying:
             return super().solve(y, prediction, rate)
 
-        def search(other: Array) -> Array:
-            return maximiser(lambda state: self.log_density(y, state), prediction, rate, other)
-
+        search = functools.partial(self._climb, y, prediction, rate)
         usable = self._usable(y, self.at(prediction))
         if "inflation" in self.varying:
             kept = np.flatnonzero(np.array(self.coordinates()) != "inflation")

@@ -35,6 +35,10 @@ class _Kinked(Density):
     CENTRE = "location"
     KINKED = True
 
+    @property
+    def known_smooth(self) -> bool:
+        return super().known_smooth and "location" not in self.varying
+
     def exponent(self, p: Values) -> Array:
         return jnp.ones_like(p.scale)
 
@@ -127,7 +131,7 @@ class _Kinked(Density):
         if solution is None:
             solution = type(self).solve(*without_gradient((self, y, prediction, rate)))
         if "location" not in self.varying:
-            return proximal(_linearised, (self, y), prediction, rate, solution)
+            return proximal(_linearised, (self, y), prediction, rate, solution, smooth=True)
         return fixed_point(_mapping, (self, y, prediction, rate), solution)
 
 

@@ -24,11 +24,14 @@ class _Bracket(NamedTuple):
     done: Array
 
 
-def bracketed_root(residual: Callable[[Array], Array], start: Array) -> Array:
+def bracketed_root(
+    residual: Callable[[Array], Array], start: Array, finest: Array | None = None
+) -> Array:
     """A root at which a scalar ``residual`` falls, searched uphill from ``start``.
 
     A residual that is not a number counts as lying beyond the root, so overflow and the edge of
-    a domain only shorten the step.
+    a domain only shorten the step. A residual that can jump at zero needs ``finest``, a distance
+    that is too small to matter.
     """
     direction = jnp.where(residual(start) < 0, -1, 1).astype(start.dtype)
     epsilon = jnp.finfo(start.dtype).eps
@@ -41,6 +44,7 @@ def bracketed_root(residual: Callable[[Array], Array], start: Array) -> Array:
         newton = state.at - value / slope
         step = jnp.abs(newton - state.at)
         resolution = 2 * epsilon * (jnp.abs(start) + state.at)
+        resolution = resolution if finest is None else resolution + finest
         usable = (slope < 0) & jnp.isfinite(slope)
         settled = usable & (step <= resolution + epsilon**0.6 * state.at)
         trusted = usable & (newton > short) & (newton < beyond) & (step < state.last_step / 2)
@@ -72,6 +76,14 @@ class _Ascent(NamedTuple):
 
 def damped_maximum(objective: Callable[[Array], Array], start: Array) -> Array:
     """A local maximum of a function of a vector whose curvature is of order one or more."""
+    point, done = damped_ascent(objective, start, LIMIT)
+    return jnp.where(done, point, jnp.nan)
+
+
+def damped_ascent(
+    objective: Callable[[Array], Array], start: Array, limit: int
+) -> tuple[Array, Array]:
+    """The best point after at most ``limit`` trials, and whether it is a maximum."""
     identity = jnp.eye(len(start), dtype=start.dtype)
     tolerance = jnp.finfo(start.dtype).eps ** 0.8
 
@@ -98,5 +110,5 @@ def damped_maximum(objective: Callable[[Array], Array], start: Array) -> Array:
 
     zero = jnp.zeros((), start.dtype)
     first = _Ascent(start, zero - jnp.inf, 0 * start, zero, zero, jnp.asarray(False))
-    last = loop.iterate(improve, lambda state: state.done, first, LIMIT)
-    return jnp.where(last.done, last.point + last.direction, jnp.nan)
+    last = loop.iterate(improve, lambda state: state.done, first, limit)
+    return jnp.where(last.done, last.point + last.direction, last.point), last.done
