@@ -170,7 +170,13 @@ def operator_norm(coefficient: Array, shape: Array) -> Array:
     matrix = linalg.as_matrix(coefficient, len(shape))
     common = matrix[0, 0] * identity
     similar = common + linalg.solve_lower(factor, (matrix - common) @ factor)
-    return jnp.linalg.svd(similar, compute_uv=False)[0]
+    # Tied singular values have no second derivative, and those of such a multiple stay tied.
+    tied, apart = (
+        jnp.all(matrix == common),
+        identity * np.arange(1, len(shape) + 1, dtype=shape.dtype),
+    )
+    largest = jnp.linalg.svd(jnp.where(tied, apart, similar), compute_uv=False)[0]
+    return jnp.where(tied, jnp.mean(jnp.abs(linalg.diagonal(similar))), largest)
 
 
 def mean_square(covariance: Array, shape: Array) -> Array:

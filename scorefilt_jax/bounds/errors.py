@@ -1,6 +1,7 @@
 """Upper bounds on a score filter's mean squared error."""
 
 import enum
+import math
 from typing import Any
 
 import equinox as eqx
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from scorefilt_jax._backend import sizes
 from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._core import linalg
 from scorefilt_jax._core.arrays import as_parameter, is_traced
@@ -61,7 +63,9 @@ class Terms(eqx.Module):
     score_noise: Array
 
     def predict(self, filtered: Array) -> Array:
-        return (self.persistence * _root(filtered) + self.drift) ** 2 + self.state_noise
+        # Squares are multiplied out, here and below, so that their derivatives hold at zero.
+        shift = self.drift * (self.drift + 2 * self.persistence * _root(filtered))
+        return self.persistence**2 * filtered + shift + self.state_noise
 
     def update(self, predicted: Array) -> Array:
         return self.stretch**2 * predicted + 2 * self.cross * _root(predicted) + self.score_noise
@@ -73,7 +77,8 @@ class Terms(eqx.Module):
         room = jnp.where(room > 0, room, 1.0)
 
         def solve(half_slope: Array, constant: Array) -> Array:
-            return ((half_slope + _root(half_slope**2 + room * constant)) / room) ** 2
+            root = (half_slope + _root(half_slope**2 + room * constant)) / room
+            return (2 * half_slope * root + constant) / room
 
         drifting = solve(rho * (kappa**2 * self.drift + self.cross), self.update(self.drift**2))
         noisy = solve(rho**2 * self.cross, rho**2 * self.score_noise + self.state_noise)
@@ -114,8 +119,10 @@ class ErrorBound(eqx.Module):
         if not (t.size and np.all((t >= 1) & (t <= LATEST_STEP) & (t == np.floor(t)))):
             raise ValueError(f"t must be whole numbers from 1 to {LATEST_STEP:,}, but it is {t}")
         valid = (self.gap == Gap.NONE) & jnp.isfinite(self.stability.rate)
-        length = 1 << int(t.max()).bit_length()  # so that few lengths are compiled
-        return _path(self.terms, self.initial, valid, t.astype(int) - 1, length)
+        rows = np.resize(t.astype(int).ravel() - 1, sizes.size_class(t.size))
+        paths = _path(self.terms, self.initial, valid, rows, sizes.size_class(t.max()))
+        predicted, filtered = (leading(path, t.shape) for path in paths)
+        return predicted, filtered
 
     def coefficients(self) -> tuple[Array, Array, Array, Array]:
         """(a, b, c, d) with the Young parameters that are best in the long run.
@@ -149,6 +156,12 @@ class ErrorBound(eqx.Module):
 
     def __str__(self) -> str:
         return self.reason
+
+
+def leading(padded: Array, shape: tuple[int, ...]) -> Array:
+    """The first entries of a vector, in this shape. On the device, each shape would compile."""
+    values = padded if is_traced(padded) else np.asarray(padded)
+    return jax.device_put(values[: math.prod(shape)].reshape(shape))
 
 
 @Program
@@ -280,7 +293,7 @@ def _drift(
     identity = jnp.eye(size) if model.persistence.ndim == 2 else 1
     pull = contraction.operator_norm(identity - model.persistence, shape)
     distance = _root(spread + jnp.sum((centre - model.mean) ** 2))
-    step = _root(jnp.where(moves, known.step_variance, 0.0))
+    step = jnp.sqrt(jnp.where(moves, known.step_variance, 1.0)) * moves
     initial = jnp.where(confined, spread + jnp.sum((centre - initial_state(model)) ** 2), 0.0)
     gaps = {Gap.DISTANCE: ~confined & (pull > 0), Gap.STEP: ~moves & (persistence > 0)}
     return pull * distance + jnp.minimum(persistence, 1) * step, initial, gaps

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from scorefilt_jax._backend import sizes
 from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._core import linalg
 from scorefilt_jax._host import verbs
@@ -60,8 +61,9 @@ def estimate(model: ScoreFilter, y: Any, *, keep_persistence: bool = False) -> E
     complete = ~np.isnan(y).reshape(len(y), -1).any(axis=1)
     if complete.sum() < FEWEST_ROWS:
         raise ValueError(f"y has {complete.sum()} complete rows, and {FEWEST_ROWS} are needed")
-    readings, information = map(np.asarray, _readings(model, y))
-    readings = np.where(complete[:, None], readings.reshape(len(y), -1), np.nan)
+    padded = sizes.padded(y, sizes.size_class(len(y)))
+    readings, information = map(np.asarray, _readings(model, padded))
+    readings = np.where(complete[:, None], readings[: len(y)].reshape(len(y), -1), np.nan)
     if not np.all(np.ptp(readings[complete], axis=0) > 0):
         raise ValueError("y is constant, so it does not show how the state moves")
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._backend import loop
+from scorefilt_jax._backend import loop, sizes
 from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._core import linalg
 from scorefilt_jax.bounds import assumptions, errors
@@ -25,6 +25,9 @@ def simulated_mse(
     ``score_covariance`` implies. The state is a Gaussian autoregression that starts as ``mse``
     assumes. Under ``Misspecified`` it is the one with the stated variances: one of many states
     that the bound covers, and not the worst.
+
+    Derivatives are those of these very draws. Counts do not move smoothly with their state, so
+    for them a derivative estimates that of the expected error only in the learning rate.
     """
     errors.check(model, known)
     for name, count in (("n", n), ("paths", paths)):
@@ -36,7 +39,8 @@ def simulated_mse(
         raise ValueError("the error can be simulated only for a model without regressors")
     source = _source(model, known)
     key = jax.random.key(key) if isinstance(key, int | np.integer) else key
-    return _simulate(model, known, source, int(n), int(paths), key)
+    squares = _simulate(model, known, source, sizes.size_class(n), np.int32(n), int(paths), key)
+    return errors.leading(squares, (int(n),))
 
 
 def _source(model: ScoreFilter, known: Known) -> Density:
@@ -63,7 +67,13 @@ def _source(model: ScoreFilter, known: Known) -> Density:
 
 @Program
 def _simulate(
-    model: ScoreFilter, known: Known, source: Density, n: int, paths: int, key: Array
+    model: ScoreFilter,
+    known: Known,
+    source: Density,
+    capacity: int,
+    n: np.int32,
+    paths: int,
+    key: Array,
 ) -> Array:
     size, centre = model.mean.size, model.mean
     if isinstance(known, Correct):
@@ -92,7 +102,7 @@ def _simulate(
         following, squares = jax.vmap(observe)(*both, draw(keys[0], noise), keys[1:])
         return following, jnp.mean(squares)
 
-    keys = jax.random.split(key, n + 1)
+    keys = jax.random.split(key, capacity + 1)
     truths = jnp.where(settles, centre, errors.initial_state(model)) + draw(keys[0], spread)
     states = jax.vmap(lambda _: model.initial_state())(truths)
-    return loop.scan(advance, (states, truths), keys[1:])[1]  # type: ignore[arg-type]
+    return loop.scan(advance, (states, truths), keys[1:], count=jnp.asarray(n))[1]
