@@ -25,6 +25,8 @@ from scorefilt_jax.fitting import fit as fit
 from scorefilt_jax.fitting import fit_many as fit_many
 from scorefilt_jax.fitting import losses as losses
 from scorefilt_jax.fitting.tuning import tune as tune
+from scorefilt_jax.fitting.view import Unconstrained as Unconstrained
+from scorefilt_jax.fitting.view import unconstrained as unconstrained
 from scorefilt_jax.forecasting import forecast as forecast
 from scorefilt_jax.io.saved import load as load
 from scorefilt_jax.io.saved import resume as resume

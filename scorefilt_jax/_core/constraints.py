@@ -12,6 +12,7 @@ from jax import Array
 
 from scorefilt_jax._core import linalg
 from scorefilt_jax._core.module import Module
+from scorefilt_jax._core.special import softplus
 
 __all__ = [
     "Constraint",
@@ -40,6 +41,18 @@ class Constraint(Module):
     def violation(self, value: np.ndarray) -> str | None:
         """What a concrete value should have been, or ``None`` if a model may hold it."""
 
+    def distinct(self, value: Array) -> Array:
+        """The entries of a natural value that decide the others."""
+        return jnp.ravel(value)
+
+    def log_jacobian(self, free: Array) -> Array:
+        """log |det| of the map from a free value to the ``distinct`` entries of the natural one."""
+        slopes = jax.jacfwd(lambda free: self.distinct(self.constrain(free)))(free)
+        slopes = slopes.reshape(len(slopes), free.size)
+        if len(slopes) > free.size:  # The volume on the surface where the values lie.
+            slopes = jnp.linalg.qr(slopes)[1]
+        return jnp.linalg.slogdet(slopes)[1]
+
 
 class Real(Constraint):
     """Any real number. ``centre`` and ``scale`` carry its units, so the free value has none."""
@@ -52,6 +65,9 @@ class Real(Constraint):
 
     def unconstrain(self, value: Array) -> Array:
         return (value - self.centre) / self.scale
+
+    def log_jacobian(self, free: Array) -> Array:
+        return jnp.sum(jnp.broadcast_to(jnp.log(jnp.abs(self.scale)), free.shape))
 
     def violation(self, value: np.ndarray) -> str | None:
         return None if np.isfinite(value).all() else "finite"
@@ -68,6 +84,9 @@ class Positive(Constraint):
 
     def unconstrain(self, value: Array) -> Array:
         return jnp.log(value - self.lower)
+
+    def log_jacobian(self, free: Array) -> Array:
+        return jnp.sum(free)
 
     def violation(self, value: np.ndarray) -> str | None:
         above = value >= self.lower if self.closed else value > self.lower
@@ -88,6 +107,9 @@ class Interval(Constraint):
 
     def unconstrain(self, value: Array) -> Array:
         return jnp.log(value - self.lower) - jnp.log(self.upper - value)
+
+    def log_jacobian(self, free: Array) -> Array:
+        return jnp.sum(jnp.log(self.upper - self.lower) + free - 2 * softplus(free))
 
     def violation(self, value: np.ndarray) -> str | None:
         inside = (value > self.lower) & (value < self.upper)
@@ -126,6 +148,9 @@ class Shared(Constraint):
         members, free = self._members(), self.constraint.unconstrain(value)
         return jnp.mean(jnp.broadcast_to(free, members.shape), axis=1, where=members)
 
+    def distinct(self, value: Array) -> Array:
+        return value[self._members().argmax(axis=1)]
+
     def violation(self, value: np.ndarray) -> str | None:
         if any(np.ptp(value[members]) > 0 for members in self._members()):
             return "equal within each group"
@@ -140,6 +165,9 @@ class Simplex(Constraint):
 
     def unconstrain(self, value: Array) -> Array:
         return jnp.log(value[:-1]) - jnp.log(value[-1])
+
+    def distinct(self, value: Array) -> Array:
+        return value[:-1]
 
     def violation(self, value: np.ndarray) -> str | None:
         valid = np.all(value > 0) and np.isclose(value.sum(), 1)
@@ -166,6 +194,9 @@ class PositiveDefinite(Constraint):
         factor /= linalg.diagonal(factor)[:, None]
         below = linalg.below_diagonal(factor)
         return jnp.concatenate([jnp.log(linalg.diagonal(value)), below])
+
+    def distinct(self, value: Array) -> Array:
+        return jnp.concatenate([linalg.diagonal(value), linalg.below_diagonal(value)])
 
     def violation(self, value: np.ndarray) -> str | None:
         if value.ndim == 2 and len(value) == len(value.T) and np.isfinite(value).all():

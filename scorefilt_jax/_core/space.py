@@ -1,6 +1,6 @@
 """A model's free parameters as one unconstrained vector, for optimisers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import equinox as eqx
@@ -30,33 +30,49 @@ class Coordinates:
         self._plain = {n: rule for n, rule in free.items() if isinstance(rule, Constraint)}
         self._dependent = {n: rule for n, rule in free.items() if not isinstance(rule, Constraint)}
         self.names = tuple(free)
-        shapes = eqx.filter_eval_shape(self._free_values, model)
+        shapes = eqx.filter_eval_shape(self.to_free, model)
         self._shapes = {name: shapes[name].shape for name in self.names}
         ends = np.cumsum([0, *(shapes[name].size for name in self.names)])
         self.slices = {n: slice(ends[i], ends[i + 1]) for i, n in enumerate(self.names)}
         self.size = int(ends[-1])
 
-    def _free_values(self, model: Model) -> dict[str, Array]:
+    def to_free(self, model: Model) -> dict[str, Array]:
+        """The free values by name; not finite outside the space or on its edge."""
         values = model.parameters()
-        rules = self._plain | {name: rule(model) for name, rule in self._dependent.items()}
-        return {name: rule.unconstrain(values[name]) for name, rule in rules.items()}
+        return {name: rule.unconstrain(values[name]) for name, rule in self._rules(model).items()}
+
+    def _rules(self, model: Model) -> dict[str, Constraint]:
+        return self._plain | {name: rule(model) for name, rule in self._dependent.items()}
 
     def to_vector(self, model: Model) -> Array:
         """Not finite where the model lies outside the space or on its edge."""
-        free = self._free_values(model)
+        free = self.to_free(model)
         return jnp.concatenate([jnp.zeros(0), *(jnp.ravel(free[name]) for name in self.names)])
 
-    def to_model(self, vector: Array) -> Any:
-        def piece(name: str) -> Array:
-            span = self.slices[name]
-            return jax.lax.slice(vector, (span.start,), (span.stop,)).reshape(self._shapes[name])
+    def split(self, vector: Array) -> dict[str, Array]:
+        """The free values in a vector, by name."""
+        return {
+            name: jax.lax.slice(vector, (span.start,), (span.stop,)).reshape(self._shapes[name])
+            for name, span in self.slices.items()
+        }
 
+    def from_free(self, free: Mapping[str, Array]) -> Any:
         model = self.model.with_parameters(
-            {name: rule.constrain(piece(name)) for name, rule in self._plain.items()}
+            {name: rule.constrain(free[name]) for name, rule in self._plain.items()}
         )
         for name, rule in self._dependent.items():
-            model = model.with_parameters({name: rule(model).constrain(piece(name))})
+            model = model.with_parameters({name: rule(model).constrain(free[name])})
         return model
+
+    def to_model(self, vector: Array) -> Any:
+        return self.from_free(self.split(vector))
+
+    def log_jacobian(self, free: Mapping[str, Array]) -> Array:
+        """Of ``from_free``. A domain depends only on earlier values, so it is block triangular."""
+        rules = self._rules(self.from_free(free))
+        return jnp.asarray(
+            sum((rule.log_jacobian(free[name]) for name, rule in rules.items()), 0.0)
+        )
 
     def start_vectors(self, starts: dict[str, Array]) -> Array:
         """A row for each of ``Model.starts``, then one for the model's own values."""

@@ -84,6 +84,9 @@ class Correlation(Constraint):
             linalg.below_diagonal(factor) / jnp.sqrt(linalg.below_diagonal(after))
         )
 
+    def distinct(self, value: Array) -> Array:
+        return linalg.below_diagonal(value)
+
     def violation(self, value: np.ndarray) -> str | None:
         valid = not PositiveDefinite().violation(value) and np.allclose(np.diagonal(value), 1)
         return None if valid else "a positive definite matrix with ones on its diagonal"

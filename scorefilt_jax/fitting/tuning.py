@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +13,8 @@ import optax
 from jax import Array
 from tqdm import tqdm
 
+from scorefilt_jax._backend import sizes
+from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._core.arrays import is_traced, missing_rows
 from scorefilt_jax._core.model import Fixed, Model, SearchSpace
 from scorefilt_jax._core.space import Coordinates, inside
@@ -22,9 +23,9 @@ from scorefilt_jax._core.trees import select
 from scorefilt_jax._host import verbs
 from scorefilt_jax._host.batch import Batch, member, split_inputs, split_series, stack
 from scorefilt_jax._host.inputs import as_rows
+from scorefilt_jax.fitting import losses
+from scorefilt_jax.fitting.freedom import Freedom, model_at
 from scorefilt_jax.fitting.losses import Likelihood, Series, StateError, last_share
-from scorefilt_jax.fitting.single import by_full_name
-from scorefilt_jax.score import RateRule
 
 Loss = Callable[[Any, Series], Array]
 # The free values of the declared parameters, and the weights of the modules in the model.
@@ -33,6 +34,8 @@ Point = tuple[Array, Any]
 VALIDATE_EVERY = 10
 # Starting values and units come from this many rows of a batch, joined end to end.
 _POOLED_ROWS = 20_000
+# Up to this many rows in a step, running over padding costs less than compiling for each length.
+_MOST_PADDED = 2**14
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,11 +59,8 @@ class Tuned:
 
 
 class _Problem(NamedTuple):
-    model: Model
+    freedom: Freedom
     loss: Loss
-    pooled: tuple[Array, Any]
-    fixed: frozenset[str]
-    constraints: SearchSpace
 
 
 def tune(
@@ -112,10 +112,10 @@ def tune(
             raise ValueError(f"{name} must be a positive whole number, but it is {count!r}")
     if not 0 <= validation < 1:
         raise ValueError(f"validation must be a share from 0 to below 1, but it is {validation}")
-    model, everything = _stacked(model, y, x, truth, many=batch_size is not None)
-    training, kept_back = _split(everything, validation)
     loss = loss or (Likelihood() if truth is None else StateError())
-    problem = _pose(model, loss, training, fixed, constraints)
+    model, everything = _stacked(model, y, x, truth, batch_size, loss)
+    training, kept_back = _split(everything, validation)
+    problem = _Problem(_pose(model, training, fixed, constraints), loss)
     optimizer = optimizer or _usual_optimizer(int(steps))
 
     size = min(batch_size or 1, len(training.y))
@@ -151,7 +151,7 @@ def tune(
             stacklevel=2,
         )
     validated = () if kept_back is None else (float(lowest), checks)
-    return Tuned(_decode(problem, best), final, history, *validated)
+    return Tuned(_decode(problem.freedom, best), final, history, *validated)
 
 
 @functools.cache
@@ -161,16 +161,23 @@ def _usual_optimizer(steps: int) -> optax.GradientTransformation:
     return optax.adam(optax.cosine_decay_schedule(0.05, steps, 1e-3), b2=0.99, eps=eps)
 
 
-def _stacked(model: Model, y: Any, x: Any, truth: Any, many: bool) -> tuple[Model, Series]:
+def _stacked(
+    model: Model, y: Any, x: Any, truth: Any, batch_size: int | None, loss: Loss
+) -> tuple[Model, Series]:
     """The model sized for the data, and the checked series with a leading axis."""
-    if many:
+    if many := batch_size is not None:
         batch = Batch.of(verbs.prepare, model, y, split_inputs(x))
         for index, error in batch.errors.items():
             raise ValueError(f"series {index} (counting from 0): {error}")
         series: list[Any] = batch.series
     else:
         series = [verbs.prepare(model, y, x)]
-    _, ys, xs = stack(series, max(len(one[1]) for one in series))
+    length = max(len(one[1]) for one in series)
+    # A user's loss may count on the length.
+    if type(loss).__module__ == losses.__name__ and series[0][0].takes_padding(series[0][2]):
+        capacity = sizes.size_class(length)
+        length = capacity if capacity * (batch_size or 1) <= _MOST_PADDED else length
+    _, ys, xs = stack(series, length)
     if truth is not None:
         truths = [as_rows(one, "truth") for one in (split_series(truth) if many else [truth])]
         if list(map(len, truths)) != [len(one[1]) for one in series]:
@@ -198,17 +205,14 @@ def _split(everything: Series, share: float) -> tuple[Series, Series | None]:
     return training, kept_back
 
 
-def _pose(
-    model: Model, loss: Loss, training: Series, fixed: Fixed, constraints: SearchSpace | None
-) -> _Problem:
+def _pose(model: Model, training: Series, fixed: Fixed, constraints: SearchSpace | None) -> Freedom:
     count = -(-_POOLED_ROWS // training.y.shape[1])
     y, x = jax.tree.map(lambda rows: np.concatenate(rows[:count]), (training.y, training.x))
-    model, held = model.holding(fixed)
-    held |= model.inert(held, x)
-    if held >= set(model.constraints()) and not jax.tree.leaves(_weights(model)):
+    freedom = Freedom.of(model, *jax.device_put((y, x)), fixed, constraints)
+    if freedom.fixed >= set(model.constraints()) and not jax.tree.leaves(freedom.weights()):
         raise ValueError("every parameter is fixed, so there is nothing to tune")
-    model.check_fittable(y, x, held)
-    return _Problem(model, loss, jax.device_put((y, x)), held, by_full_name(model, constraints))
+    freedom.model.check_fittable(y, x, freedom.fixed)
+    return freedom
 
 
 def _minibatches(series: Series, size: int, seed: int) -> Iterator[Series]:
@@ -225,32 +229,13 @@ def _minibatches(series: Series, size: int, seed: int) -> Iterator[Series]:
         yield member(series, chosen)
 
 
-def _weights(model: Model) -> Any:
-    """The model with ``None`` for all but the arrays of the callable modules inside it."""
-
-    def is_module(node: Any) -> bool:
-        return isinstance(node, eqx.Module) and callable(node) and node is not model
-
-    def chosen(node: Any) -> Any:
-        if isinstance(node, RateRule):
-            return node.weights()
-        return eqx.filter(node, eqx.is_inexact_array) if is_module(node) else None
-
-    return jax.tree.map(chosen, model, is_leaf=is_module)
-
-
-def _coordinates(problem: _Problem) -> Coordinates:
-    space = problem.model.search_space(*problem.pooled) | problem.constraints
-    return Coordinates(problem.model, space, problem.fixed)
-
-
 def _model_at(coordinates: Coordinates, point: Point) -> Any:
-    return eqx.combine(point[1], coordinates.to_model(point[0]))
+    return model_at(coordinates, coordinates.split(point[0]), point[1])
 
 
-def _losses(problem: _Problem, model: Model, batch: Series) -> Array:
+def _losses(loss: Loss, model: Model, batch: Series) -> Array:
     def one(series: Series) -> Array:
-        value = jnp.asarray(problem.loss(model, series))
+        value = jnp.asarray(loss(model, series))
         if value.ndim:
             raise ValueError(f"the loss must be one number, but it has shape {value.shape}")
         return value
@@ -260,43 +245,42 @@ def _losses(problem: _Problem, model: Model, batch: Series) -> Array:
     return jax.vmap(one)(batch)
 
 
-@eqx.filter_jit
-def _starts(problem: _Problem) -> Array:
-    vectors = _coordinates(problem).start_vectors(
-        problem.model.starts(*problem.pooled, problem.fixed)
-    )
-    return inside(vectors)
+@Program
+def _starts(freedom: Freedom) -> Array:
+    starts = freedom.model.starts(freedom.y, freedom.x, freedom.fixed)
+    return inside(freedom.coordinates().start_vectors(starts))
 
 
-@eqx.filter_jit
-def _decode(problem: _Problem, point: Point) -> Any:
-    return _model_at(_coordinates(problem), point)
+@Program
+def _decode(freedom: Freedom, point: Point) -> Any:
+    return _model_at(freedom.coordinates(), point)
 
 
-_evaluate = eqx.filter_jit(_losses)
+_evaluate = Program(_losses)
 
 
 def _start(problem: _Problem, batch: Series) -> Point:
-    points = [(vector, _weights(problem.model)) for vector in np.asarray(_starts(problem))]
-    values = [np.mean(np.asarray(_evaluate(problem, _decode(problem, p), batch))) for p in points]
+    freedom, loss = problem
+    points = [(vector, freedom.weights()) for vector in np.asarray(_starts(freedom))]
+    values = [np.mean(np.asarray(_evaluate(loss, _decode(freedom, p), batch))) for p in points]
     return jax.device_put(points[np.argmin(np.nan_to_num(values, nan=np.inf))])
 
 
 def _overall(problem: _Problem, point: Point, series: Series, size: int) -> float:
     """The mean loss over all the series, taken ``size`` at a time."""
-    model, count = _decode(problem, point), len(series.y)
+    model, count = _decode(problem.freedom, point), len(series.y)
     chunks = np.resize(np.arange(count), (-(-count // size), size))
-    values = [np.asarray(_evaluate(problem, model, member(series, chunk))) for chunk in chunks]
+    values = [np.asarray(_evaluate(problem.loss, model, member(series, chunk))) for chunk in chunks]
     return float(np.concatenate(values)[:count].mean())
 
 
-@eqx.filter_jit
+@Program
 def _step(problem: _Problem, optimizer: Any, state: Any, batch: Series) -> tuple[Any, Array]:
     """The next (point, last good point, optimiser's memory), and the loss at this point."""
-    (point, last_good, memory), coordinates = state, _coordinates(problem)
+    (point, last_good, memory), coordinates = state, problem.freedom.coordinates()
 
     def cost(point: Point) -> Array:
-        return jnp.mean(_losses(problem, _model_at(coordinates, point), batch))
+        return jnp.mean(_losses(problem.loss, _model_at(coordinates, point), batch))
 
     value, slope = jax.value_and_grad(cost)(point)
     updates, remembered = optax.with_extra_args_support(optimizer).update(

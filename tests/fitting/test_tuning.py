@@ -11,6 +11,7 @@ import scorefilt_jax as sf
 from scorefilt_jax import losses
 from scorefilt_jax.densities import Normal, Poisson
 from scorefilt_jax.score import recursion
+from tests.checks import compilations
 
 LEVEL = sf.ScoreFilter(Normal(variance=2.0), persistence=1.0)
 HELD = ("mean", "persistence", "variance")
@@ -144,3 +145,17 @@ def test_blocks_change_neither_the_filter_nor_its_gradient(monkeypatch):
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_series_of_another_length_compiles_nothing_and_a_users_loss_sees_no_padding():
+    y = random_walks(1, 120)[0][0]
+    sf.tune(LEVEL, y, fixed=HELD, steps=5)
+    with compilations() as compiled:
+        tuned = sf.tune(LEVEL, y[:77], fixed=HELD, steps=5)
+    assert not compiled
+    assert -77 * tuned.loss == pytest.approx(float(sf.log_likelihood(tuned.model, y[:77])))
+
+    def loss(model, series):
+        return model.learning_rate**2 + len(series.y)
+
+    assert sf.tune(LEVEL, y[:77], loss=loss, fixed=HELD, steps=5).loss == pytest.approx(77, abs=0.1)
