@@ -76,14 +76,19 @@ class _Ascent(NamedTuple):
 
 def damped_maximum(objective: Callable[[Array], Array], start: Array) -> Array:
     """A local maximum of a function of a vector whose curvature is of order one or more."""
-    point, done = damped_ascent(objective, start, LIMIT)
-    return jnp.where(done, point, jnp.nan)
+    last = _ascend(objective, start, LIMIT)
+    return jnp.where(last.done, last.point + last.direction, jnp.nan)
 
 
 def damped_ascent(
     objective: Callable[[Array], Array], start: Array, limit: int
 ) -> tuple[Array, Array]:
     """The best point after at most ``limit`` trials, and whether it is a maximum."""
+    last = _ascend(objective, start, limit)
+    return jnp.where(last.done, last.point + last.direction, last.point), last.done
+
+
+def _ascend(objective: Callable[[Array], Array], start: Array, limit: int) -> _Ascent:
     identity = jnp.eye(len(start), dtype=start.dtype)
     tolerance = jnp.finfo(start.dtype).eps ** 0.8
 
@@ -110,5 +115,4 @@ def damped_ascent(
 
     zero = jnp.zeros((), start.dtype)
     first = _Ascent(start, zero - jnp.inf, 0 * start, zero, zero, jnp.asarray(False))
-    last = loop.iterate(improve, lambda state: state.done, first, limit)
-    return jnp.where(last.done, last.point + last.direction, last.point), last.done
+    return loop.iterate(improve, lambda state: state.done, first, limit)
