@@ -13,15 +13,15 @@ import optax
 from jax import Array
 from tqdm import tqdm
 
-from scorefilt_jax._backend import sizes
 from scorefilt_jax._backend.programs import Program
+from scorefilt_jax._backend.sizes import padded, padded_inputs, size_class
 from scorefilt_jax._core.arrays import is_traced, missing_rows
 from scorefilt_jax._core.model import Fixed, Model, SearchSpace
 from scorefilt_jax._core.space import Coordinates, inside
 from scorefilt_jax._core.status import ConvergenceWarning
-from scorefilt_jax._core.trees import select
+from scorefilt_jax._core.trees import member, select
 from scorefilt_jax._host import verbs
-from scorefilt_jax._host.batch import Batch, member, split_inputs, split_series, stack
+from scorefilt_jax._host.batch import Batch, split_inputs, split_series
 from scorefilt_jax._host.inputs import as_rows
 from scorefilt_jax.fitting import losses
 from scorefilt_jax.fitting.freedom import Freedom, model_at
@@ -175,14 +175,17 @@ def _stacked(
     length = max(len(one[1]) for one in series)
     # A user's loss may count on the length.
     if type(loss).__module__ == losses.__name__ and series[0][0].takes_padding(series[0][2]):
-        capacity = sizes.size_class(length)
+        capacity = size_class(length)
         length = capacity if capacity * (batch_size or 1) <= _MOST_PADDED else length
-    _, ys, xs = stack(series, length)
+    ys = np.stack([padded(one[1], length) for one in series])
+    xs = jax.tree.map(
+        lambda *rows: np.stack(rows), *(padded_inputs(one[2], length) for one in series)
+    )
     if truth is not None:
         truths = [as_rows(one, "truth") for one in (split_series(truth) if many else [truth])]
         if list(map(len, truths)) != [len(one[1]) for one in series]:
             raise ValueError("truth must have one row for each row of y")
-        truth = stack([(None, one, None) for one in truths], ys.shape[1])[1]
+        truth = np.stack([padded(one, length) for one in truths])
     return series[0][0], Series(ys, xs, truth)
 
 

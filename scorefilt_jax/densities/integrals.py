@@ -1,16 +1,11 @@
-"""Many one-dimensional distributions at once, with the integrals that scores and risk need."""
+"""The integrals of distribution functions that means, scores and risk need, for many at once."""
 
 import functools
 import itertools
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-
-from scorefilt_jax.densities import Density, MultivariateNormal, MultivariateStudentT
-from scorefilt_jax.densities.base import scipy_stats
-from scorefilt_jax.densities.quantiles import bisect
 
 # Integrals are cut at the quantiles with these tail probabilities. Powers of two keep 1 − p exact,
 # and the last three are evenly spaced so that they show how fast the tail falls.
@@ -20,77 +15,34 @@ _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(8)
 _CELLS = 48
 
 
-def has_marginals(density: Density) -> bool:
-    """Whether each column of a row has a known distribution function."""
-    stated = type(density).distribution is not Density.distribution
-    return stated or isinstance(density, MultivariateNormal | MultivariateStudentT)
-
-
-def frozen(density: Density, values: dict[str, np.ndarray]) -> Any:
-    """The distributions at these parameters; the columns of vector rows join the last axis."""
-    p = SimpleNamespace(**values)
-
-    def flat(rows: np.ndarray) -> np.ndarray:
-        return rows.reshape(*rows.shape[:-2], -1)
-
-    if isinstance(density, MultivariateStudentT):
-        df = np.broadcast_to(p.df[..., None], p.scale.shape)
-        return scipy_stats().t(flat(df), flat(p.location), flat(p.scale))
-    if isinstance(density, MultivariateNormal):
-        return scipy_stats().norm(flat(p.mean), flat(p.variance) ** 0.5)
-    return density.distribution(p)
-
-
-@dataclass(frozen=True)
-class Mixture:
-    """Weighted sums of distributions whose parameters have the shape (components, rows)."""
-
-    components: Any
-    weights: np.ndarray
-    discrete: bool
-
-    def cdf(self, y: Any) -> np.ndarray:
-        return self._average(self.components.cdf, y)
-
-    def sf(self, y: Any) -> np.ndarray:
-        return self._average(self.components.sf, y)
-
-    def _average(self, function: Any, y: np.ndarray) -> np.ndarray:
-        if np.ndim(y) > 1:
-            return np.stack([self._average(function, row) for row in y])
-        return self.weights @ function(y)
-
-    def ppf(self, q: float) -> np.ndarray:
-        each = self.components.ppf(q)
-        lower, upper = each.min(axis=0) - self.discrete, each.max(axis=0)
-        return bisect(self.cdf, np.asarray(q), lower, upper, self.discrete)
-
-
 @dataclass(frozen=True, eq=False)
-class Marginals:
+class Integrals:
     """A flat vector of distributions.
 
     Attributes:
         distribution: An object with SciPy's ``cdf``, ``sf`` and ``ppf``.
         discrete: Whether the values are whole numbers.
+        guide: Distributions close to these, whose quantiles then cut the integrals. Those of
+            counts jump, which a difference between two integrals must not see.
     """
 
     distribution: Any
     discrete: bool = False
+    guide: Any = None
 
     def quantile(self, probability: float) -> np.ndarray:
         return self.distribution.ppf(probability) + 0.0  # never minus zero
 
     @functools.cached_property
     def _knots(self) -> np.ndarray:
-        return np.stack([self.quantile(level) for level in _LEVELS])
+        return np.stack([(self.guide or self.distribution).ppf(level) for level in _LEVELS])
 
     def mean(self) -> np.ndarray:
         """NaN where there is none."""
         if hasattr(self.distribution, "mean"):
             mean = self.distribution.mean()
         else:
-            median = self.quantile(0.5)
+            median = self._knots[len(_TAILS)]
             with np.errstate(invalid="ignore"):
                 mean = median + self.tail_area(median, 1) - self.tail_area(median, -1)
         return np.where(np.isfinite(mean), mean, np.nan)
