@@ -147,7 +147,8 @@ _contraction = Program(empirical_contraction)
 
 
 def _measure(model: ScoreFilter, y: Any, x: Any) -> Array:
-    return _contraction(model, *verbs.Padded.of(model, y, x)[:2], np.int32(len(y)))
+    length: Any = np.int32(len(y))
+    return _contraction(model, *verbs.Padded.of(model, y, x)[:2], length)
 
 
 def empirical_rate(model: ScoreFilter, y: Any, x: Any = None) -> Any:

@@ -165,7 +165,7 @@ def leading(padded: Array, shape: tuple[int, ...]) -> Array:
 
 
 @Program
-def _path(terms: Terms, initial: Array, valid: Array, rows: Array, length: int) -> Any:
+def _path(terms: Terms, initial: Array, valid: Array, rows: np.ndarray, length: int) -> Any:
     def step(filtered: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
         predicted = terms.predict(filtered)
         filtered = terms.update(predicted)

@@ -56,7 +56,7 @@ def tune(model: ScoreFilter, known: Known) -> ScoreFilter:
     bound = errors.compute(tuned, known)
     if is_traced(bound):
         useful = jnp.isfinite(bound.asymptotic) & (lowest > 0)
-        rate = tuned.learning_rate * jnp.where(useful, 1.0, jnp.nan)
+        rate = tuned.parameters()["learning_rate"] * jnp.where(useful, 1.0, jnp.nan)
         return tuned.with_parameters({"learning_rate": rate})
     if not np.isfinite(bound.asymptotic):
         raise ValueError(f"cannot tune by the bound: the best filter found has {bound.reason}")

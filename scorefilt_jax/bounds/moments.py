@@ -61,7 +61,7 @@ def estimate(model: ScoreFilter, y: Any, *, keep_persistence: bool = False) -> E
     complete = ~np.isnan(y).reshape(len(y), -1).any(axis=1)
     if complete.sum() < FEWEST_ROWS:
         raise ValueError(f"y has {complete.sum()} complete rows, and {FEWEST_ROWS} are needed")
-    padded = sizes.padded(y, sizes.size_class(len(y)))
+    padded: Any = sizes.padded(y, sizes.size_class(len(y)))
     readings, information = map(np.asarray, _readings(model, padded))
     readings = np.where(complete[:, None], readings[: len(y)].reshape(len(y), -1), np.nan)
     if not np.all(np.ptp(readings[complete], axis=0) > 0):

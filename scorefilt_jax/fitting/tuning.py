@@ -177,7 +177,7 @@ def _stacked(
     if type(loss).__module__ == losses.__name__ and series[0][0].takes_padding(series[0][2]):
         capacity = size_class(length)
         length = capacity if capacity * (batch_size or 1) <= _MOST_PADDED else length
-    ys = np.stack([padded(one[1], length) for one in series])
+    ys: Any = np.stack([padded(one[1], length) for one in series])
     xs = jax.tree.map(
         lambda *rows: np.stack(rows), *(padded_inputs(one[2], length) for one in series)
     )
@@ -211,7 +211,7 @@ def _split(everything: Series, share: float) -> tuple[Series, Series | None]:
 def _pose(model: Model, training: Series, fixed: Fixed, constraints: SearchSpace | None) -> Freedom:
     count = -(-_POOLED_ROWS // training.y.shape[1])
     y, x = jax.tree.map(lambda rows: np.concatenate(rows[:count]), (training.y, training.x))
-    freedom = Freedom.of(model, *jax.device_put((y, x)), fixed, constraints)
+    freedom = Freedom.of(model, jax.device_put(y), jax.device_put(x), fixed, constraints)
     if freedom.fixed >= set(model.constraints()) and not jax.tree.leaves(freedom.weights()):
         raise ValueError("every parameter is fixed, so there is nothing to tune")
     freedom.model.check_fittable(y, x, freedom.fixed)

@@ -125,6 +125,6 @@ def _pose(freedom: Freedom) -> tuple[dict[str, Array], list[Array], tuple[Closur
     weights, structure = jax.tree.flatten(freedom.weights())
 
     def build(free: dict[str, Array], weights: list[Array]) -> Model:
-        return model_at(coordinates, free, structure.unflatten(weights))
+        return model_at(coordinates, free, jax.tree.unflatten(structure, weights))
 
     return free, weights, (Closure(build, free, weights), Closure(coordinates.log_jacobian, free))

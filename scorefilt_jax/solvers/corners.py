@@ -47,7 +47,7 @@ class Corners(NamedTuple):
     Attributes:
         moves: Of shape (size, 2, size). Pairs that are not ``found`` repeat a move that is.
         found: Which pairs straddle a corner. Their normals are independent.
-        continuous: Whether the function is finite and without a jump around the point.
+        continuous: Whether the function is without a jump at the point.
     """
 
     moves: Array
@@ -73,10 +73,12 @@ class Corners(NamedTuple):
             normal = jnp.where(found, unit(linalg.matmul(along, slopes[1] - slopes[0])), 0.0)
             rounding = epsilon**0.5 * (1 + jnp.min(jnp.abs(values[:2])))
             continuous = abs(values[0] - values[1]) < 100 * jnp.sum(abs(slopes[:2])) + rounding
+            # The stand-in for a missing row may lie outside the support, on both sides.
+            continuous |= values[0] == values[1]
             return along - jnp.outer(normal, normal), (moves[:2], found, continuous)
 
         identity = jnp.eye(size, dtype=point.dtype)
-        moves, found, continuous = jax.lax.scan(probe, identity, np.array(guesses))[1]
+        moves, found, continuous = jax.lax.scan(probe, identity, jnp.stack(guesses))[1]
         spare = jnp.zeros_like(point)
         for pair in range(size):
             spare = jnp.where(found[pair], moves[pair, 0], spare)

@@ -118,6 +118,18 @@ def test_an_update_that_stops_at_a_jump_has_no_derivative():
     np.testing.assert_array_equal(slopes, [np.nan, 0])
 
 
+def test_a_missing_row_outside_the_support_leaves_the_gradient_alone():
+    def log_density(y, centre, most):
+        return jnp.where(y <= most, -jnp.abs(y - centre), -jnp.inf)
+
+    def total(rate):
+        density = densities.Custom(log_density, {"centre": "real", "most": "real"})
+        model = sf.ScoreFilter(density, None, 0.0, 1.0, rate)
+        return sf.log_likelihood(model, [5, np.nan, 3], {"most": [9, 1, 9]})
+
+    assert jax.jit(jax.grad(total))(0.5) == pytest.approx(1)
+
+
 class Quantile(densities.Density):
     PARAMETERS = densities.AsymmetricLaplace.PARAMETERS
 
