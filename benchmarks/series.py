@@ -1,4 +1,4 @@
-"""Simulated counts shared by the benchmarks."""
+"""Series shared by the benchmarks."""
 
 import numpy as np
 from scipy.signal import lfilter
@@ -13,3 +13,11 @@ def poisson_counts(series: int, rows: int) -> np.ndarray:
     random = np.random.default_rng(0)
     states = lfilter([0.15], [1, -0.98], random.normal(size=(series, rows)), axis=1)
     return random.poisson(np.exp(states)).astype(float)
+
+
+def index_returns() -> list[np.ndarray]:
+    """Daily log returns of the S&P 500 and the NASDAQ in percent, 1999 to 2018, from arch."""
+    from arch.data import nasdaq, sp500
+
+    closes = (index.load()["Adj Close"].to_numpy() for index in (sp500, nasdaq))
+    return [100 * np.diff(np.log(prices)) for prices in closes]

@@ -13,7 +13,7 @@ import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import scorefilt_jax
 from scorefilt_jax import fitting, score
@@ -59,6 +59,7 @@ def _members(module: ModuleType) -> list[tuple[str, Any]]:
         name
         for name, value in vars(module).items()
         if name[0].isupper() and inspect.getmodule(value) is module
+        if not isinstance(value, TypeVar)
     ]
     return [(name, getattr(module, name)) for name in sorted(names, key=str.swapcase)]
 

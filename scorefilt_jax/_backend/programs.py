@@ -40,7 +40,8 @@ _OPTIONS_FOR_JAX_0_10: dict[str, str | bool] = {
 }
 _COMPILER_OPTIONS = _OPTIONS_FOR_JAX_0_10 if jax.__version_info__ < (0, 11) else {}
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 @dataclass

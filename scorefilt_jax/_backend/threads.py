@@ -12,7 +12,8 @@ import jax
 
 from scorefilt_jax._backend import devices
 
-Job, Result = TypeVar("Job"), TypeVar("Result")
+Job = TypeVar("Job")
+Result = TypeVar("Result")
 
 
 def _start(work: Callable[[], object]) -> None:

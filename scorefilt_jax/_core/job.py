@@ -9,7 +9,8 @@ from jax import Array
 from scorefilt_jax._core.linalg import SMALL
 from scorefilt_jax._core.module import Module
 
-State, Result = TypeVar("State"), TypeVar("Result")
+State = TypeVar("State")
+Result = TypeVar("Result")
 
 
 class Series(NamedTuple):

@@ -13,7 +13,8 @@ import numpy as np
 
 from scorefilt_jax._core.trees import Tree
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def count_single(tree: object) -> int:

@@ -186,8 +186,8 @@ def space(model: "ScoreFilter", y: Array, x: Any) -> SearchSpace:
 
 
 def admits(model: Any, y: Array, x: Any) -> Array:
-    rows, observed = masked_rows(model.density, y)
-    inside = jax.vmap(lambda y, x: density_of(model, x).admits(y))(rows, x)
+    observed = jax.vmap(model.density.is_observed)(y)
+    inside = jax.vmap(lambda y, x: density_of(model, x).admits(y))(y, x)
     return jnp.all(jnp.where(observed, inside, missing_rows(y)))
 
 
