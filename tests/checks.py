@@ -14,12 +14,12 @@ def differences(function, point, step=1e-6):
 
 
 @contextlib.contextmanager
-def compilations():
-    """A list that gains an entry whenever JAX lowers a program."""
+def compilations(stage="jaxpr_to_mlir_module"):
+    """A list that gains an entry whenever JAX lowers a program, or reaches another ``stage``."""
     events = []
 
     def record(name, seconds, **_):
-        if name.endswith("jaxpr_to_mlir_module_duration"):
+        if name.endswith(f"{stage}_duration"):
             events.append(name)
 
     jax.monitoring.register_event_duration_secs_listener(record)

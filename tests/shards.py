@@ -4,7 +4,7 @@ import os
 
 SHARD = os.environ.get("SCOREFILT_TEST_SHARD")
 # These lean on JAX's internals, so they run in both shards.
-CORE = ("core/", "solvers/", "score/test_filter", "kalman/test_engine")
+CORE = ("core/", "backend/", "solvers/", "score/test_filter", "kalman/test_engine")
 # These are divided case by case; the tests of other files share compiled code.
 ALTERNATING = ("test_docs", "test_notebooks")
 
