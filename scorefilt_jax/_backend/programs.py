@@ -110,9 +110,8 @@ class Program(Generic[Arguments, Result]):
     def _build(self, arrays: Sequence[Any], static: Static, kinds: object) -> Executable:
         folder = disk.folder() if devices.count() == 1 else None
         name = folder and disk.name_for((_settings(), self, static, str(kinds)))
-        if folder and name and (contents := disk.read(folder / name)):
-            code, result = pickle.loads(contents)
-            return Executable(_loaded(code), result)
+        if folder and name and (kept := _kept(folder / name)):
+            return Executable(*kept)
 
         results = []
 
@@ -127,8 +126,8 @@ class Program(Generic[Arguments, Result]):
             # A user's code has to be traced each time, but the trace then says what it does.
             text = lowered.as_text()
             name = None if "callback" in text else disk.name_for((_settings(), text, str(kinds)))
-            if name and (contents := disk.read(folder / name)):
-                return Executable(_loaded(pickle.loads(contents)[0]), results[0])
+            if name and (kept := _kept(folder / name)):
+                return Executable(kept[0], results[0])
             return Executable(_compiled(lowered, name and folder / name, None), results[0])
         return Executable(_compiled(lowered, folder and folder / str(name), results[0]), results[0])
 
@@ -162,6 +161,15 @@ def _compiled(lowered: jax.stages.Lowered, path: Path | str | None, result: Stat
         with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError, RuntimeError):
             disk.write(path, pickle.dumps((serialize_executable.serialize(code), result)))
     return code
+
+
+def _kept(path: Path) -> tuple[Any, Static] | None:
+    """What ``_compiled`` wrote. Whatever keeps it from loading, compiling again will do."""
+    if contents := disk.read(path):
+        with contextlib.suppress(Exception):
+            code, result = pickle.loads(contents)
+            return _loaded(code), result
+    return None
 
 
 def _loaded(serialized: tuple[bytes, Any, Any]) -> Any:
