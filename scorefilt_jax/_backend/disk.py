@@ -17,6 +17,7 @@ import tempfile
 import types
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -74,7 +75,7 @@ class _Describer(pickle.Pickler):
     def persistent_id(self, value: object) -> object:
         return sorted(value) if isinstance(value, frozenset) else None
 
-    def reducer_override(self, value: object) -> object:
+    def reducer_override(self, value: object) -> Any:
         is_code = isinstance(value, type | types.FunctionType | types.BuiltinFunctionType)
         if is_code and str(value.__module__).partition(".")[0] not in _KNOWN_CODE:
             raise pickle.PicklingError("a name does not tell what a user's code does")
@@ -111,9 +112,13 @@ def read(path: Path) -> bytes | None:
 def write(path: Path, contents: bytes) -> None:
     """Keep the contents if the disk allows, and cut the folder down to its limit."""
     with contextlib.suppress(OSError):  # The disk may be full, or another process tidying.
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(_seal(path, contents) + contents)
-        os.replace(file.name, path)
+        handle, draft = tempfile.mkstemp(dir=path.parent)
+        try:
+            with open(handle, "wb") as file:
+                file.write(_seal(path, contents) + contents)
+            os.replace(draft, path)
+        finally:
+            Path(draft).unlink(missing_ok=True)
     with contextlib.suppress(OSError):
         files, size = {file: file.stat() for file in path.parent.iterdir() if file.is_file()}, 0
         for old in sorted(files, key=lambda file: -files[file].st_mtime):
