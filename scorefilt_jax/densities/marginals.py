@@ -296,7 +296,8 @@ class Numerical(Marginals):
 
         domains = {name: parameter.domain for name, parameter in kind.declared().items()}
         values = {name: unit(name, value, domains[name]) for name, value in self.values.items()}
-        return replace(self, values=values, extras=[_size(extra) for extra in self.extras])
+        changes: dict[str, Any] = {"values": values, "extras": list(map(_size, self.extras))}
+        return replace(self, **changes)
 
 
 def _size(value: Array) -> Array:
@@ -368,15 +369,15 @@ class Mixed(Numerical):
             jnp.nan_to_num(jnp.sqrt(1 + 1 / self.sharpness), nan=1), deviation
         )
         unit = jnp.where(deviation > 0, unit, 1.0)
-        return replace(
-            super()._own_units(width),
-            signal=unit.reshape(self.signal.shape),
-            root=jnp.broadcast_to(unit[..., None], self.root.shape),
-        )
+        changes: dict[str, Any] = {
+            "signal": unit.reshape(self.signal.shape),
+            "root": jnp.broadcast_to(unit[..., None], self.root.shape),
+        }
+        return replace(super()._own_units(width), **changes)
 
 
 @Program
-def _moving(density: Density, states: Array) -> dict[str, Array]:
+def _moving(density: Density, states: Numbers) -> dict[str, Array]:
     return density.moving(states)
 
 

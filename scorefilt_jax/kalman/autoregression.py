@@ -12,6 +12,7 @@ from scorefilt_jax._core import linalg
 from scorefilt_jax._core.arrays import as_parameter
 from scorefilt_jax._core.constraints import Constraint, Positive, Real
 from scorefilt_jax._core.model import SearchSpace, parameter
+from scorefilt_jax._core.module import Converted, MaybeConverted
 from scorefilt_jax.kalman.model import StateSpaceModel
 from scorefilt_jax.kalman.starts import SQUARED_NORMAL_MEDIAN
 from scorefilt_jax.kalman.structural import optional_parameter
@@ -72,10 +73,10 @@ class Autoregression(StateSpaceModel):
     """
 
     order: int = eqx.field(static=True)
-    coefficients: Array = parameter(Stationary())
-    mean: Array = parameter(Real())
-    state_variance: Array = parameter(Positive())
-    observation_variance: Array | None = eqx.field(default=None, converter=optional_parameter)
+    coefficients: Converted = parameter(Stationary())
+    mean: Converted = parameter(Real())
+    state_variance: Converted = parameter(Positive())
+    observation_variance: MaybeConverted = eqx.field(default=None, converter=optional_parameter)
 
     def __init__(
         self,

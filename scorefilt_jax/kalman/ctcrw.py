@@ -10,6 +10,7 @@ from jax import Array
 from scorefilt_jax._core.arrays import as_parameter, require
 from scorefilt_jax._core.constraints import Positive
 from scorefilt_jax._core.model import parameter
+from scorefilt_jax._core.module import Converted
 from scorefilt_jax.kalman.model import StateSpaceModel
 from scorefilt_jax.kalman.ready import per_series
 from scorefilt_jax.kalman.starts import previous_observed
@@ -98,9 +99,9 @@ class CTCRW(StateSpaceModel):
         observation_variance: One number, or one for each of the k parts of the error.
     """
 
-    timescale: Array = parameter(Positive(), default=1.0)
-    velocity_variance: Array = parameter(Positive(), default=1.0)
-    observation_variance: Array = parameter(Positive(closed=True), default=1.0)
+    timescale: Converted = parameter(Positive(), default=1.0)
+    velocity_variance: Converted = parameter(Positive(), default=1.0)
+    observation_variance: Converted = parameter(Positive(closed=True), default=1.0)
 
     PLANAR: ClassVar[bool] = True
 

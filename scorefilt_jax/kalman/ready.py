@@ -10,6 +10,7 @@ from jax import Array
 from scorefilt_jax._core.arrays import as_parameter, is_traced
 from scorefilt_jax._core.constraints import Interval, Positive, PositiveDefinite
 from scorefilt_jax._core.model import parameter
+from scorefilt_jax._core.module import Converted
 from scorefilt_jax.kalman.model import StateSpaceModel, as_columns
 from scorefilt_jax.kalman.starts import step_variance
 from scorefilt_jax.kalman.system import System
@@ -45,8 +46,8 @@ class LocalLevel(StateSpaceModel):
             own.
     """
 
-    state_variance: Array = parameter(Positive(closed=True), default=1.0)
-    observation_variance: Array = parameter(Positive(closed=True), default=1.0)
+    state_variance: Converted = parameter(Positive(closed=True), default=1.0)
+    observation_variance: Converted = parameter(Positive(closed=True), default=1.0)
     shared: bool = eqx.field(default=False, static=True)
 
     def _sized(self, p: int) -> Self:
@@ -105,9 +106,9 @@ class DCRW(StateSpaceModel):
         initial_covariance: (4, 4), the covariance of that state; zero by default.
     """
 
-    persistence: Array = parameter(Interval(0.0, 1.0, closed=True))
-    state_variance: Array = parameter(Positive(closed=True))
-    observation_variance: Array = parameter(Positive(closed=True))
+    persistence: Converted = parameter(Interval(0.0, 1.0, closed=True))
+    state_variance: Converted = parameter(Positive(closed=True))
+    observation_variance: Converted = parameter(Positive(closed=True))
     initial_mean: Array | None = None
     initial_covariance: Array | None = None
 

@@ -11,6 +11,7 @@ from jax import Array
 from scorefilt_jax._core import linalg
 from scorefilt_jax._core.constraints import Positive
 from scorefilt_jax._core.model import parameter
+from scorefilt_jax._core.module import Converted
 from scorefilt_jax.kalman.model import StateSpaceModel, as_columns
 from scorefilt_jax.kalman.ready import per_series
 from scorefilt_jax.kalman.starts import step_variance
@@ -32,8 +33,8 @@ class Regression(StateSpaceModel):
         intercept: Whether to put a column of ones before ``x``.
     """
 
-    coefficient_variance: Array = parameter(Positive(closed=True), default=0.01)
-    observation_variance: Array = parameter(Positive(closed=True), default=1.0)
+    coefficient_variance: Converted = parameter(Positive(closed=True), default=0.01)
+    observation_variance: Converted = parameter(Positive(closed=True), default=1.0)
     intercept: bool = eqx.field(default=True, static=True)
 
     def _design(self, x: Any) -> Any:

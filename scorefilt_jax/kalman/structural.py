@@ -11,6 +11,7 @@ from jax import Array
 from scorefilt_jax._core.arrays import as_parameter
 from scorefilt_jax._core.constraints import Constraint, Positive
 from scorefilt_jax._core.model import parameter
+from scorefilt_jax._core.module import Converted, MaybeConverted
 from scorefilt_jax.kalman.model import StateSpaceModel, as_columns
 from scorefilt_jax.kalman.ready import per_series, refuse_inputs
 from scorefilt_jax.kalman.starts import previous_observed, step_variance
@@ -114,9 +115,9 @@ class LocalLinearTrend(_Structural):
         shared: With several series, whether they all measure one trend.
     """
 
-    level_variance: Array = parameter(Positive(closed=True), default=1.0)
-    slope_variance: Array = parameter(Positive(closed=True), default=0.01)
-    observation_variance: Array = parameter(Positive(closed=True), default=1.0)
+    level_variance: Converted = parameter(Positive(closed=True), default=1.0)
+    slope_variance: Converted = parameter(Positive(closed=True), default=0.01)
+    observation_variance: Converted = parameter(Positive(closed=True), default=1.0)
 
     def _layout(self) -> tuple[bool, int]:
         return True, 1
@@ -142,10 +143,10 @@ class Seasonal(_Structural):
     """
 
     period: int = eqx.field(static=True)
-    level_variance: Array = parameter(Positive(closed=True), default=1.0)
-    seasonal_variance: Array = parameter(Positive(closed=True), default=0.1)
-    observation_variance: Array = parameter(Positive(closed=True), default=1.0)
-    slope_variance: Array | None = eqx.field(default=None, converter=optional_parameter)
+    level_variance: Converted = parameter(Positive(closed=True), default=1.0)
+    seasonal_variance: Converted = parameter(Positive(closed=True), default=0.1)
+    observation_variance: Converted = parameter(Positive(closed=True), default=1.0)
+    slope_variance: MaybeConverted = eqx.field(default=None, converter=optional_parameter)
 
     def __check_init__(self) -> None:
         if not isinstance(self.period, int | np.integer) or not 2 <= self.period <= LONGEST_PERIOD:

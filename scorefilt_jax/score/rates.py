@@ -12,6 +12,7 @@ from jax import Array
 from scorefilt_jax._core import linalg
 from scorefilt_jax._core.arrays import as_parameter
 from scorefilt_jax._core.constraints import Constraint, Positive
+from scorefilt_jax._core.module import Converted
 from scorefilt_jax.densities import Density
 from scorefilt_jax.score import covariance
 from scorefilt_jax.score.updates import Implicit
@@ -156,7 +157,7 @@ class NetworkRate(RateRule):
     """
 
     module: Callable[[Array], Array]
-    base: Array = eqx.field(default=0.1, converter=as_parameter)
+    base: Converted = eqx.field(default=0.1, converter=as_parameter)
 
     def check(self, model: Any) -> None:
         count = self.start(model).size // 2 * 3
