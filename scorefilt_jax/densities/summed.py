@@ -142,7 +142,7 @@ class DoublePoisson(Density):
             return masses[: len(rows), int(upper)].reshape(given[0].shape)
 
         def ppf(q: np.ndarray) -> np.ndarray:
-            lowest, highest = map(np.asarray, _window(p.mean, p.precision))
+            lowest, highest = _window(p.mean, p.precision, np)
             return bisect(lambda y: tail(y, False), q, lowest - 1, highest, whole=True)
 
         return Quantiles(lambda y: tail(y, False), lambda y: tail(y, True), ppf)
@@ -164,12 +164,12 @@ def _log_kernel(y: Array, p: Values) -> Array:
     return _log_peak(y) - p.precision * _deviance(y, p)
 
 
-@jax.jit
-def _window(mean: Any, precision: Any) -> tuple[Array, Array]:
+def _window(mean: Any, precision: Any, numbers: Any = jnp) -> tuple[Any, Any]:
     """The counts outside which, by Bernstein's bound on the deviance, no mass is left."""
     room = 36 / precision
-    highest = mean + room / 3 + jnp.sqrt(room**2 / 9 + 2 * room * mean)
-    return jnp.floor(jnp.maximum(mean - jnp.sqrt(2 * room * mean), 0.0)), jnp.ceil(highest) + 8
+    highest = mean + room / 3 + numbers.sqrt(room**2 / 9 + 2 * room * mean)
+    lowest = numbers.maximum(mean - numbers.sqrt(2 * room * mean), 0.0)
+    return numbers.floor(lowest), numbers.ceil(highest) + 8
 
 
 def _terms(p: Values, lowest: Array | None = None) -> tuple[Array, Array, Array]:

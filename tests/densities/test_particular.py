@@ -1,6 +1,7 @@
 """Behaviour that only some families have."""
 
 import itertools
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ from scipy import special, stats
 import scorefilt_jax as sf
 from scorefilt_jax import densities
 from scorefilt_jax.densities.quadrature import log_scaled_bessel
+from tests.checks import compilations
 from tests.densities.cases import CASES, build, skew_t
 
 
@@ -172,3 +174,14 @@ def test_student_t_draws_are_differentiable_in_the_degrees_of_freedom(family):
     slope = mean_square(12.0)[1]
     assert slope == pytest.approx((mean_square(12.001)[0] - mean_square(11.999)[0]) / 0.002)
     assert slope == pytest.approx(-2 / (12 - 2) ** 2, rel=0.05)  # that of df / (df − 2)
+
+
+def test_double_poisson_quantiles_of_a_new_length_compile_nothing():
+    def medians(length):
+        p = SimpleNamespace(mean=np.arange(1.0, length + 1), precision=np.ones(length))
+        return densities.DoublePoisson().distribution(p).ppf(np.full(length, 0.5))
+
+    medians(3)
+    with compilations() as events:
+        assert medians(5).tolist() == [1, 2, 3, 4, 5]
+    assert not events
