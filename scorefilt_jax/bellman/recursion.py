@@ -69,9 +69,9 @@ def prediction(
     return DensityPrediction(density_of(model, x), _signal(state, design), spread)
 
 
-def _log_density(state: Array, given: tuple[Density, Array, Array]) -> Array:
+def _log_density(state: Array, given: tuple[Density, Array, Array | None]) -> Array:
     density, y, design = given
-    return density.log_density(y, _signal(state, design))
+    return density.log_pdf(y, density.at(_signal(state, design)))
 
 
 def _mode(
@@ -89,7 +89,8 @@ def _mode(
     if design is None:
         mode = density.implicit_update(y, predicted, spread.reshape(2 * predicted.shape), solution)
     else:
-        mode = proximal(_log_density, (density, y, design), predicted, spread, solution)
+        given, smooth = (density, y, design), density.known_smooth
+        mode = proximal(_log_density, given, predicted, spread, solution, smooth=smooth)
     whitened = linalg.solve_lower(linalg.cholesky(spread), jnp.ravel(mode - predicted))
     return mode, jnp.sum(whitened**2), mode
 
@@ -117,7 +118,7 @@ def _update(
     state, (spread, log_shrinkage) = mode, shrink(mode)
     if model.estimate == "mean":
         state = mode + _skew(spread, jax.jacfwd(lambda state: shrink(state)[1])(mode))
-    log_density = density.log_density(y, _signal(mode, design)) - (distance + log_shrinkage) / 2
+    log_density = _log_density(mode, (density, y, design)) - (distance + log_shrinkage) / 2
     updated = select(observed, (state, spread), (belief[0], belief[1]))
     return updated, jnp.where(observed, log_density, 0.0), solution
 

@@ -63,7 +63,7 @@ class Filtered(eqx.Module):
     signal: Array
     log_densities: Array
     log_likelihood: Array
-    state: State
+    state: State = eqx.field(default=None)
 
     def band(self, level: float = 0.95) -> tuple[Any, Any]:
         """Lower and upper limits that hold each filtered state with about this probability."""

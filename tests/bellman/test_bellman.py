@@ -1,6 +1,7 @@
 """The Bellman filter and the Kalman learning rate, against textbook loops."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,6 +10,8 @@ from scipy import linalg, optimize, stats
 import scorefilt_jax as sf
 from scorefilt_jax.bellman import BellmanFilter, recursion
 from scorefilt_jax.densities import MultivariateNormal, Normal, Poisson, StudentT
+from scorefilt_jax.densities.base import Parameter, VectorDensity
+from tests.checks import differences
 
 MEAN = np.array([0.5, -0.3, 1.0])
 TRANSITION = np.array([[0.8, 0.15, 0.0], [-0.1, 0.7, 0.2], [0.0, 0.3, 0.5]])
@@ -147,6 +150,34 @@ def test_the_gradient_holds_through_outliers_and_gaps():
     point = np.array([0.2, 0.9, 0.05, 0.5, 3.0])
     slopes = [log_likelihood(point + h)[0] - log_likelihood(point - h)[0] for h in 1e-6 * np.eye(5)]
     np.testing.assert_allclose(log_likelihood(point)[1], np.array(slopes) / 2e-6, rtol=1e-6)
+
+
+def test_derivatives_hold_where_a_users_density_stops_the_state_on_a_corner():
+    y = np.random.default_rng(0).normal(size=(25, 2))
+
+    class Absolute(VectorDensity):
+        def declared(self):
+            return {"centre": Parameter("centre", default=np.zeros(2))}
+
+        def log_pdf(self, y, p):
+            return -jnp.sum(jnp.abs(y - p.centre))
+
+        def information(self, p):
+            return {("centre", "centre"): np.eye(2)}
+
+    def update(numbers):
+        design = DESIGN[:, 1:] * numbers[0]
+        model = BellmanFilter(Absolute(2), MEAN[1:], 0.8, numbers[1], design=design)
+        states = jax.vmap(lambda row: recursion.step(model, first, row, None)[0].mean)
+        return states(y * numbers[2]) @ design.T
+
+    first, point = recursion.State(MEAN[1:], np.eye(2)), np.array([1.0, 0.2, 1.0])
+    along = np.array([0.3, 1.0, -0.7])
+    evaluate = jax.jit(lambda numbers: jax.jvp(update, (numbers,), (along,)))
+    signals, slopes = evaluate(point)
+    assert 5 < np.sum(np.abs(signals - y) < 1e-9) < 45
+    expected = differences(lambda t: evaluate(point + t * along)[0], [0.0])[0]
+    np.testing.assert_allclose(slopes, expected, 1e-6, 1e-7)
 
 
 @pytest.mark.parametrize(
