@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 import math
+import operator
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, SupportsIndex
 
 import jax
 import jax.numpy as jnp
@@ -144,11 +145,11 @@ class Fit:
     @functools.cached_property
     def sandwich_std_errors(self) -> dict[str, Numbers]:
         """Standard errors that hold even if the density is wrong."""
-        if self.is_batch:
-            return self._errors_by_name(self._arrays.stack([fit._sandwich() for fit in self]))
         return self._errors_by_name(self._sandwich())
 
     def _sandwich(self) -> Numbers:
+        if self.is_batch:
+            return self._arrays.stack([fit._sandwich() for fit in self])
         if not (is_traced(self.identified) or self.identified.any()):
             return self.parameter_covariance
         model, y, x = verbs.prepare(self.model, self.y, self.x)
@@ -184,7 +185,7 @@ class Fit:
     def __bool__(self) -> bool:
         return True
 
-    def __getitem__(self, series: Hashable) -> Self:
+    def __getitem__(self, series: SupportsIndex | Hashable) -> Self:
         """The fit of one series. A whole number is a position, and anything else a name."""
         index = self._position(series)
         # Indexing on the device would compile for each shape.
@@ -197,9 +198,11 @@ class Fit:
         errors = {0: self.errors[index]} if index in self.errors else {}
         return dataclasses.replace(self, **values, errors=errors, names=None).presented()
 
-    def _position(self, series: Hashable) -> int:
+    def _position(self, series: SupportsIndex | Hashable) -> int:
         count, names = len(self), self.names or ()
-        if isinstance(series, int | np.integer):
+        if isinstance(series, slice | list) or getattr(series, "ndim", 0):
+            raise TypeError("a batch takes one position or name at a time")
+        if isinstance(series, SupportsIndex):
             return range(count)[series]
         if names.count(series) != 1:
             fault = "several series are" if series in names else "no series is"
@@ -226,7 +229,8 @@ class Fit:
             for name, value in self._numbers().items()
             if name not in ("model", "y", "x")
         }
-        return dataclasses.replace(self, **plain | {"status": Status(plain["status"])})
+        plain["status"] = Status(plain["status"])
+        return dataclasses.replace(self, **plain)
 
     @property
     def message(self) -> str:
@@ -247,14 +251,23 @@ class Fit:
         words = f"the {self._kind} did not converge: {self.message}"
         if self.is_batch:
             first = int(np.argmin(self.converged))
-            count = f"{np.sum(self.converged)} of {len(self)}"
+            count = f"{np.sum(self.converged)} of {np.size(self.status)}"
             words = f"only {count} {self._kind}s converged; {self._label(first)}: "
-            words += self[first].message
+            words += self._member(first).message
         warnings.warn(words, ConvergenceWarning, stacklevel=stacklevel + 1)
 
     _kind = "fit"
 
+    def _member(self, index: int) -> Self:
+        """One fit by its flat position, since nested ``vmap`` gives several leading axes."""
+        return functools.reduce(operator.getitem, self._place(index), self)
+
+    def _place(self, index: int) -> tuple[int, ...]:
+        return tuple(map(int, np.unravel_index(index, np.shape(self.status))))
+
     def _label(self, index: int) -> str:
+        if np.ndim(self.status) > 1:
+            return f"series {self._place(index)}"
         return f"series {index if self.names is None else repr(self.names[index])}"
 
     def __repr__(self) -> str:

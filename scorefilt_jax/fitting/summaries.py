@@ -43,13 +43,15 @@ def of_one(fit: "Fit", sandwich: bool) -> Summary:
 def of_batch(fits: "Fit") -> Summary:
     rows = []
     for name, values in fits.parameters.items() if fits.converged.any() else ():
-        quantiles = np.quantile(values[fits.converged], [0.05, 0.5, 0.95], axis=0).reshape(3, -1)
-        for label, column in zip(entry_names(name, values.shape[1:]), quantiles.T, strict=True):
+        good = values[fits.converged]
+        quantiles = np.quantile(good, [0.05, 0.5, 0.95], axis=0).reshape(3, -1)
+        for label, column in zip(entry_names(name, good.shape[1:]), quantiles.T, strict=True):
             rows.append([label, *(f"{value:.6g}" for value in column)])
     notes = []
     for status in map(Status, np.unique(fits.status[~fits.converged])):
         which = np.flatnonzero(fits.status == status).tolist()
-        notes.append(f"{len(which)} failed, first {fits._label(which[0])}.")
+        first = f"{fits._label(which[0])}: {fits._member(which[0]).message}"
+        notes.append(f"{len(which)} failed, first {first}.")
     facts = [("Series", str(fits.message)), *(fits._facts() if fits.converged.any() else ())]
     return Summary.build(fits._title(), facts, ["parameter", "5%", "median", "95%"], rows, notes)
 
@@ -70,6 +72,6 @@ def facts_of_likelihood(fit: "Fit") -> list[tuple[str, str]]:
 
 
 def _count_certified(fits: "Fit") -> int:
-    good = [fit for fit in fits if fit.converged]
+    good = [fits._member(index) for index in np.flatnonzero(fits.converged).tolist()]
     batch = Batch.of(verbs.prepare, *zip(*((f.model, f.y, f.x) for f in good), strict=True))
     return int(np.sum(driver.run_many(region.Certified(), batch.series)))
