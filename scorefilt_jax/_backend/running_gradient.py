@@ -25,7 +25,7 @@ from scorefilt_jax._core.model import Recurrence
 # The most derivatives to carry: the parameters times the size of the state and the sum.
 MOST_CARRIED = 48
 # Blocks of rows fit a CPU's cache, and waste an eighth of a size class at most.
-SHORTEST_BLOCK, LONGEST_BLOCK = 256, 2048
+SHORTEST_BLOCK, LONGEST_BLOCK = 512, 2048
 
 # Lists of single numbers compile to far less than vectors do.
 Numbers = list[Array]
@@ -133,19 +133,24 @@ def _in_blocks(
     size = min(length, int(np.clip(length // 8, SHORTEST_BLOCK, LONGEST_BLOCK)))
     limit = length if count is None else count
     rows = jax.tree.map(lambda a: jnp.concatenate([a, a[: -length % size]]), rows)
+    # Outside the loop, each single number would be an operation of its own.
+    packed, unpack = _numbers(sums)
 
-    def block(number: Array, carry: tuple[Any, _Sums]) -> tuple[Any, _Sums]:
+    def add(packed: Array, row: list[Linearised]) -> tuple[Array, None]:
+        return jnp.stack(_numbers(unpack(list(packed)).after(row))[0]), None
+
+    def block(number: Array | int, carry: tuple[Any, Array]) -> tuple[Any, Array]:
         part = jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, number * size, size), rows)
         left = jnp.minimum(limit - number * size, size)
         state, (states, solutions) = states_along(advance, carry[0], part, left)
         found = jax.vmap(lambda state, *rest: linearised(_numbers(state)[0], *rest))(
             states, part, solutions
         )
-        return state, loop.scan(
-            lambda sums, row: (sums.after(row), None), carry[1], found, count=left
-        )[0]
+        return state, loop.scan(add, carry[1], found, count=left)[0]
 
-    return jax.lax.fori_loop(0, -(-limit // size), block, (first, sums))[1]
+    start = first, jnp.stack(packed)
+    end = block(0, start) if size == length else jax.lax.fori_loop(0, -(-limit // size), block, start)
+    return unpack(list(end[1]))
 
 
 def _numbers(tree: Any) -> tuple[Numbers, Callable[[Numbers], Any]]:

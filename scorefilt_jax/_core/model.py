@@ -117,13 +117,16 @@ class Model(Module):
 
     def with_parameters(self, values: Mapping[str, Any]) -> Self:
         """A copy that holds the given values in place of its own."""
-        names = [self.resolve(name) for name in values]
-        if not names:
-            return self
-        replacements = [as_parameter(value) for value in values.values()]
-        if count_single(self._locate(names[0])):
-            replacements = as_single(replacements)
-        return eqx.tree_at(lambda model: [model._locate(n) for n in names], self, replacements)
+        return self._with_arrays({self.resolve(n): as_parameter(v) for n, v in values.items()})
+
+    def _with_arrays(self, values: Mapping[str, ArrayLike]) -> Self:
+        """As ``eqx.tree_at`` would do it, in a tenth of the time."""
+        leaves, structure = jax.tree.flatten(self)
+        places = structure.unflatten(range(len(leaves)))
+        for name, value in values.items():
+            place = places._locate(name)
+            leaves[place] = as_single(value) if count_single(leaves[place]) else value
+        return structure.unflatten(leaves)
 
     def holding(self, fixed: Fixed) -> tuple[Self, frozenset[str]]:
         """The model with any values given in ``fixed``, and the full names of those parameters."""
@@ -133,11 +136,12 @@ class Model(Module):
         values = {}
         for name, value in fixed.items():
             shape = self._locate(self.resolve(name)).shape
-            value = jnp.asarray(value) if is_traced(value) else value
-            if np.shape(value) not in ((), shape):
+            arrays = jnp if is_traced(value) else np
+            value = arrays.asarray(value, float)
+            if value.shape not in ((), shape):
                 raise ValueError(f"{name} has shape {shape}, but is fixed at {value}")
-            values[name] = (jnp if is_traced(value) else np).broadcast_to(value, shape)
-        model = self.with_parameters(values)
+            values[self.resolve(name)] = arrays.full(shape, value)
+        model = self._with_arrays(values)
         Model.__check_init__(model)
         return model, names
 
