@@ -10,14 +10,14 @@ from typing import TypeVar
 
 import jax
 
-from scorefilt_jax._backend import devices
+from scorefilt_jax._backend import devices, ending
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 
-def _start(work: Callable[[], object]) -> None:
-    """In a thread that, unlike an executor's, the process does not wait for when it ends."""
+def _start(work: Callable[[], object], stop: Callable[[], object]) -> None:
+    """In a thread that, unlike an executor's, need not hold up a process that Ctrl-C has ended."""
     # JAX keeps a precision or device chosen by a ``with`` block per thread.
     x64, device = jax.enable_x64.value, jax.default_device.value
 
@@ -25,7 +25,9 @@ def _start(work: Callable[[], object]) -> None:
         with jax.enable_x64(x64), jax.default_device(device):
             work()
 
-    threading.Thread(target=run, daemon=True).start()
+    thread = threading.Thread(target=run, daemon=True)
+    ending.see_out(thread, stop)
+    thread.start()
 
 
 def _fulfil(future: Future[Result], work: Callable[[], Result]) -> None:
@@ -39,7 +41,7 @@ def _fulfil(future: Future[Result], work: Callable[[], Result]) -> None:
 def interruptibly(work: Callable[[], Result]) -> Result:
     """``work()``, while this thread stays free to take a signal."""
     future: Future[Result] = Future()
-    _start(functools.partial(_fulfil, future, work))
+    _start(functools.partial(_fulfil, future, work), future.cancel)
     return future.result()
 
 
@@ -53,9 +55,15 @@ def in_threads(run: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Re
         for work in iter(queue.get, None):
             work()
 
+    def stop() -> None:
+        for future in list(pending):
+            future.cancel()
+        for _ in range(workers):
+            queue.put(None)
+
     try:
         for _ in range(workers):
-            _start(serve)
+            _start(serve, stop)
         for job in jobs:
             # A few are queued ahead, so that one slow job leaves no core idle.
             if len(pending) == 4 * workers:
@@ -65,7 +73,4 @@ def in_threads(run: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Re
         while pending:
             yield pending.popleft().result()
     finally:
-        for future in pending:
-            future.cancel()
-        for _ in range(workers):
-            queue.put(None)
+        stop()
