@@ -6,6 +6,7 @@ the one that was asked for is imported.
 
 import argparse
 import atexit
+import contextlib
 import gc
 import importlib
 import os
@@ -80,5 +81,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         say("error", error)
         return 1
     except KeyboardInterrupt:
+        if alone:  # An ordinary exit would wait for any compilation that is under way.
+            with contextlib.suppress(OSError):
+                sys.stdout.flush()
+            os._exit(130)
         return 130
     return 0
