@@ -170,13 +170,15 @@ def test_searches_side_by_side_end_where_each_does_alone():
         np.testing.assert_allclose(answer, alone.trial, atol=1e-5)
 
 
-def searches(costs, statuses, places=(0, 10, 20), curvature=1.0):
+def searches(costs, statuses, places=(0, 10, 20), curvature=1.0, gain=10.0, steps=0):
     """Three searches along one axis."""
     places = np.array(places, float)[:, None]
     return minimiser.Search(*[None] * len(minimiser.Search._fields))._replace(
         trial=places,
         cost=np.array(costs, float),
         promise=np.zeros(3),
+        gain=np.full(3, gain),
+        steps=np.full(3, steps, np.int32),
         status=np.array(statuses, np.int32),
         hessian=Hessian(np.full((3, 1), curvature), np.ones((3, 1, 1))),
     )
@@ -226,3 +228,19 @@ def test_the_winner_has_ended_and_a_minimum_beats_a_failure_nearby(costs, status
 )
 def test_searches_give_way_and_are_called_up(given, expected):
     assert reviewed(given).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "costs", "second"),
+    [
+        ({"gain": 0.01, "steps": 9}, [1, 500], MERGED),
+        ({"gain": 50.0, "steps": 9}, [1, 500], RUNNING),
+        ({"gain": 0.01, "steps": 1}, [1, 500], RUNNING),
+        ({"gain": 0.001, "curvature": 1e-5}, [1, 1.001], MERGED),
+        ({"gain": 5.0, "curvature": 1e-5}, [1, 1.001], RUNNING),
+    ],
+    ids=["beaten", "may catch up", "too early to tell", "level on a plain", "still falling"],
+)
+def test_a_distant_search_gives_way_only_if_it_has_nothing_to_offer(options, costs, second):
+    given = searches([*costs, np.inf], [RUNNING, RUNNING, UNUSED], **options)
+    assert reviewed(given).tolist() == [RUNNING, second, UNUSED]
