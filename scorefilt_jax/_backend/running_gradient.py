@@ -148,8 +148,8 @@ def _in_blocks(
         )
         return state, loop.scan(add, carry[1], found, count=left)[0]
 
-    start = first, jnp.stack(packed)
-    end = block(0, start) if size == length else jax.lax.fori_loop(0, -(-limit // size), block, start)
+    start, blocks = (first, jnp.stack(packed)), -(-limit // size)
+    end = block(0, start) if size == length else jax.lax.fori_loop(0, blocks, block, start)
     return unpack(list(end[1]))
 
 

@@ -60,6 +60,8 @@ def model_at(coordinates: Coordinates, free: Mapping[str, Array], weights: Any) 
 def _space_without_data(model: Model) -> SearchSpace:
     """The model's own domains, with the limits of a fit that need no data."""
     space: SearchSpace = dict(model.constraints())
+    if isinstance(model, ScoreFilter):
+        space = search.domains(model)
     is_driven = hasattr(model, "density") and getattr(model, "lags", (1,)) == (1,)
     if is_driven and isinstance(space.get("persistence"), Real):
         is_matrix = model.parameters()["persistence"].ndim == 2
@@ -78,4 +80,4 @@ def _has_gain(model: ScoreFilter) -> bool:
 
 def _rates_at_the_mean(model: ScoreFilter) -> Interval:
     no_rows = jnp.full((1, *model.density.row_shape), jnp.nan, model.mean.dtype)
-    return Interval(0.0, search._largest_rate(model, model.mean, no_rows, None))
+    return Interval(0.0, search.largest_rate(model, model.mean, no_rows, None))

@@ -25,8 +25,11 @@ from scorefilt_jax.solvers.minimiser import RUNNING, Hessian, Rules, Search
 
 # Under ``vmap``, a CPU takes this many series at a time.
 TOGETHER = 16
-# A series over twice this long has its starts ranked on this many rows.
-FIRST_ROWS = 1024
+# A series over twice this long has its starts ranked on this many rows, or a share if more.
+FIRST_ROWS, FIRST_SHARE = 1024, 16
+# From this length on, the search is rehearsed on those rows, which leaves fewer steps on all.
+REHEARSED_FROM, REHEARSAL_STEPS, REHEARSAL_TOLERANCE = 2**15, 30, 0.02
+RANKING, REHEARSING, CLIMBING = range(3)
 # A gain in log-likelihood this small is a move of a five-hundredth of a standard error.
 NEARBY_TOLERANCE, NEARBY_STEPS = 2e-6, 12
 
@@ -147,8 +150,25 @@ class Review(Job[Array]):
         return status.astype(jnp.int32)
 
 
+class _Early(NamedTuple):
+    """The first ``rows`` of a long series, and their ``share`` of its observations."""
+
+    rows: Array
+    share: Array
+
+    @classmethod
+    def of(cls, seen: Array, count: Array | None) -> "_Early":
+        """All ``count`` rows, if too few of the first are observed."""
+        total = jnp.sum(seen)
+        wanted = jnp.maximum(FIRST_ROWS, total // FIRST_SHARE)
+        rows = jnp.argmax(seen) + wanted
+        found = jnp.sum(seen & (jnp.arange(len(seen)) < rows))
+        enough = (total > 2 * FIRST_ROWS) & (2 * found > wanted)
+        return select(enough, cls(rows, found / total), cls(jnp.asarray(count), jnp.ones(())))
+
+
 class _Climb(Task[Array, Optimum]):
-    """The state has a row for each start: its ``Search``, and whether the starts are ranked."""
+    """The state has a row for each start: its ``Search``, and the stage that all are at."""
 
     def __init__(self, job: MaximumLikelihood, series: Series) -> None:
         self.job, self.series, self.coordinates = job, series, job.coordinates(series)
@@ -156,7 +176,7 @@ class _Climb(Task[Array, Optimum]):
         seen = ~missing_rows(y)
         self.n_observations = jnp.sum(seen)
         self.starts = inside(self.coordinates.start_vectors(model.starts(y, x, job.fixed)))
-        self.unpack = ravel_pytree((minimiser.init(self.starts[0]), jnp.asarray(False)))[1]
+        self.unpack = ravel_pytree((minimiser.init(self.starts[0]), jnp.int32(0)))[1]
 
         self.recurrence = None if model.kinked else model.recurrence(y, x)
         size = sum(value.size for value in self._free(model).values())
@@ -165,16 +185,16 @@ class _Climb(Task[Array, Optimum]):
                 self.recurrence, size, self.recurrence.first(model)
             )
             self.recurrence = self.recurrence if carries else None
-        self.ranked_rows = None
+        self.early = None
         if self.recurrence is not None and len(y) > 2 * FIRST_ROWS:
-            early = jnp.argmax(seen) + FIRST_ROWS
-            enough = (self.n_observations > 2 * FIRST_ROWS) & (
-                2 * jnp.sum(seen & (jnp.arange(len(y)) < early)) > FIRST_ROWS
-            )
-            self.ranked_rows = jnp.where(enough, early, self.recurrence.count)
+            self.early = _Early.of(seen, self.recurrence.count)
 
         beginning = series.extra or Beginning(job.limits[1] > 0)
         self.own_only, self.borrowed = beginning
+        self.rehearses = None
+        if self.early is not None and len(y) > REHEARSED_FROM:
+            is_long = (self.n_observations > REHEARSED_FROM) & (self.early.share < 1)
+            self.rehearses = is_long & ~jnp.asarray(self.own_only)
         self.rules = Rules(job.limits[0])
         if model.kinked:
             self.rules = self.rules._replace(least_promise=1e-6, negligible=0.05)
@@ -188,8 +208,8 @@ class _Climb(Task[Array, Optimum]):
         values = model.parameters()
         return {name: values[name] for name in self.coordinates.names}
 
-    def _packed(self, searches: Search, ranked: Array) -> Array:
-        return jax.vmap(lambda search: ravel_pytree((search, ranked))[0])(searches)
+    def _packed(self, searches: Search, stage: Array) -> Array:
+        return jax.vmap(lambda search: ravel_pytree((search, jnp.int32(stage)))[0])(searches)
 
     def first(self) -> Array:
         searches = jax.vmap(minimiser.init)(self.starts)
@@ -199,18 +219,19 @@ class _Climb(Task[Array, Optimum]):
         # The model's own values come last.
         unused = self.own_only & (np.arange(len(self.starts)) < len(self.starts) - 1)
         status = jnp.where(unused, multistart.UNUSED, searches.status)
-        return self._packed(searches._replace(status=status), jnp.asarray(self.own_only))
+        stage = jnp.where(self.own_only, CLIMBING, RANKING)
+        return self._packed(searches._replace(status=status), stage)
 
     def _cost(self, vector: Array) -> Array:
         return -self.coordinates.to_model(vector).log_likelihood(*self.series[1:3])
 
-    def _evaluate(self, vector: Array, ranked: Array) -> tuple[Array, Array, dict[str, Array]]:
+    def _evaluate(self, vector: Array, stage: Array) -> tuple[Array, Array, dict[str, Array]]:
         """The cost, its gradient, and what else the minimiser can be told."""
         job, to_model, guides = self.job, self.coordinates.to_model, {}
         if self.recurrence is not None:
             recurrence, model = self.recurrence, self.series.model
-            if self.ranked_rows is not None:
-                count = jnp.where(ranked, recurrence.count, self.ranked_rows)
+            if self.early is not None:
+                count = jnp.where(stage == CLIMBING, recurrence.count, self.early.rows)
                 recurrence = recurrence._replace(count=count)
 
             def given(values: dict[str, Array]) -> tuple[Any, Any]:
@@ -235,33 +256,49 @@ class _Climb(Task[Array, Optimum]):
         return cost, gradient, guides
 
     def _turn(self, row: Array) -> Array:
-        search, ranked = self.unpack(row)
-        cost, gradient, guides = self._evaluate(search.trial, ranked)
-        return ravel_pytree((minimiser.step(search, cost, gradient, self.rules, **guides), ranked))[
-            0
-        ]
+        (search, stage), rules = self.unpack(row), self.rules
+        if self.rehearses is not None:
+            rough = rules._replace(max_steps=REHEARSAL_STEPS, tolerance=REHEARSAL_TOLERANCE)
+            rehearsed = rules._replace(far=jnp.where(self.rehearses, jnp.inf, rules.far))
+            rules = select(stage == REHEARSING, rough, rehearsed)
+        cost, gradient, guides = self._evaluate(search.trial, stage)
+        return ravel_pytree((minimiser.step(search, cost, gradient, rules, **guides), stage))[0]
 
     def _searches(self, state: Array) -> tuple[Search, Array]:
-        searches, ranked = jax.vmap(self.unpack)(state)
-        return searches, ranked[0]
+        searches, stages = jax.vmap(self.unpack)(state)
+        return searches, stages[0]
 
     def advance(self, state: Array) -> Array:
         state = batching.where_wanted(self._turn, state, self._searches(state)[0].status == RUNNING)
-        searches, ranked = self._searches(state)
+        searches, stage = self._searches(state)
 
         # Short series often have several maxima, and are cheap to search from poorer starts too.
         patience = jnp.maximum(20_000 / self.n_observations, 3.0)
-        if self.ranked_rows is not None and self.recurrence is not None:
-            is_partial = self.ranked_rows < self.recurrence.count
-            patience *= jnp.where(is_partial, FIRST_ROWS / self.n_observations, 1.0)
-        picked = multistart.chosen(searches.cost, patience)
-        if self.ranked_rows is not None:
-            searches = select(~ranked & is_partial, jax.vmap(minimiser.init)(self.starts), searches)
-        status = jnp.where(~ranked & (searches.status == RUNNING), picked, searches.status)
-        searches = searches._replace(status=status)
-        return self._packed(
-            searches._replace(status=multistart.reviewed(searches)), jnp.asarray(True)
+        picked = multistart.chosen(
+            searches.cost, patience * (self.early.share if self.early else 1)
         )
+        status = searches.status
+        status = jnp.where((stage == RANKING) & (status == RUNNING), picked, status)
+        searches, following = searches._replace(status=status), jnp.asarray(CLIMBING)
+        if self.early is not None:
+            searches, following = self._widened(searches, stage, self.early.share)
+        return self._packed(searches._replace(status=multistart.reviewed(searches)), following)
+
+    def _widened(self, searches: Search, stage: Array, share: Array) -> tuple[Search, Array]:
+        """The searches and their stage, which go on to all rows once the first have served."""
+        fresh = jax.vmap(minimiser.init)(self.starts)
+        status, stays = searches.status, jnp.asarray(False)
+        if self.rehearses is not None:
+            stays = self.rehearses & (stage != CLIMBING) & jnp.any(status == RUNNING)
+            # What the first rows leave open, such as a value at its bound, is a poor start.
+            curvatures, axes = searches.hessian
+            settled = (status == Status.CONVERGED) & jnp.all(curvatures > 1, axis=1)
+            informed = jax.vmap(minimiser.init)(searches.trial, Hessian(curvatures / share, axes))
+            fresh = jax.vmap(select)(settled & (stage == REHEARSING), informed, fresh)
+        goes_on = (status >= 0) & (status != Status.NO_FINITE_START)
+        fresh = fresh._replace(status=jnp.where(goes_on, RUNNING, status))
+        widens = (stage != CLIMBING) & (share < 1) & ~stays
+        return select(widens, fresh, searches), jnp.where(stays, REHEARSING, CLIMBING)
 
     def is_done(self, state: Array) -> Array:
         return ~jnp.any(self._searches(state)[0].status == RUNNING)

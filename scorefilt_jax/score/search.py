@@ -95,7 +95,7 @@ def _unit_rate(model: "ScoreFilter", density: Density, state: Array, y: Array, x
     return 1 / weight
 
 
-def _largest_rate(model: "ScoreFilter", state: Array, y: Array, x: Any) -> Array:
+def largest_rate(model: "ScoreFilter", state: Array, y: Array, x: Any) -> Array:
     density, implicit = _typical(model, y, x), isinstance(model.update, Implicit)
     gain = LARGEST_IMPLICIT_GAIN if implicit else LARGEST_EXPLICIT_GAIN
     if density.CENTRE is not None and density.CENTRE not in density.varying:
@@ -155,9 +155,22 @@ def _unit(density: Density, name: str, link: Constraint, linked: Array, y: Array
     return jnp.abs(linked)
 
 
+def domains(model: "ScoreFilter") -> SearchSpace:
+    """The model's own, but a mean that is the first prediction lies where the parameter can.
+
+    The logarithm of a variance also straightens the ridge between it and the persistence.
+    """
+    rules: SearchSpace = dict(model.constraints())
+    density, name = model.density, model.density.varying[0]
+    is_first = model.initial is None and model.coefficients is None and model.regressors != "moving"
+    if is_first and not density.state_shape and isinstance(density.link(name), Real):
+        rules["mean"] = density.declared()[name].domain
+    return rules
+
+
 def space(model: "ScoreFilter", y: Array, x: Any) -> SearchSpace:
     density, state, _ = _constant_fit(model, y, x, frozenset())
-    rules: SearchSpace = dict(model.constraints())
+    rules = domains(model)
     for name, value in density.values.items():
         if isinstance(rules.get(f"density.{name}"), Real):
             rules[f"density.{name}"] = Real(value, _unit(density, name, Real(), value, y))
@@ -169,8 +182,9 @@ def space(model: "ScoreFilter", y: Array, x: Any) -> SearchSpace:
     centre, unit = state, jnp.concatenate(pieces).reshape(state.shape)
     if model.regressors == "moving":
         centre, unit = jnp.zeros_like(model.mean), _per_coefficient(unit**-2, y, x) ** -0.5
-    for name in {"mean", "initial"} & set(rules):
-        rules[name] = Real(centre, unit)
+    for name in ("mean", "initial"):
+        if isinstance(rules.get(name), Real):
+            rules[name] = Real(centre, unit)
     if model.coefficients is not None:
         used = _used_regressors(y, x)
         spread = jnp.nanstd(used, axis=0)
@@ -181,7 +195,7 @@ def space(model: "ScoreFilter", y: Array, x: Any) -> SearchSpace:
         rules["persistence"] = Stable(unit) if full else Interval(-1.0, 1.0)
     if not isinstance(model.learning_rate, RateRule) and model.learning_rate.ndim < 2:
         # Tying the rate to the information keeps the gain still while a static spread moves.
-        rules["learning_rate"] = lambda fitted: Interval(0.0, _largest_rate(fitted, state, y, x))
+        rules["learning_rate"] = lambda fitted: Interval(0.0, largest_rate(fitted, state, y, x))
     return rules
 
 

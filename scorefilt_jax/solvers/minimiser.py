@@ -26,14 +26,12 @@ FLAT = 1e-4
 # A Newton step this short, with this little to gain, needs no evaluation, and changes the standard
 # errors by under a thousandth.
 LAST_STEP, LAST_GAIN = 5e-4, 1e-4
-# While steps gain more than this, an estimate of the information is a better guide than memory.
-FAR = 0.1
 # What a step, and a step that fails, take out of a Hessian; and the wear at which it is measured.
 WEAR_OF_STEP, WEAR_OF_FAILURE, WORN_OUT = 1, 5, 20
 
 
 class Rules(NamedTuple):
-    """When a search ends.
+    """How a search proceeds, and when it ends.
 
     Attributes:
         max_steps: The most steps to try.
@@ -42,6 +40,8 @@ class Rules(NamedTuple):
         least_promise: It has stalled when no step in reach promises this much.
         negligible: A stall with less than this left to gain has met rounding error or a corner,
             and counts as converged.
+        far: While steps gain more than this, an estimate of the information is a better guide
+            than the updated Hessian.
     """
 
     max_steps: ArrayLike = 200
@@ -49,6 +49,7 @@ class Rules(NamedTuple):
     verify: ArrayLike = True
     least_promise: ArrayLike = 1e-11
     negligible: ArrayLike = 1e-4
+    far: ArrayLike = 0.1
 
 
 class Hessian(NamedTuple):
@@ -147,7 +148,7 @@ def step(
     if hessian is None:
         matrix = jnp.diag(jnp.abs(old))
         if information is not None:
-            renews = accepted & (~is_known | (stepping & (search.cost - cost > FAR)))
+            renews = accepted & (~is_known | (stepping & (search.cost - cost > rules.far)))
             scaled = _scaled(axes.T @ information @ axes, move, change, old)
             matrix = jnp.where(renews, scaled, matrix)
             wear, is_known = jnp.where(is_known, wear, WEAR_OF_STEP), True

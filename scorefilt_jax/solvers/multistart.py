@@ -7,10 +7,14 @@ from scorefilt_jax._core.status import Status
 from scorefilt_jax.solvers.minimiser import FLAT, RUNNING, Search
 
 MOST_STARTS = 5
-# A start that is held in reserve, one that is heading for another's minimum, and one never used.
+# A start that is held in reserve, one that gave way to another, and one never used.
 WAITING, MERGED, UNUSED = -2, -3, -4
 # Two steps lead to one minimum if they end within this many standard errors of each other.
 SAME_PLACE = 2.0
+# Costs that differ by less than this are level.
+LEVEL = 0.05
+# A search goes on while this many times what it expects to gain would bring it near the lead.
+OPTIMISM = 100.0
 
 
 def chosen(costs: Array, patience: Array) -> Array:
@@ -28,19 +32,28 @@ def best(searches: Search) -> Array:
     return jnp.argmin(jnp.where(searches.status >= 0, jnp.minimum(ranks, worst), jnp.inf))
 
 
+def _gives_way(searches: Search) -> Array:
+    """Which searches are heading for another's minimum, or for a higher one."""
+    (curvatures, axes), costs, status = searches.hessian, searches.cost, searches.status
+    places, hopes = jnp.arange(len(costs)), costs - searches.promise
+    leads = ((status == RUNNING) | (status == Status.CONVERGED)) & jnp.isfinite(costs)
+    lags = costs[:, None] - costs
+    behind = leads & ((lags > 0) | ((lags == 0) & (places[:, None] > places)))
+
+    offsets = searches.trial[:, None] - searches.trial
+    squares = jnp.sum(offsets[..., None] * axes, axis=2) ** 2
+    distances = jnp.sum(squares * jnp.abs(curvatures), axis=2)
+    near = (distances + jnp.sum(squares, axis=2) < SAME_PLACE**2) & (hopes[:, None] > hopes - 1)
+    # On the way to one bound, searches can be far apart along an axis that hardly matters.
+    near |= (distances < 1) & (jnp.maximum(lags, searches.gain[:, None]) < LEVEL)
+    beaten = (lags > 1 + OPTIMISM * searches.gain[:, None]) & (searches.steps[:, None] >= 3)
+    return jnp.isfinite(costs) & jnp.any(behind & (near | beaten), axis=1)
+
+
 def reviewed(searches: Search) -> Array:
     """The statuses after a round: a search may give way to another, or be called up."""
-    status, (curvatures, axes) = searches.status, searches.hessian
-    offsets = searches.trial[:, None] - searches.trial
-    along = jnp.sum(offsets[..., None] * axes, axis=2)
-    near = jnp.sum(along**2 * (jnp.abs(curvatures) + 1), axis=2) < SAME_PLACE**2
-    hopes, places = searches.cost - searches.promise, jnp.arange(len(status))
-    behind = (searches.cost[:, None] > searches.cost) | (
-        (searches.cost[:, None] == searches.cost) & (places[:, None] > places)
-    )
-    leads = ((status == RUNNING) | (status == Status.CONVERGED)) & jnp.isfinite(searches.cost)
-    follows = jnp.any(leads & near & behind & (hopes[:, None] > hopes - 1), axis=1)
-    status = jnp.where((status == RUNNING) & follows & jnp.isfinite(searches.cost), MERGED, status)
+    status, curvatures = searches.status, searches.hessian.curvatures
+    status = jnp.where((status == RUNNING) & _gives_way(searches), MERGED, status)
 
     # A flat direction means that a parameter ran to its bound, often past a better minimum.
     winner, idle = best(searches), ~jnp.any(status == RUNNING)
