@@ -5,7 +5,7 @@ import platform
 import subprocess
 import sys
 
-SPEED = ("score", "kalman", "robust", "batch", "rolling", "startup", "gpu")
+SPEED = ("volatility", "score", "kalman", "robust", "batch", "rolling", "startup", "gpu")
 OTHERS = ("robust_accuracy", "comparators", "tuning", "calibration", "tracks")
 # Asked in a process of its own, so that this one never holds a GPU's memory.
 DEVICE = "import jax; print(f'JAX {jax.__version__} on', *{d.device_kind for d in jax.devices()})"

@@ -6,11 +6,10 @@ import jax
 import numba
 import numpy as np
 from arch import arch_model
-from arch.data import sp500
 
 import scorefilt_jax as sf
 from benchmarks.harness import print_table, side_by_side
-from benchmarks.series import POISSON, poisson_counts
+from benchmarks.series import POISSON, index_returns, poisson_counts
 
 
 @numba.njit(error_model="numpy")
@@ -68,7 +67,7 @@ def gradient_row(length: int) -> list[object]:
 
 
 def volatility_rows() -> list[list[object]]:
-    returns = 100 * np.log(sp500.load()["Adj Close"]).diff().dropna().to_numpy()
+    returns = index_returns()[0]
     rows = []
     for update in (sf.Implicit(), sf.Explicit()):
         model = sf.ScoreFilter(sf.densities.StudentT("scale"), update)

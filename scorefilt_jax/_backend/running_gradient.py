@@ -89,14 +89,18 @@ def sweep(
     advance = Closure(lambda *here: step(constants, *here, None), first, row)
 
     def linearised(state: Numbers, row: Any, solution: Any) -> list[Linearised]:
-        def results(values: Numbers, state: Numbers) -> Numbers:
-            here = given(as_parameters(values))[0], as_state(state), row, solution
-            return [term(*here), *_numbers(step(*here)[0])[0]]
+        def pulled_back(part: Callable[..., Any]) -> list[Linearised]:
+            def results(values: Numbers, state: Numbers) -> Numbers:
+                here = given(as_parameters(values))[0], as_state(state), row, solution
+                return _numbers(part(*here))[0]
 
-        # In reverse mode, since a user's density may have a rule for no other.
-        found, pull_back = jax.vjp(Closure(results, values, state).__call__, values, state)
-        units = np.eye(len(found), dtype=start[0].dtype)
-        return [(value, pull_back(list(unit))) for value, unit in zip(found, units, strict=True)]
+            # In reverse mode, since a user's density may have a rule for no other.
+            found, pull = jax.vjp(Closure(results, values, state).__call__, values, state)
+            units = np.eye(len(found), dtype=start[0].dtype)
+            return [(value, pull(list(unit))) for value, unit in zip(found, units, strict=True)]
+
+        # Together, each would carry zeros through the operations of the other.
+        return pulled_back(term) + pulled_back(lambda *here: step(*here)[0])
 
     def at_start(vector: Array) -> Array:
         return jnp.stack(_numbers(given(as_parameters(list(vector)))[1])[0])
