@@ -1,7 +1,8 @@
 """An Equinox module with ordinary methods, which prints its values."""
 
 import abc
-from typing import TYPE_CHECKING, Any
+import dataclasses
+from typing import TYPE_CHECKING, Any, dataclass_transform
 
 import equinox as eqx
 import jax
@@ -11,15 +12,19 @@ from scorefilt_jax._core import printing
 from scorefilt_jax._core.precision import as_single, count_single
 
 
+@dataclass_transform(field_specifiers=(dataclasses.field, eqx.field))
 class _KeepsFloat32(type(eqx.Module)):  # type: ignore[misc]
-    def __call__(cls, *arguments: Any, **options: Any) -> Any:
-        """One stray float32 number costs no precision: all must be given so, as JAX arrays."""
-        module = super().__call__(*arguments, **options)
-        given = [a for a in jax.tree.leaves((arguments, options)) if isinstance(a, jax.Array)]
-        if not (count := count_single(given)):
-            return module
-        floats = sum(map(eqx.is_inexact_array, jax.tree.leaves(module)))
-        return as_single(module) if count >= floats else module
+    # Pyright would take this signature for that of every constructor.
+    if not TYPE_CHECKING:
+
+        def __call__(cls, *arguments: Any, **options: Any) -> Any:
+            """One stray float32 number costs no precision: all must be given so, as JAX arrays."""
+            module = super().__call__(*arguments, **options)
+            given = [a for a in jax.tree.leaves((arguments, options)) if isinstance(a, jax.Array)]
+            if not (count := count_single(given)):
+                return module
+            floats = sum(map(eqx.is_inexact_array, jax.tree.leaves(module)))
+            return as_single(module) if count >= floats else module
 
 
 class Module(eqx.Module, metaclass=_KeepsFloat32):
