@@ -24,7 +24,9 @@ def resolution(y: Array) -> Array:
     floor keeps the typical change within two standard deviations. A series that mostly holds
     one value gets none: there the exact fit is the truth, and is reported as degenerate.
     """
-    squares = (y - previous_observed(y)) ** 2
+    changes = y - previous_observed(y)
+    # Squaring a NaN would spoil the derivative in the row beside it.
+    squares = jnp.where(jnp.isnan(changes), 0.0, changes) ** 2
     least, tenth, quartile, median = jnp.nanquantile(
         jnp.where(squares > 0, squares, jnp.nan), jnp.array([0, 0.1, 0.25, 0.5], y.dtype), axis=0
     )
@@ -34,7 +36,7 @@ def resolution(y: Array) -> Array:
     typical = jnp.where(median > PAST_QUARTILE * quartile, among_good, median)
     typical = jnp.where((tenth < one_step) & (median > PAST_STEP * least), least, typical)
     observed = jnp.sum(~jnp.isnan(y), axis=0)
-    rounded = jnp.sum(squares == 0, axis=0) > TIED_SHARE * observed
+    rounded = jnp.sum(changes == 0, axis=0) > TIED_SHARE * observed
     still = 2 * jnp.sum(y == jnp.nanmedian(y, axis=0), axis=0) > observed
     return jnp.where(rounded & ~still, typical / 4, 0.0)
 
