@@ -143,7 +143,8 @@ class Penalised(Job[RobustFit]):
         units = jnp.where(events.breaks, events.sizes[..., 0, 0], 1.0)[..., None, None]
 
         def settling(vector: Array, sizes: Array) -> tuple[tuple[Array, Array], Array]:
-            sizes = jnp.where(events.breaks[..., None, None], sizes * units, 0)
+            # Resizing would magnify any asymmetry, and reverse mode follows those directions too.
+            sizes = jnp.where(events.breaks[..., None, None], (sizes + sizes.mT) / 2 * units, 0)
             point = evaluate(problem, vector, events._replace(sizes=sizes), one)[0]
             vector, sizes = settling_step(point, hessian, anchor)
             is_fixed = is_stationary(point.deviance / 2, point.gradient / 2, hessian)
