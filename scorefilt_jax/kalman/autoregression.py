@@ -132,7 +132,8 @@ class Autoregression(StateSpaceModel):
         return as_parameter(np.eye(1, self.order)[:, :, None])
 
     def search_space(self, y: Array, x: Any) -> SearchSpace:
-        return super().search_space(y, x) | {"mean": Real(*_location_and_spread(y))}
+        units = Real(*_location_and_spread(jax.lax.stop_gradient(y)))
+        return super().search_space(y, x) | {"mean": units}
 
     def starts(self, y: Array, x: Any, fixed: frozenset[str]) -> dict[str, Array]:
         """Yule-Walker estimates from clipped data, with three guesses at the share of noise."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -136,6 +137,7 @@ class LinearGaussian(StateSpaceModel):
     def search_space(self, y: Array, x: Any) -> SearchSpace:
         space = super().search_space(y, x)
         if isinstance(self.build, GivenMatrices):
+            y = jax.lax.stop_gradient(y)  # Units do not move the optimum.
             spread = jnp.sqrt(step_variance(as_columns(y)))
             units = {
                 "observation_offset": Real(jnp.nanmedian(as_columns(y), axis=0), spread),

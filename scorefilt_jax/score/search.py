@@ -156,6 +156,8 @@ def _unit(density: Density, name: str, link: Constraint, linked: Array, y: Array
 
 
 def space(model: "ScoreFilter", y: Array, x: Any) -> SearchSpace:
+    # A missing value gets a derivative of zero, whatever the rough fit does with its NaN.
+    y = jnp.where(jnp.isnan(y), jnp.nan, y)
     density, state, _ = _constant_fit(model, y, x, frozenset())
     rules: SearchSpace = dict(model.constraints())
     for name, value in density.values.items():
