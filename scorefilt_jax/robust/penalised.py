@@ -54,13 +54,13 @@ NO_FLAGGING = 1e4
 
 
 def sorted_penalties(penalty: Any) -> Any:
-    """One or more values of λ, checked unless they are traced."""
+    """One or more values of λ, checked. A traced one that would be refused becomes NaN."""
     arrays: Any = jnp if is_traced(penalty) else np
     values = arrays.atleast_1d(arrays.asarray(penalty, dtype=float))
-    positive = is_traced(values) or np.all((values > 0) & (values < 1e15))
-    if values.ndim > 1 or not values.size or not positive:
+    valid = (values > 0) & (values < 1e15)
+    if values.ndim > 1 or not values.size or not (is_traced(valid) or valid.all()):
         raise ValueError(f"penalty must be one or more positive numbers, not {penalty!r}")
-    return arrays.sort(values)
+    return arrays.sort(arrays.where(valid, values, np.nan))
 
 
 class Settings(eqx.Module):
@@ -109,6 +109,13 @@ class Settings(eqx.Module):
         self.fixed = frozenset(fixed)
         self.breaks = bool(breaks)
         self.break_spacing = int(break_spacing)
+
+    def is_valid(self) -> Array:
+        """For traced options, what the constructor checks of any other."""
+        valid = jnp.asarray(True) if self.share is None else (self.share >= 0) & (self.share < 0.5)
+        if self.squared_penalties is not None:
+            valid &= jnp.all(self.squared_penalties > 0)
+        return valid
 
     def grid(self, width: int) -> Array:
         """The values of λ² for rows of ``width`` coordinates."""
@@ -225,7 +232,7 @@ class _Search(Task[Search, RobustFit]):
     def result(self, state: Search) -> RobustFit:
         problem, point, records = self.stages.problem, state.chosen.point, state.records
         coordinates = problem.coordinates
-        usable = is_usable(self.series, coordinates.size) & (self.stages.penalties[0] > 0)
+        usable = is_usable(self.series, coordinates.size) & self.job.settings.is_valid()
         status = jnp.where(usable, self.stages.status(state), Status.BAD_DATA).astype(jnp.int32)
         converged = status == Status.CONVERGED
         covariance, identified = precision(coordinates, point.vector, state.chosen.hessian)
