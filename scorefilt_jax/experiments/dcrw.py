@@ -16,7 +16,6 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,6 +23,7 @@ from jax import Array
 
 from scorefilt_jax import robust
 from scorefilt_jax._backend import devices
+from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._core.status import ConvergenceWarning, Status
 from scorefilt_jax.experiments.results import Results
 from scorefilt_jax.experiments.runner import run
@@ -101,11 +101,12 @@ def table(results: Results) -> "pd.DataFrame":
 
 
 def _run(name: str, function: Any, grid: Any, replications: int, options: Any) -> Results:
+    # The published method steers from Python, so a replication cannot be traced.
     options = {"chunk_size": devices.suited(CPU_CHUNK * devices.count(), None)} | options
     return run(function, grid, replications=replications, name=name, batched=True, **options)
 
 
-@eqx.filter_jit
+@Program
 def _simulate(keys: Array, n: int, share: Any, shift: Any, *design: Any) -> simulators.Study:
     return jax.lax.map(lambda key: simulators.study(key, n, share, shift, *design), keys)
 
@@ -158,7 +159,7 @@ def _detection(flags: np.ndarray, train: simulators.Sample) -> dict[str, np.ndar
     return found | {"specificity": np.mean(~flags, axis=1, where=~truth)}
 
 
-@eqx.filter_jit
+@Program
 def _forecast(name: str, estimates: dict[str, Array], ys: Array, shifted: Array) -> Array:
     """One-step forecasts of each track's test rows, starting at rest at the first of them."""
 

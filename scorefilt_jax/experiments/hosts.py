@@ -9,11 +9,8 @@ from typing import Any
 
 import jax
 
-# JAX has no public name for the coordinator's key-value store. Its public collectives would open
-# more ports, on addresses that the user did not choose.
-from jax._src.distributed import global_state
+from scorefilt_jax._backend.coordinator import Board
 
-_POLL_MILLISECONDS = 2000  # a wait cannot be interrupted, so it is cut into short ones
 _RUNS = itertools.count()
 
 
@@ -64,19 +61,19 @@ def gathering() -> Iterator[Callable[[Any], list[Any]]]:
 
     If one process leaves the block with an error, the others raise it instead of waiting.
     """
-    count, own, client = jax.process_count(), jax.process_index(), global_state.client
-    if count == 1 or client is None:
+    count, own, board = jax.process_count(), jax.process_index(), Board.shared()
+    if board is None:
         yield lambda value: [value]
         return
     prefix, turns = f"scorefilt/{next(_RUNS)}", itertools.count()
 
     def post(message: dict[str, Any]) -> int:
         turn = next(turns)
-        client.key_value_set(f"{prefix}/{turn}/{own}", json.dumps(message))
+        board.post(f"{prefix}/{turn}/{own}", json.dumps(message))
         return turn
 
     def receive(turn: int, process: int) -> Any:
-        message = json.loads(_wait_for(client, f"{prefix}/{turn}/{process}"))
+        message = json.loads(board.wait_for(f"{prefix}/{turn}/{process}"))
         if "error" in message:
             raise ValueError(f"process {process} stopped: {message['error']}")
         return message["value"]
@@ -85,7 +82,7 @@ def gathering() -> Iterator[Callable[[Any], list[Any]]]:
         turn = post({"value": value})
         values = [receive(turn, process) for process in range(count)]
         if turn:  # whoever has posted for this turn has read the last one
-            client.key_value_delete(f"{prefix}/{turn - 1}/{own}")
+            board.remove(f"{prefix}/{turn - 1}/{own}")
         return values
 
     try:
@@ -93,12 +90,3 @@ def gathering() -> Iterator[Callable[[Any], list[Any]]]:
     except BaseException as error:
         post({"error": str(error) or type(error).__name__})
         raise
-
-
-def _wait_for(client: Any, key: str) -> str:
-    while True:
-        try:
-            return client.blocking_key_value_get(key, _POLL_MILLISECONDS)
-        except jax.errors.JaxRuntimeError as error:
-            if "DEADLINE_EXCEEDED" not in str(error):
-                raise

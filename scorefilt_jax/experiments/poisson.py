@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._core.status import ConvergenceWarning
 from scorefilt_jax.bellman import BellmanFilter
 from scorefilt_jax.densities import BY_NAME
@@ -108,17 +109,22 @@ def _fixed(key: Array, state_sd: Array, learning_rate: Array) -> dict[str, Any]:
     return {name: _score(estimate - truth) for name, estimate in estimates.items()}
 
 
-_simulate_each = jax.jit(jax.vmap(_simulate, (0, None)))
+@Program
+def _simulate_each(keys: Array, state_sd: np.ndarray) -> tuple[Array, Array]:
+    return jax.vmap(_simulate, (0, None))(keys, state_sd)
 
 
-@eqx.filter_jit
-@eqx.filter_vmap
-def _mse_each(model: ScoreFilter, y: Array, truth: Array) -> Array:
-    return _score(model.filter(y).filtered - truth)["mse"]
+@Program
+def _mse_each(models: ScoreFilter, ys: Array, truths: Array) -> Array:
+    def one(model: ScoreFilter, y: Array, truth: Array) -> Array:
+        return _score(model.filter(y).filtered - truth)["mse"]
+
+    return eqx.filter_vmap(one)(models, ys, truths)
 
 
 def _fitted(keys: Array, state_sd: float) -> dict[str, Any]:
-    ys, truths = jax.device_get(_simulate_each(keys, state_sd))
+    """In batches, which are faster here than traced fits, and need no tracing in a later run."""
+    ys, truths = jax.device_get(_simulate_each(keys, np.asarray(state_sd)))
     scores = {}
     for name in ("implicit", *RIVALS):
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):

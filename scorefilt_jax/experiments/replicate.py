@@ -46,12 +46,12 @@ def on_host(
 ) -> Iterator[Chunk]:
     """Call a function of a chunk of keys, for each job in turn."""
     for position, start, stop in jobs:
-        keys = _compiled_keys(seed, np.arange(start, stop))
+        keys = _compiled_keys(np.asarray(seed), np.arange(start, stop))
         outputs = _by_label(function(keys, **settings[position]))
         yield Chunk(position, start, _columns(outputs.items(), stop - start))
 
 
-_compiled_keys = jax.jit(keys_of)
+_compiled_keys = Program(keys_of)
 
 
 def on_devices(
@@ -84,9 +84,8 @@ def _replicate(
     function: Callable[..., Any], numbers: Array, shared: tuple[Array, Any, Any]
 ) -> tuple[list[tuple[str, str]], list[Array]]:
     seed, names, values = shared
-    labels: list[
-        tuple[str, str]
-    ] = []  # apart from the values, because JAX sorts the keys of a dict
+    # Apart from the values, because JAX sorts the keys of a dict.
+    labels: list[tuple[str, str]] = []
 
     def one(key: Array) -> list[Array]:
         outputs = _by_label(function(key, **dict(zip(names, values, strict=True))))

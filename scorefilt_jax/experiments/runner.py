@@ -37,16 +37,17 @@ def run(
     compared on common random numbers, and no draw depends on how the work is divided.
 
     Args:
-        function: ``function(key, **setting)`` is one replication in pure JAX. It returns a dict
-            of numbers or arrays by measure, or a dict of those by method. NaN marks a failure.
+        function: ``function(key, **setting)`` is one replication in pure JAX, which may call
+            ``fit``. It returns a dict of numbers or arrays by measure, or a dict of those by
+            method. NaN marks a failure.
         grid: A dict of lists, for every combination of their values; or a list of such dicts.
             Values are numbers, text or ``None``, and a lone value needs no list.
         replications: How many at each setting.
         seed: From 0 to 2³¹ − 1.
         path: A file that gets each chunk as it is finished. If it holds this experiment already,
             only what it lacks is added.
-        batched: Call ``function(keys, **setting)`` as plain Python on a chunk of keys, so that
-            it can use ``fit_many``. What it returns then has a leading axis of replications.
+        batched: Call ``function(keys, **setting)`` as plain Python on a chunk of keys, for work
+            that cannot be traced. What it returns then has a leading axis of replications.
         traced: The settings to pass as JAX numbers, so that one compilation serves all their
             values. The others arrive as Python values, and may set shapes or choose branches.
         name: The experiment's name; that of the function by default.
