@@ -56,7 +56,7 @@ def run(*operands: Array, loop: Loop) -> list[Array]:
     large_sum = _LARGE_SUM // math.prod(loop.batch)
     calls_out = _needs_runtime([operation.equation for operation in step.operations], large_sum)
 
-    def sweep(constants: Any, state: Any, rows: Any, stacks: Any, start: Any, stop: Any) -> Any:
+    def sweep(constants: Any, state: Any, rows: Any, stacks: Any, stop: Any, start: Any) -> Any:
         """The turns on the rows from ``start`` to ``stop``."""
 
         def turn(done: Array, carried: Any) -> Any:
@@ -73,7 +73,7 @@ def run(*operands: Array, loop: Loop) -> list[Array]:
         part, stacks = jax.tree.map(
             lambda column: lax.dynamic_slice_in_dim(column, edge, block), (rows, carried[1])
         )
-        span = start - edge, jnp.minimum(start + block, limit) - edge
+        span = jnp.minimum(start + block, limit) - edge, start - edge
         state, stacks = _as_one_call(sweep, step.constants, carried[0], part, stacks, *span)
         pairs = zip(carried[1], stacks, strict=True)
         return state, [lax.dynamic_update_slice_in_dim(*pair, edge, 0) for pair in pairs]
@@ -81,16 +81,10 @@ def run(*operands: Array, loop: Loop) -> list[Array]:
     state, blocks = step.packed(first), -(-limit // max(block, 1))
     stacks = [jnp.zeros((loop.length, *output.shape), output.dtype) for output in outputs]
     if calls_out or block < min(_SHORTEST_BLOCK, loop.length):
-        state, stacks = sweep(step.constants, state, rows, stacks, 0, limit)
+        state, stacks = sweep(step.constants, state, rows, stacks, limit, 0)
     elif block == loop.length:
-        state, stacks = _as_one_call(
-            lambda *given: sweep(*given[:-1], 0, given[-1]),
-            step.constants,
-            state,
-            rows,
-            stacks,
-            limit,
-        )
+        from_first = functools.partial(sweep, start=0)
+        state, stacks = _as_one_call(from_first, step.constants, state, rows, stacks, limit)
     else:
         state, stacks = _count_to(blocks, next_block, (state, stacks))
     return [*step.unpacked(state), *(jnp.moveaxis(stack, 0, len(loop.batch)) for stack in stacks)]

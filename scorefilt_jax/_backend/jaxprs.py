@@ -96,15 +96,18 @@ class Closure(eqx.Module):
 
     def shapes(self) -> Any:
         """Those of the result."""
-        kinds = (variable.aval for variable in self.jaxpr.outvars)
-        return self.result.join([jax.ShapeDtypeStruct(kind.shape, kind.dtype) for kind in kinds])
+        return self.result.join([_kind(variable) for variable in self.jaxpr.outvars])
+
+
+def _kind(atom: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype)
 
 
 class _Code:
     """A jaxpr that equals any other which computes the same, in this process or another."""
 
     def __init__(self, jaxpr: Jaxpr) -> None:
-        kinds = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in jaxpr.invars]
+        kinds = [_kind(variable) for variable in jaxpr.invars]
         program = jax.jit(lambda *arguments: evaluate(jaxpr, *arguments), keep_unused=True)
         # One text lacks the constants of inner calls, and the other the rules for derivatives.
         self.jaxpr, self._text = jaxpr, str(jaxpr) + program.lower(*kinds).as_text()
@@ -134,9 +137,9 @@ class Portable(eqx.Module):
         closed, literals = Closure(function, *arguments), {}
 
         def hoisted(atom: Any) -> Any:
-            if not (isinstance(atom, Literal) and np.issubdtype(atom.aval.dtype, np.floating)):
+            if not (isinstance(atom, Literal) and np.issubdtype(_kind(atom).dtype, np.floating)):
                 return atom
-            literals[variable := Var(atom.aval)] = np.asarray(atom.val, atom.aval.dtype)
+            literals[variable := Var(atom.aval)] = np.asarray(atom.val, _kind(atom).dtype)
             return variable
 
         equations = [e.replace(invars=list(map(hoisted, e.invars))) for e in closed.jaxpr.eqns]

@@ -37,7 +37,7 @@ def recur(
     start, unravel = ravel_pytree(first)
     if len(start) > linalg.SMALL:
         # A Jacobian for every row would cost more than differentiating the loop itself.
-        states, solutions = _run(lambda *given: step(constants, *given, None), first, rows, count)
+        states, solutions = _run(lambda s, row: step(constants, s, row, None), first, rows, count)
         return states, jax.lax.stop_gradient(solutions)
 
     def flat_step(state: Array, row: Any, solution: Any = None) -> tuple[Array, Any]:

@@ -86,7 +86,7 @@ def sweep(
     constants, first = given(parameters)
     start, as_state = _numbers(first)
     row = jax.tree.map(lambda column: jnp.zeros(column.shape[1:], column.dtype), rows)
-    advance = Closure(lambda *here: step(constants, *here, None), first, row)
+    advance = Closure(lambda state, row: step(constants, state, row, None), first, row)
 
     def linearised(state: Numbers, row: Any, solution: Any) -> list[Linearised]:
         def pulled_back(part: Callable[..., Any]) -> list[Linearised]:
@@ -168,7 +168,7 @@ def _numbers(tree: Any) -> tuple[Numbers, Callable[[Numbers], Any]]:
             (next(rest) if size == 1 else jnp.array([*itertools.islice(rest, size)])).reshape(shape)
             for size, shape in shapes
         ]
-        return structure.unflatten(arrays)
+        return jax.tree.unflatten(structure, arrays)
 
     lists = ([leaf.reshape(())] if leaf.size == 1 else list(leaf.ravel()) for leaf in leaves)
     return list(itertools.chain(*lists)), rebuild
@@ -179,10 +179,9 @@ def carried(total: Array, recurrence: Recurrence, constants: Any, first: Any) ->
     if devices.on_cpu():
         return total
     row = jax.tree.map(lambda column: column[0], recurrence.rows)
-    step = Closure(lambda *here: recurrence.step(*here, None), constants, first, row)
-    if is_traced(
-        step.constants
-    ):  # A user's function closes over values that ``_total`` cannot see.
+    step = Closure(recurrence.step, constants, first, row, None)
+    # A user's function may close over values that ``_total`` cannot see.
+    if is_traced(step.constants):
         return total
     return _total(total, (constants, first), recurrence[3:], functions=recurrence[:3])
 

@@ -122,11 +122,11 @@ class Model(Module):
     def _with_arrays(self, values: Mapping[str, ArrayLike]) -> Self:
         """As ``eqx.tree_at`` would do it, in a tenth of the time."""
         leaves, structure = jax.tree.flatten(self)
-        places = structure.unflatten(range(len(leaves)))
+        places = jax.tree.unflatten(structure, range(len(leaves)))
         for name, value in values.items():
             place = places._locate(name)
             leaves[place] = as_single(value) if count_single(leaves[place]) else value
-        return structure.unflatten(leaves)
+        return jax.tree.unflatten(structure, leaves)
 
     def holding(self, fixed: Fixed) -> tuple[Self, frozenset[str]]:
         """The model with any values given in ``fixed``, and the full names of those parameters."""

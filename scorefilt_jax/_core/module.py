@@ -22,7 +22,16 @@ class _KeepsFloat32(type(eqx.Module)):  # type: ignore[misc]
         return as_single(module) if count >= floats else module
 
 
-class Module(eqx.Module, metaclass=_KeepsFloat32):
+# Behind another metaclass, type checkers would no longer see a module's fields.
+if TYPE_CHECKING:
+    _Base = eqx.Module
+else:
+
+    class _Base(eqx.Module, metaclass=_KeepsFloat32):
+        pass
+
+
+class Module(_Base):
     """Equinox builds a pytree at every method lookup, which costs as much as checking a series.
 
     Ordinary methods are also hashable, so ``jax.lax.scan(model.step, ...)`` works.

@@ -19,7 +19,7 @@ def select(condition: ArrayLike, if_true: Tree, if_false: Tree) -> Tree:
 
 def member(stacked: Tree, index: object) -> Tree:
     """Index the leading axis of every array."""
-    return jax.tree.map(lambda a: a[index] if isinstance(a, ARRAYS) else a, stacked)  # type: ignore[index]
+    return jax.tree.map(lambda a: a[index] if isinstance(a, ARRAYS) else a, stacked)  # type: ignore[index, call-overload]
 
 
 def without_gradient(tree: Tree) -> Tree:

@@ -46,7 +46,7 @@ def _one(job: Job[Any], series: Series, state: list[Array], control: Array) -> _
     rounds, last = jax.lax.while_loop(
         lambda at: (at[0] < control[1]) & ~task.is_done(at[1]),
         lambda at: (at[0] + 1, task.advance(at[1])),
-        (jnp.int32(0), structure.unflatten(start)),
+        (jnp.int32(0), jax.tree.unflatten(structure, start)),
     )
     progress = jnp.stack([rounds, task.is_done(last).astype(rounds.dtype)])
     return _Slice(jax.tree.leaves(last), progress, task.result(last))
@@ -90,7 +90,8 @@ def _complete(
     if asks_for_single(arrays):
         return in_single(_complete, job, series, stacked, between)
     kinds = _state_kinds.executable(arrays, static).result.join([])
-    state, control = [_blank(kind) for kind in kinds], np.zeros(2, np.int32)
+    state: list[Any] = [_blank(kind) for kind in kinds]
+    control = np.zeros(2, np.int32)
     code = _slice.executable(*split(((job, series, stacked, state, control), {})))
 
     def run(state: list[Any], control: np.ndarray) -> tuple[_Slice, np.ndarray]:

@@ -100,7 +100,7 @@ class MaximumLikelihood(Job[Optimum]):
         return found._replace(
             model=fitted,
             log_likelihood=fitted.log_likelihood(y, x),
-            log_prior=self.prior and self.prior(fitted),
+            log_prior=self.prior(fitted) if self.prior else None,
             precision=no_derivative(found.precision, (fitted, vector)),
         )
 
@@ -189,8 +189,8 @@ class _Climb(Task[Array, Optimum]):
         if self.recurrence is not None and len(y) > 2 * FIRST_ROWS:
             self.early = _Early.of(seen, self.recurrence.count)
 
-        beginning = series.extra or Beginning(job.limits[1] > 0)
-        self.own_only, self.borrowed = beginning
+        beginning: Beginning = series.extra or Beginning(job.limits[1] > 0)
+        self.own_only, self.borrowed = beginning.own_only, beginning.hessian
         self.rehearses = None
         if self.early is not None and len(y) > REHEARSED_FROM:
             is_long = (self.n_observations > REHEARSED_FROM) & (self.early.share < 1)
@@ -307,7 +307,7 @@ class _Climb(Task[Array, Optimum]):
         searches = self._searches(state)[0]
         search = self.unpack(state[multistart.best(searches)])[0]
         model = self.coordinates.to_model(search.trial)
-        log_prior = self.job.prior and self.job.prior(model)
+        log_prior = self.job.prior(model) if self.job.prior else None
         found = Optimum(
             model=model,
             log_likelihood=search.promise - search.cost - (0.0 if log_prior is None else log_prior),

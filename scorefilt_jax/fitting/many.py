@@ -97,7 +97,7 @@ def filter_many(
     if isinstance(model, Fit):
         model = [fit.model for fit in model] if model.is_batch else model.model
     batch = Batch.of(verbs.prepare, model, ys, x)
-    *rows, totals = driver.run_many(_Filter(), batch.series, chunk_size, progress)
+    *rows, totals = map(np.asarray, driver.run_many(_Filter(), batch.series, chunk_size, progress))
     predicted, filtered, log_densities = (values[:, : batch.lengths.max()] for values in rows)
     beyond = np.arange(predicted.shape[1]) >= batch.lengths[:, None]
     for values in (predicted, filtered, log_densities):

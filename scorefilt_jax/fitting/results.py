@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import operator
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
@@ -200,7 +199,7 @@ class Fit:
 
     def _position(self, series: SupportsIndex | Hashable) -> int:
         count, names = len(self), self.names or ()
-        if isinstance(series, slice | list) or getattr(series, "ndim", 0):
+        if isinstance(series, slice | list) or getattr(series, "ndim", 0) > 0:
             raise TypeError("a batch takes one position or name at a time")
         if isinstance(series, SupportsIndex):
             return range(count)[series]
@@ -260,7 +259,7 @@ class Fit:
 
     def _member(self, index: int) -> Self:
         """One fit by its flat position, since nested ``vmap`` gives several leading axes."""
-        return functools.reduce(operator.getitem, self._place(index), self)
+        return functools.reduce(lambda fits, place: fits[place], self._place(index), self)
 
     def _place(self, index: int) -> tuple[int, ...]:
         return tuple(map(int, np.unravel_index(index, np.shape(self.status))))

@@ -59,7 +59,7 @@ def in_sequence(job: MaximumLikelihood, windows: Sequence[Series | None], stride
     warm = followers & (best.status[leaders] == Status.CONVERGED)
     best.status[followers] = Status.NO_FINITE_START
     started, models = list(windows), {}
-    for index in np.flatnonzero(warm):
+    for index in np.flatnonzero(warm).tolist():
         window: Series = windows[index]  # type: ignore[assignment]
         # Only parameters carry over: a window keeps the mean of its own regressors.
         if (pair := (id(window.model), leaders[index])) not in models:

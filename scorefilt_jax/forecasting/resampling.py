@@ -1,5 +1,6 @@
 """The parametric and block bootstrap of a fit, each as one batch of refits."""
 
+import functools
 import warnings
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -134,7 +135,7 @@ def bootstrap(
         named = x if isinstance(x, dict) else {} if x is None else {_INPUTS: x}
         model, ys, xs = _Weighted(model), [y] * count, [named | {_WEIGHTS: w} for w in weights]
         constraints, described = _for_wrapper(constraints), f"blocks of {length} rows"
-        prior = prior and (lambda outer, inner=prior: inner(outer.model))
+        prior = prior and functools.partial(_of_wrapped, prior)
     else:
         raise ValueError(
             'method must be "parametric", which takes no block_length, or "block", '
@@ -200,6 +201,10 @@ _WEIGHTS, _INPUTS = "bootstrap weights", "bootstrap inputs"
 
 def _own_inputs(x: dict[str, Array]) -> Any:
     return x.get(_INPUTS, {name: rows for name, rows in x.items() if name != _WEIGHTS} or None)
+
+
+def _of_wrapped(prior: Prior, wrapper: "_Weighted") -> Array:
+    return prior(wrapper.model)
 
 
 def _for_wrapper(rules: SearchSpace) -> SearchSpace:

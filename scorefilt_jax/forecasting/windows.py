@@ -132,8 +132,9 @@ def rolling(
         raise ValueError(str(error).replace("no series", "no window")) from None
     stride = int(np.clip(FRESH_SHARE * window / refit_every, 1, LONGEST_STRIDE))
     best = refits.in_sequence(job, batch.series, stride if warm_start else 1)
-    converged = best.status == Status.CONVERGED
-    errors = {int(i): Status(best.status[i]).message for i in np.flatnonzero(~converged)}
+    status = np.asarray(best.status)
+    converged = status == Status.CONVERGED
+    errors = {int(i): Status(status[i]).message for i in np.flatnonzero(~converged)}
     if errors := errors | batch.errors:
         message = (
             f"{len(errors)} of {len(origins)} refits failed, so the rows that they would predict "
@@ -155,7 +156,7 @@ def rolling(
             for name in data.model.constraints()
         },
         np.where(converged, best.log_likelihood, np.nan),
-        best.status,
+        status,
         errors,
     )
 

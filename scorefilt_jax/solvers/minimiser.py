@@ -151,7 +151,7 @@ def step(
             renews = accepted & (~is_known | (stepping & (search.cost - cost > rules.far)))
             scaled = _scaled(axes.T @ information @ axes, move, change, old)
             matrix = jnp.where(renews, scaled, matrix)
-            wear, is_known = jnp.where(is_known, wear, WEAR_OF_STEP), True
+            wear = jnp.where(is_known, wear, WEAR_OF_STEP)
         slope = (gradient + search.gradient) @ axes
         updated = _bfgs(matrix, move, _at_end(change, move, slope, search.cost - cost, search))
         # A failed step still shows the curvature, unless it went far beyond the model's reach.
@@ -277,7 +277,7 @@ def _choose(search: Search, rules: Rules) -> Search:
     probe = jnp.where(measures, jnp.maximum(search.probe, 0), search.probe)
     status = jnp.where(search.steps >= rules.max_steps, Status.STEP_LIMIT, RUNNING)
     status = jnp.where(reached, Status.CONVERGED, jnp.where(stalled, Status.STALLED, status))
-    status = jnp.where((probe >= 0) & (rules.max_steps > 0), RUNNING, status)
+    status = jnp.where((probe >= 0) & jnp.greater(rules.max_steps, 0), RUNNING, status)
     status = jnp.where(jnp.isfinite(search.cost), status, Status.NO_FINITE_START)
 
     # The last Newton step leaves no trace of the way that the search came.

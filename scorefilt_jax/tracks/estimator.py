@@ -222,8 +222,8 @@ def estimate(series: Series, robust: Array, stated: Array) -> Estimate:
 class TrackFit(Job[Estimate]):
     """``estimate`` with its options."""
 
-    robust: Array
-    stated: Array
+    robust: Array | np.ndarray
+    stated: Array | np.ndarray
 
     def __call__(self, series: Series) -> Estimate:
-        return estimate(series, self.robust, self.stated)
+        return estimate(series, jnp.asarray(self.robust), jnp.asarray(self.stated))

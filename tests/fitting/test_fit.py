@@ -251,3 +251,13 @@ def test_the_stacked_model_of_a_batch_is_named(model, shape):
         sf.filter(stacked, np.ones(shape))
     with pytest.raises(ValueError, match=r"filter_many\(fits, ys\)"):
         sf.filter_many(stacked, np.ones((2, *shape)))
+
+
+def test_counts_far_more_dispersed_than_the_family_allows_take_few_steps():
+    y = np.random.default_rng(3).poisson(
+        counts(level=1e4) * np.random.default_rng(4).gamma(5, 0.2, ROWS)
+    )
+    fit = sf.fit(COUNTS, y)
+    assert fit.converged and fit.steps < 150
+    values = [fit.parameters[name] for name in ("mean", "persistence", "learning_rate")]
+    assert fit.log_likelihood == pytest.approx(poisson_log_likelihood(y, *values), abs=1e-3)
