@@ -259,7 +259,7 @@ class Fit:
 
     def _member(self, index: int) -> Self:
         """One fit by its flat position, since nested ``vmap`` gives several leading axes."""
-        return functools.reduce(lambda fits, at: fits[at], self._place(index), self)
+        return functools.reduce(lambda fits, place: fits[place], self._place(index), self)
 
     def _place(self, index: int) -> tuple[int, ...]:
         return tuple(map(int, np.unravel_index(index, np.shape(self.status))))

@@ -169,6 +169,8 @@ def domains(model: "ScoreFilter") -> SearchSpace:
 
 
 def space(model: "ScoreFilter", y: Array, x: Any) -> SearchSpace:
+    # A missing value gets a derivative of zero, whatever the rough fit does with its NaN.
+    y = jnp.where(jnp.isnan(y), jnp.nan, y)
     density, state, _ = _constant_fit(model, y, x, frozenset())
     rules = domains(model)
     for name, value in density.values.items():
