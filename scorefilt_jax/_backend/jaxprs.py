@@ -1,5 +1,6 @@
 """Traced functions as data: closing them, pruning them, and taking them apart."""
 
+import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -103,6 +104,16 @@ def _kind(atom: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype)
 
 
+def whole_text(lowered: jax.stages.Lowered) -> str:
+    """All that a program computes. From JAX 0.12 on, its own text leaves out large constants."""
+    text = lowered.as_text()
+    for constant in lowered._lowering.const_args:
+        is_key = jax.dtypes.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
+        numbers = np.asarray(jax.random.key_data(constant) if is_key else constant)
+        text += hashlib.sha256(numbers.tobytes()).hexdigest()
+    return text
+
+
 class _Code:
     """A jaxpr that equals any other which computes the same, in this process or another."""
 
@@ -110,7 +121,7 @@ class _Code:
         kinds = [_kind(variable) for variable in jaxpr.invars]
         program = jax.jit(lambda *arguments: evaluate(jaxpr, *arguments), keep_unused=True)
         # One text lacks the constants of inner calls, and the other the rules for derivatives.
-        self.jaxpr, self._text = jaxpr, str(jaxpr) + program.lower(*kinds).as_text()
+        self.jaxpr, self._text = jaxpr, str(jaxpr) + whole_text(program.lower(*kinds))
 
     def __hash__(self) -> int:
         return hash(self._text)

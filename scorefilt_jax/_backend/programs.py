@@ -124,7 +124,7 @@ class Program(Generic[Arguments, Result]):
         lowered = jax.jit(program, compiler_options=_COMPILER_OPTIONS).lower(*arrays)
         if folder and not name:
             # A user's code has to be traced each time, but the trace then says what it does.
-            text = lowered.as_text()
+            text = jaxprs.whole_text(lowered)
             name = None if "callback" in text else disk.name_for((_settings(), text, str(kinds)))
             if name and (kept := _kept(folder / name)):
                 return Executable(kept[0], results[0])
