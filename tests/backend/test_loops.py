@@ -103,8 +103,15 @@ def test_the_time_loops_compile_as_one_call(function, shape):
 
 
 @on_cpu
-def test_without_the_hint_and_the_blocks_they_do_not(monkeypatch):
-    """If this fails, either the test above is blind or XLA no longer needs the help."""
+@pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="later versions may do so unasked")
+def test_without_the_hint_they_do_not(monkeypatch):
     monkeypatch.setattr(cpu_scan, "set_xla_metadata", lambda value, **_: value)
-    monkeypatch.setattr(cpu_scan, "_MOST_BYTES", np.inf)
-    assert not all(innermost_loops(volatilities, np.zeros((16, 50_001))))
+    assert innermost_loops(volatilities, np.zeros((16, 501))) == [False]
+
+
+@on_cpu
+def test_nor_does_a_loop_that_calls_a_library():
+    def factors(matrix):
+        return loop.scan(lambda a, row: (jax.lax.linalg.cholesky(a + row), None), matrix, ROWS)[0]
+
+    assert innermost_loops(factors, np.eye(8)) == [False]

@@ -11,6 +11,7 @@ import pytest
 
 import scorefilt_jax as sf
 from scorefilt_jax._backend import programs, sizes
+from scorefilt_jax._backend.jaxprs import Portable
 from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._core.trees import split
 from tests.checks import compilations
@@ -56,6 +57,23 @@ def test_arrays_are_data_and_all_else_is_part_of_the_program():
     assert traces == [2]
     assert [scaled(np.array(3), one)["kind"] for one in (1, 1.0, True)] == ["int", "float", "bool"]
     assert jax.grad(lambda a: scaled(a, 2)["product"])(1.0) == 2
+
+
+@pytest.mark.parametrize(
+    "table",
+    [lambda seed: np.full(5000, seed), lambda seed: jax.random.split(jax.random.key(seed), 5000)],
+    ids=["numbers", "keys"],
+)
+def test_priors_that_differ_in_a_constant_of_an_inner_call_do_not_share_a_program(table):
+    program, index = Program(lambda prior, index: prior(index)), np.array(2500)
+    for seed in (1, 2):
+
+        @jax.jit
+        def prior(index, rows=table(seed)):  # noqa: B008
+            row = jnp.asarray(rows)[index]
+            return row if isinstance(rows, np.ndarray) else jax.random.key_data(row)[0]
+
+        assert program(Portable(prior, index), index) == prior(index)
 
 
 def test_threads_that_want_one_program_wait_for_one_compilation():
