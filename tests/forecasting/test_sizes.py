@@ -4,7 +4,6 @@ import dataclasses
 import subprocess
 import sys
 
-import equinox as eqx
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -12,7 +11,6 @@ from numpy.testing import assert_allclose
 import scorefilt_jax as sf
 from scorefilt_jax import densities, kalman
 from scorefilt_jax.cli.fit import _paths
-from scorefilt_jax.robust.result import as_given, assemble
 from tests.checks import compilations
 
 RANDOM = np.random.default_rng(0)
@@ -49,7 +47,7 @@ def test_figures_and_tables_of_a_new_length_compile_nothing():
     fit = sf.fit(MODELS["score"], COUNTS)
     level = kalman.LocalLevel()
     robust = {
-        n: as_given(eqx.filter_jit(assemble)(level, y, None, y > 6, 0), y, None)
+        n: sf.robust.fit(level, y, method="oracle", outliers=y > 6)
         for n, y in ((40, COUNTS[:40]), (57, COUNTS[:57]))
     }
 

@@ -14,7 +14,6 @@ from scipy import integrate, optimize, stats
 import scorefilt_jax as sf
 from scorefilt_jax import densities, kalman
 from scorefilt_jax.forecasting import predictive
-from scorefilt_jax.robust.result import assemble
 from tests.checks import differences
 
 RANDOM = np.random.default_rng(0)
@@ -179,7 +178,7 @@ def test_a_traced_robust_fit_leaves_its_outliers_out():
     model, y = kalman.LocalLevel(0.3, 2.0), np.append(REALS, 50.0)
 
     def figures(y):
-        fit = dataclasses.replace(assemble(model, y, None, y > 40, 0), y=y)
+        fit = sf.robust.fit(model, y, method="oracle", outliers=y > 40, fixed=model.parameters())
         return sf.forecast(fit, 2).upper, predictive(fit).pit()
 
     clean = np.where(y > 40, np.nan, y)
