@@ -117,11 +117,19 @@ def whole_text(lowered: jax.stages.Lowered) -> str:
 class _Code:
     """A jaxpr that equals any other which computes the same, in this process or another."""
 
-    def __init__(self, jaxpr: Jaxpr) -> None:
-        kinds = [_kind(variable) for variable in jaxpr.invars]
-        program = jax.jit(lambda *arguments: evaluate(jaxpr, *arguments), keep_unused=True)
-        # One text lacks the constants of inner calls, and the other the rules for derivatives.
-        self.jaxpr, self._text = jaxpr, str(jaxpr) + whole_text(program.lower(*kinds))
+    def __init__(self, jaxpr: Jaxpr, n_constants: int) -> None:
+        kinds, text = [_kind(variable) for variable in jaxpr.invars], str(jaxpr)
+
+        def program(constants: list[Any], arguments: list[Any]) -> Any:
+            if "custom_jvp" not in text and "custom_vjp" not in text:
+                return evaluate(jaxpr, *constants, *arguments)
+            # A jaxpr shows only the name of a rule for a derivative.
+            results, pull = eqx.filter_vjp(lambda a: evaluate(jaxpr, *constants, *a), arguments)
+            return results, pull(eqx.filter(results, eqx.is_inexact_array))
+
+        # One text lacks the constants of inner calls, and the other where gradients are stopped.
+        lowered = jax.jit(program, keep_unused=True).lower(kinds[:n_constants], kinds[n_constants:])
+        self.jaxpr, self._text = jaxpr, text + whole_text(lowered)
 
     def __hash__(self) -> int:
         return hash(self._text)
@@ -156,7 +164,7 @@ class Portable(eqx.Module):
         equations = [e.replace(invars=list(map(hoisted, e.invars))) for e in closed.jaxpr.eqns]
         jaxpr = closed.jaxpr.replace(invars=[*literals, *closed.jaxpr.invars], eqns=equations)
         self.numbers = [*literals.values(), *closed.constants]
-        self.code, self.result = _Code(jaxpr), closed.result
+        self.code, self.result = _Code(jaxpr, len(self.numbers)), closed.result
 
     def __call__(self, *arguments: object) -> Any:
         return self.result.join(evaluate(self.code.jaxpr, *self.numbers, *split(arguments)[0]))

@@ -76,6 +76,14 @@ def test_priors_that_differ_in_a_constant_of_an_inner_call_do_not_share_a_progra
         assert program(Portable(prior, index), index) == prior(index)
 
 
+def test_a_prior_whose_rule_for_its_derivative_was_edited_gets_a_new_program():
+    slope, point = Program(lambda prior, a: jax.grad(prior)(a)), np.array(3.0)
+    for factor in (1, 2):
+        square = jax.custom_jvp(jnp.square)
+        square.defjvps(lambda move, _, a, factor=factor: factor * a * move)
+        assert slope(Portable(square, point), point) == 3 * factor
+
+
 def test_threads_that_want_one_program_wait_for_one_compilation():
     traces = []
     program = Program(lambda a: traces.append(a) or jnp.sin(a))
