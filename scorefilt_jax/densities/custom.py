@@ -26,7 +26,7 @@ class Custom(Density):
         curvature: Bounds (α, β) on minus the second derivative in the state, if you know them.
             Stability certificates and error bounds rest on them.
         row_shape: The shape of one observation.
-        smooth: A promise that the function has no corner. If it branches, the implicit update
+        is_smooth: A promise that the function has no corner. If it branches, the implicit update
             otherwise looks for corners, which takes longer to compile.
         **values: Values of static parameters.
     """
@@ -35,7 +35,7 @@ class Custom(Density):
     domains: tuple[tuple[str, Constraint], ...] = eqx.field(static=True)
     stated_curvature: Curvature | None = eqx.field(static=True)
     observation_shape: tuple[int, ...] = eqx.field(static=True)
-    smooth: bool = eqx.field(static=True)
+    is_smooth: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -46,13 +46,13 @@ class Custom(Density):
         link: Link | Mapping[str, Link] | None = None,
         curvature: Curvature | None = None,
         row_shape: tuple[int, ...] = (),
-        smooth: bool = False,
+        is_smooth: bool = False,
         **values: Any,
     ) -> None:
         self.function = function
         self.domains = tuple((name, _domain(name, domain)) for name, domain in parameters.items())
         self.stated_curvature = curvature and (float(curvature[0]), float(curvature[1]))
-        self.observation_shape, self.smooth = tuple(row_shape), smooth
+        self.observation_shape, self.is_smooth = tuple(row_shape), is_smooth
         super().__init__(varying, link=link, **values)
 
     def declared(self) -> dict[str, Parameter]:
@@ -74,7 +74,7 @@ class Custom(Density):
 
     @property
     def known_smooth(self) -> bool:
-        return self.smooth
+        return self.is_smooth
 
     def log_pdf(self, y: Array, p: Values) -> Array:
         return self.function(y, **{name: getattr(p, name) for name, _ in self.domains})

@@ -199,5 +199,5 @@ def test_smooth_families_do_not_look_for_corners(monkeypatch):
     monkeypatch.setattr(solvers.implicit, "Corners", None)
     trace(densities.Custom(lambda y, m: -jnp.cosh(y - m), {"m": "real"}))
     monkeypatch.setattr(solvers.implicit, "is_smooth", None)
-    trace(densities.Custom(lambda y, m: -(jnp.abs(y - m) ** 3), {"m": "real"}, smooth=True))
+    trace(densities.Custom(lambda y, m: -(jnp.abs(y - m) ** 3), {"m": "real"}, is_smooth=True))
     trace(densities.ZeroInflated(densities.Poisson(link="softplus"), ("mean", "inflation")))
