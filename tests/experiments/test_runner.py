@@ -53,6 +53,19 @@ def test_both_kinds_of_function_get_the_same_keys():
     assert len(set(pure.values("word"))) == 9
 
 
+def test_a_replication_can_fit_and_does_not_depend_on_its_chunk():
+    truth = sf.kalman.LocalLevel(0.5, 1.0)
+
+    def estimate(key):
+        fit = sf.fit(truth, sf.simulate(truth, 60, key=key).y)
+        return {"noise": jnp.where(fit.converged, fit.model.observation_variance, jnp.nan)}
+
+    results = run(estimate, replications=8)
+    keys = [jax.random.fold_in(jax.random.key(0), i) for i in range(8)]
+    np.testing.assert_allclose(results.values("noise"), [estimate(k)["noise"] for k in keys], 1e-6)
+    assert_same(results, run(estimate, replications=8, chunk_size=3))
+
+
 def test_traced_settings_share_a_trace_and_others_are_python_values():
     traces = []
 
