@@ -25,7 +25,7 @@ from scorefilt_jax._core.model import Recurrence
 # The most derivatives to carry: the parameters times the size of the state and the sum.
 MOST_CARRIED = 48
 # Blocks of rows fit a CPU's cache, and waste an eighth of a size class at most.
-SHORTEST_BLOCK, LONGEST_BLOCK = 256, 2048
+SHORTEST_BLOCK, LONGEST_BLOCK = 512, 2048
 
 # Lists of single numbers compile to far less than vectors do.
 Numbers = list[Array]
@@ -86,17 +86,21 @@ def sweep(
     constants, first = given(parameters)
     start, as_state = _numbers(first)
     row = jax.tree.map(lambda column: jnp.zeros(column.shape[1:], column.dtype), rows)
-    advance = Closure(lambda *here: step(constants, *here, None), first, row)
+    advance = Closure(lambda state, row: step(constants, state, row, None), first, row)
 
     def linearised(state: Numbers, row: Any, solution: Any) -> list[Linearised]:
-        def results(values: Numbers, state: Numbers) -> Numbers:
-            here = given(as_parameters(values))[0], as_state(state), row, solution
-            return [term(*here), *_numbers(step(*here)[0])[0]]
+        def pulled_back(part: Callable[..., Any]) -> list[Linearised]:
+            def results(values: Numbers, state: Numbers) -> Numbers:
+                here = given(as_parameters(values))[0], as_state(state), row, solution
+                return _numbers(part(*here))[0]
 
-        # In reverse mode, since a user's density may have a rule for no other.
-        found, pull_back = jax.vjp(Closure(results, values, state).__call__, values, state)
-        units = np.eye(len(found), dtype=start[0].dtype)
-        return [(value, pull_back(list(unit))) for value, unit in zip(found, units, strict=True)]
+            # In reverse mode, since a user's density may have a rule for no other.
+            found, pull = jax.vjp(Closure(results, values, state).__call__, values, state)
+            units = np.eye(len(found), dtype=start[0].dtype)
+            return [(value, pull(list(unit))) for value, unit in zip(found, units, strict=True)]
+
+        # Together, each would carry zeros through the operations of the other.
+        return pulled_back(term) + pulled_back(lambda *here: step(*here)[0])
 
     def at_start(vector: Array) -> Array:
         return jnp.stack(_numbers(given(as_parameters(list(vector)))[1])[0])
@@ -133,19 +137,24 @@ def _in_blocks(
     size = min(length, int(np.clip(length // 8, SHORTEST_BLOCK, LONGEST_BLOCK)))
     limit = length if count is None else count
     rows = jax.tree.map(lambda a: jnp.concatenate([a, a[: -length % size]]), rows)
+    # Outside the loop, each single number would be an operation of its own.
+    packed, unpack = _numbers(sums)
 
-    def block(number: Array, carry: tuple[Any, _Sums]) -> tuple[Any, _Sums]:
+    def add(packed: Array, row: list[Linearised]) -> tuple[Array, None]:
+        return jnp.stack(_numbers(unpack(list(packed)).after(row))[0]), None
+
+    def block(number: Array | int, carry: tuple[Any, Array]) -> tuple[Any, Array]:
         part = jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, number * size, size), rows)
         left = jnp.minimum(limit - number * size, size)
         state, (states, solutions) = states_along(advance, carry[0], part, left)
         found = jax.vmap(lambda state, *rest: linearised(_numbers(state)[0], *rest))(
             states, part, solutions
         )
-        return state, loop.scan(
-            lambda sums, row: (sums.after(row), None), carry[1], found, count=left
-        )[0]
+        return state, loop.scan(add, carry[1], found, count=left)[0]
 
-    return jax.lax.fori_loop(0, -(-limit // size), block, (first, sums))[1]
+    start, blocks = (first, jnp.stack(packed)), -(-limit // size)
+    end = block(0, start) if size == length else jax.lax.fori_loop(0, blocks, block, start)
+    return unpack(list(end[1]))
 
 
 def _numbers(tree: Any) -> tuple[Numbers, Callable[[Numbers], Any]]:
@@ -159,7 +168,7 @@ def _numbers(tree: Any) -> tuple[Numbers, Callable[[Numbers], Any]]:
             (next(rest) if size == 1 else jnp.array([*itertools.islice(rest, size)])).reshape(shape)
             for size, shape in shapes
         ]
-        return structure.unflatten(arrays)
+        return jax.tree.unflatten(structure, arrays)
 
     lists = ([leaf.reshape(())] if leaf.size == 1 else list(leaf.ravel()) for leaf in leaves)
     return list(itertools.chain(*lists)), rebuild
@@ -170,10 +179,9 @@ def carried(total: Array, recurrence: Recurrence, constants: Any, first: Any) ->
     if devices.on_cpu():
         return total
     row = jax.tree.map(lambda column: column[0], recurrence.rows)
-    step = Closure(lambda *here: recurrence.step(*here, None), constants, first, row)
-    if is_traced(
-        step.constants
-    ):  # A user's function closes over values that ``_total`` cannot see.
+    step = Closure(recurrence.step, constants, first, row, None)
+    # A user's function may close over values that ``_total`` cannot see.
+    if is_traced(step.constants):
         return total
     return _total(total, (constants, first), recurrence[3:], functions=recurrence[:3])
 
