@@ -1,7 +1,7 @@
 """The default estimator: penalised shifts in the observations and in the state."""
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -18,7 +18,7 @@ from scorefilt_jax._core.job import Job, Series, Task
 from scorefilt_jax._core.model import SearchSpace
 from scorefilt_jax._core.space import Coordinates, inside
 from scorefilt_jax._core.status import Status
-from scorefilt_jax._core.trees import select, without_gradient
+from scorefilt_jax._core.trees import without_gradient
 from scorefilt_jax._host import verbs
 from scorefilt_jax.fitting.likelihood import is_usable
 from scorefilt_jax.fitting.precision import precision
@@ -42,7 +42,7 @@ from scorefilt_jax.robust.result import Path, RobustFit, shifts_of
 from scorefilt_jax.robust.rounding import resolution
 from scorefilt_jax.robust.search import Search, Stages
 from scorefilt_jax.solvers.minimiser import Hessian
-from scorefilt_jax.solvers.optimum import attractor, is_stationary
+from scorefilt_jax.solvers.optimum import attractor, if_converged, is_stationary
 
 # The default λ² exceed the cost of an outlier by twice the log odds against a row being bad,
 # for rates from over 40% down to 1 in 4000.
@@ -143,7 +143,12 @@ class Penalised(Job[RobustFit]):
             state = task.last()
             return task.result(state), *state.chosen.point[:2], state.chosen.hessian
 
-        found, anchor, events, hessian = batching.apart(search, 1)
+        found, *end = batching.apart(search, 1)
+        return if_converged(found.converged, Penalised._differentiable, self, series, found, *end)
+
+    def _differentiable(
+        self, series: Series, found: RobustFit, anchor: Array, events: Events, hessian: Hessian
+    ) -> RobustFit:
         task = self.task(series)
         problem, one = task.stages.problem, jnp.ones((), anchor.dtype)
         # Each size is measured in its own units, like the free parameters.
@@ -158,8 +163,7 @@ class Penalised(Job[RobustFit]):
             return (vector, sizes / units), is_fixed
 
         start = anchor, events.sizes / units
-        point = attractor(lambda point, step: step(*point), Closure(settling, *start), start)
-        vector, sizes = select(found.converged, point, no_derivative(point, point))
+        vector, sizes = attractor(lambda at, step: step(*at), Closure(settling, *start), start)
         events = events._replace(sizes=sizes * units)
         rows = as_columns(series.y)
         point, smoothed = evaluate(problem._replace(y=rows), vector, events, one)
@@ -168,13 +172,13 @@ class Penalised(Job[RobustFit]):
         # The path's other fits are rough, and the Hessian is measured, not derived.
         rough = no_derivative(found, (point.deviance, vector))
         penalties = jnp.sqrt(task.stages.penalties)
-        smooth["path"] = dataclasses.replace(rough.path, penalty=penalties)
-        return dataclasses.replace(rough, penalty=penalties[found.path.selected], **smooth)
+        path = dataclasses.replace(cast(Path, rough.path), penalty=penalties)
+        return dataclasses.replace(rough, penalty=penalties[path.selected], path=path, **smooth)
 
 
 class _Search(Task[Search, RobustFit]):
     def __init__(self, job: Penalised, series: Series) -> None:
-        (model, y, x, length), settings = series[:4], job.settings
+        (model, y, x, length), settings, prior = series[:4], job.settings, job.prior
         rows = as_columns(y)
         space = model.search_space(y, x) | settings.constraints
         coordinates = Coordinates(model, space, settings.fixed)
@@ -191,7 +195,7 @@ class _Search(Task[Search, RobustFit]):
             rivals,
             *without_gradient(limits[:2]),
             limits[2],
-            prior=job.prior and (lambda vector: -2 * job.prior(coordinates.to_model(vector))),
+            prior=None if prior is None else lambda free: -2 * prior(coordinates.to_model(free)),
             exempt=~settings.majority_test | (grid[0] >= NO_FLAGGING),
             length=length,
         )
@@ -311,9 +315,8 @@ def objective(
         raise ValueError(f"outliers must be true or false for each of the {len(y)} rows")
     rows = verbs.Padded.of(model, y, x)
     prices = arrays.sum(arrays.where(outliers, penalty**2 + reference, 0.0))
-    return _objective(
-        model, *rows[:2], *sizes.padded_inputs((outliers, extra), len(rows.y)), prices
-    )
+    outliers, extra = sizes.padded_inputs((outliers, extra), len(rows.y))
+    return _objective(model, rows.y, rows.x, outliers, extra, prices)
 
 
 @Program

@@ -14,9 +14,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from scorefilt_jax._backend.derivative import call_with_derivative
+from scorefilt_jax._backend.derivative import call_with_derivative, no_derivative
 from scorefilt_jax._backend.jaxprs import Closure
-from scorefilt_jax._core.trees import Tree
+from scorefilt_jax._core.arrays import is_traced
+from scorefilt_jax._core.trees import Tree, select
 from scorefilt_jax.solvers.minimiser import FLAT, Hessian, rounding
 
 MOST_TERMS = 300
@@ -46,6 +47,22 @@ def minimum(cost: Callable[[Array], Array], vector: Array, hessian: Hessian) -> 
         return newton_step(point, gradient, *given[1:]), is_stationary(value, gradient, given[1])
 
     return attractor(mapping, (Closure(cost, vector), hessian, vector), vector)
+
+
+def if_converged(converged: Array, function: Callable[..., Tree], *given: object) -> Tree:
+    """``function(*given)``, whose derivative is NaN unless ``converged``.
+
+    If a failed result goes unused it adds zero to a gradient, whatever NaN the function met, so
+    the other series of a batch still have theirs.
+    """
+
+    def guarded(leaf: Any) -> Any:
+        moves = is_traced(leaf) and eqx.is_inexact_array(leaf)
+        return jnp.where(converged, leaf, jax.lax.stop_gradient(leaf)) if moves else leaf
+
+    result = function(*jax.tree.map(guarded, given))
+    arrays, rest = eqx.partition(result, eqx.is_inexact_array)
+    return eqx.combine(select(converged, arrays, no_derivative(arrays, given)), rest)
 
 
 def attractor(
