@@ -88,6 +88,10 @@ class MaximumLikelihood(Job[Optimum]):
         """The whole fit, differentiable in the data, the fixed values, the bounds and the prior."""
         together = TOGETHER if self.suits_lanes(series) else 1
         found = batching.apart(lambda: self._search(series), together)
+        converged, at = found.status == Status.CONVERGED, MaximumLikelihood._differentiable
+        return optimum.if_converged(converged, at, self, series, found)
+
+    def _differentiable(self, series: Series, found: Optimum) -> Optimum:
         (y, x), coordinates = series[1:3], self.coordinates(series)
 
         def cost(vector: Array) -> Array:
@@ -95,8 +99,7 @@ class MaximumLikelihood(Job[Optimum]):
             return -model.log_likelihood(y, x) - (self.prior(model) if self.prior else 0.0)
 
         vector = optimum.minimum(cost, found.vector, found.hessian)
-        converged = found.status == Status.CONVERGED
-        fitted = coordinates.to_model(jnp.where(converged, vector, no_derivative(vector, vector)))
+        fitted = coordinates.to_model(vector)
         return found._replace(
             model=fitted,
             log_likelihood=fitted.log_likelihood(y, x),
