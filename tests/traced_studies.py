@@ -1,6 +1,7 @@
 """A study and its gradient as one compiled batch, which many tests of traced fits can share."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 BATCH = 12
@@ -34,6 +35,16 @@ class Study:
             assert abs(expected) > 1e-4, name
             np.testing.assert_allclose(slope, expected, rtol=1e-3, err_msg=name)
         return found
+
+
+def used(fit, given):
+    """The fit, which a loss leaves out if ``given["uses"]`` is 0."""
+
+    def masked(leaf):
+        moves = jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+        return jnp.where(given["uses"] > 0, leaf, jax.lax.stop_gradient(leaf)) if moves else leaf
+
+    return jax.tree.map(masked, fit)
 
 
 def at_rows(size, rows, value):

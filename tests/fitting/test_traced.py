@@ -7,7 +7,7 @@ import pytest
 from scipy import optimize
 
 import scorefilt_jax as sf
-from tests.traced_studies import Study, at_rows
+from tests.traced_studies import Study, at_rows, used
 
 ROWS, HELD_OUT = 120, 20
 GAPS = at_rows(ROWS, [0, 17, 18, ROWS - 1], np.nan)
@@ -46,7 +46,7 @@ def study_of(family):
 
     def replicate(given):
         y = sf.simulate(truth, ROWS + HELD_OUT, key=jax.random.key(given["seed"].astype(int))).y
-        fit = fitted(family, given["scale"] * y[:ROWS] + given["shift"], given)
+        fit = used(fitted(family, given["scale"] * y[:ROWS] + given["shift"], given), given)
         score = sf.filter(fit.model, y).log_densities[ROWS:].sum()
         found = {"fit": fit, "y": y, "score": score}
         if family == "score":
@@ -58,7 +58,7 @@ def study_of(family):
     held, shrunk, _ = ROLES[family]
     options = {"held": values[held], "centre": values[shrunk] + 1, "ridge": 2.0}
     data = {"seed": 0, "scale": 1.0, "shift": GAPS}
-    return Study(replicate, **data, **options, start=values, bound=1e-3, steps=200)
+    return Study(replicate, **data, **options, start=values, bound=1e-3, steps=200, uses=1)
 
 
 STUDIES = {family: study_of(family) for family in TRUTH}
@@ -115,6 +115,9 @@ def test_bad_data_get_a_status_and_spoil_no_other_series(family):
     for found in refused:
         assert found["fit"].status == sf.Status.BAD_DATA
         assert np.isnan(found["slopes"]["ridge"])
+    # Left out of a loss, they add nothing to the gradient in a value that all series share.
+    for found in STUDIES[family](*(change | {"uses": 0} for change in bad)):
+        assert found["slopes"]["ridge"] == found["slopes"]["bound"] == 0
     for found in (first, last):
         assert found["loss"] == pytest.approx(alone["loss"], rel=1e-8)
         np.testing.assert_allclose(found["slopes"]["shift"], alone["slopes"]["shift"], atol=1e-7)

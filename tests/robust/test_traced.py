@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import scorefilt_jax as sf
-from tests.traced_studies import Study, at_rows
+from tests.traced_studies import Study, at_rows, used
 
 ROWS, HELD_OUT, OUTLIERS, BREAK = 100, 20, [20, 50, 90], 70
 TRUTH = sf.kalman.LocalLevel(0.1, 0.4)
@@ -26,7 +26,7 @@ def fitted(y, given):
 
 def replicate(given):
     y = sf.simulate(TRUTH, ROWS + HELD_OUT, key=jax.random.key(given["seed"].astype(int))).y
-    fit = fitted(given["scale"] * y[:ROWS] + given["shift"], given)
+    fit = used(fitted(given["scale"] * y[:ROWS] + given["shift"], given), given)
     score = sf.filter(fit.model, y).log_densities[ROWS:].sum()
     rows = fit.fitted + fit.shifts + fit.state_shifts[:, 0]
     loss = score + (fit.log_likelihood + rows @ np.cos(np.arange(ROWS))) / 10
@@ -42,6 +42,7 @@ STUDY = Study(
     bound=1e-3,
     strength=3.0,
     penalty=4.0,
+    uses=1,
 )
 
 
@@ -90,6 +91,9 @@ def test_bad_data_get_a_status_and_spoil_no_other_series():
     for found in refused:
         assert found["fit"].status == sf.Status.BAD_DATA
         assert np.isnan(found["slopes"]["strength"])
+    # Left out of a loss, they add nothing to the gradient in a value that all series share.
+    for found in STUDY(*(change | {"uses": 0} for change in bad)):
+        assert found["slopes"]["strength"] == found["slopes"]["bound"] == 0
     assert last["loss"] == alone["loss"]
     np.testing.assert_allclose(last["slopes"]["shift"], alone["slopes"]["shift"], atol=1e-10)
 
