@@ -136,7 +136,7 @@ class Loss(NamedTuple):
 @Program
 def _objective(loss: Loss, model: StateSpaceModel, rows: verbs.Padded) -> Array:
     count = len(rows.y) if rows.length is None else rows.length
-    return loss.deviance(weigh(model, *rows)) / (2 * count)
+    return loss.deviance(weigh(model, rows.y, rows.x, **rows.options)) / (2 * count)
 
 
 def huber_objective(model: StateSpaceModel, y: Any, x: Any = None) -> Array:

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 from scipy import special
 
 from scorefilt_jax._backend import devices, loop
@@ -70,7 +71,9 @@ class _Run(NamedTuple):
     converged: bool = False
 
 
-def _fit_without(decode: Any, series: Series, flags: Array, start: Array, max_steps: Array) -> _Fit:
+def _fit_without(
+    decode: Any, series: Series, flags: Array, start: Array, max_steps: ArrayLike
+) -> _Fit:
     y, x = as_columns(series.y), series.x
     kept = jnp.where(flags[:, None], jnp.nan, y)
     guess = Hessian.uniform(start, jnp.sum(~missing_rows(kept)) / 4)
@@ -102,10 +105,13 @@ def _coordinates(series: Series, fixed: frozenset[str], constraints: SearchSpace
 
 
 @Program
-def _fit_lanes(series: Series, options: Any, flags: Array, starts: Array, max_steps: Array) -> _Fit:
+def _fit_lanes(
+    series: Series, options: Any, flags: np.ndarray, starts: np.ndarray, max_steps: np.int32
+) -> _Fit:
     """Fit one series to several sets of ``flags`` (lanes, n) side by side."""
     decode = _coordinates(series, *options).to_model
-    return loop.each(lambda *lane: _fit_without(decode, series, *lane, max_steps), flags, starts)
+    one = functools.partial(_fit_without, decode, series, max_steps=max_steps)
+    return loop.each(one, flags, starts)
 
 
 @Program
@@ -131,8 +137,8 @@ class _Alternation:
         # Every block is under way before the first is awaited.
         for first in range(0, len(flags), lanes):
             members = np.resize(np.arange(len(flags))[first : first + lanes], lanes)
-            rows = (np.stack([given[i] for i in members]) for given in (flags, starts))
-            blocks.append(_fit_lanes(self.series, self.options, *rows, np.int32(limit)))
+            marks, vectors = (np.stack([given[i] for i in members]) for given in (flags, starts))
+            blocks.append(_fit_lanes(self.series, self.options, marks, vectors, np.int32(limit)))
         blocks = jax.device_get(blocks)
         return [member(blocks[i // lanes], i % lanes) for i in range(len(flags))]
 

@@ -117,7 +117,7 @@ class RobustFit(Fit):
             return dataclasses.replace(fit, doubt=fit.doubt if fit.is_batch else Doubt(fit.doubt))
         series = (slice(None),) * self.is_batch
         kept = slice(len(self.y) if lengths is None else max(lengths))
-        changes = {
+        changes: dict[str, Any] = {
             name: np.asarray(rows)[*series, kept].copy() for name, rows in fit._per_row().items()
         }
         if lengths is None:
@@ -183,7 +183,7 @@ class RobustFit(Fit):
         system = model.system(rows.x)
         system = system if given[1] is None else with_breaks(system, given[1])
         kept = without_rows(model.centred(rows.y), given[0])
-        return -passes.sweep(system.looking_ahead(), kept, rows.length).row_deviances / 2
+        return -passes.sweep(system.looking_ahead(), kept, **rows.options).row_deviances / 2
 
 
 # A batch of robust fits is the same class.

@@ -56,7 +56,8 @@ class Weighted(Job[RobustFit]):
 
         def turn(state: tuple[Search, Array]) -> tuple[Search, Array]:
             search, before = state
-            search = minimiser.step(search, *slope(search.trial)[::-1], _RULES)
+            gradient, value = slope(search.trial)
+            search = minimiser.step(search, value, gradient, _RULES)
             again = (search.status == Status.CONVERGED) & (search.cost < before - _WORTH_REPEATING)
             afresh = minimiser.init(search.vector, guess)._replace(steps=search.steps)
             return select(again, (afresh, search.cost), (search, before))
