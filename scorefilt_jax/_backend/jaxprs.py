@@ -1,5 +1,6 @@
 """Traced functions as data: closing them, pruning them, and taking them apart."""
 
+import enum
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -114,6 +115,13 @@ def whole_text(lowered: jax.stages.Lowered) -> str:
     return text
 
 
+def _prints_in_full(equation: Any) -> bool:
+    """Whether it holds no code and no array. Lowering takes longer than many a fit."""
+    options = jax.tree.leaves(equation.params)
+    plain = all(isinstance(option, int | str | np.dtype | enum.Enum) for option in options)
+    return plain and not any(isinstance(a, Literal) and _kind(a).shape for a in equation.invars)
+
+
 class _Code:
     """A jaxpr that equals any other which computes the same, in this process or another."""
 
@@ -127,9 +135,11 @@ class _Code:
             results, pull = eqx.filter_vjp(lambda a: evaluate(jaxpr, *constants, *a), arguments)
             return results, pull(eqx.filter(results, eqx.is_inexact_array))
 
+        self.jaxpr, self._text = jaxpr, text
         # One text lacks the constants of inner calls, and the other where gradients are stopped.
-        lowered = jax.jit(program, keep_unused=True).lower(kinds[:n_constants], kinds[n_constants:])
-        self.jaxpr, self._text = jaxpr, text + whole_text(lowered)
+        if not all(map(_prints_in_full, jaxpr.eqns)):
+            parts = kinds[:n_constants], kinds[n_constants:]
+            self._text += whole_text(jax.jit(program, keep_unused=True).lower(*parts))
 
     def __hash__(self) -> int:
         return hash(self._text)

@@ -1,8 +1,7 @@
 """An Equinox module with ordinary methods, which prints its values."""
 
 import abc
-import dataclasses
-from typing import TYPE_CHECKING, Any, dataclass_transform
+from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
 import jax
@@ -12,31 +11,22 @@ from scorefilt_jax._core import printing
 from scorefilt_jax._core.precision import as_single, count_single
 
 
-@dataclass_transform(field_specifiers=(dataclasses.field, eqx.field))
 class _KeepsFloat32(type(eqx.Module)):  # type: ignore[misc]
-    # Pyright would take this signature for that of every constructor.
-    if not TYPE_CHECKING:
-
-        def __call__(cls, *arguments: Any, **options: Any) -> Any:
-            """One stray float32 number costs no precision: all must be given so, as JAX arrays."""
-            module = super().__call__(*arguments, **options)
-            given = [a for a in jax.tree.leaves((arguments, options)) if isinstance(a, jax.Array)]
-            if not (count := count_single(given)):
-                return module
-            floats = sum(map(eqx.is_inexact_array, jax.tree.leaves(module)))
-            return as_single(module) if count >= floats else module
+    def __call__(cls, *arguments: Any, **options: Any) -> Any:
+        """One stray float32 number costs no precision: all must be given so, as JAX arrays."""
+        module = super().__call__(*arguments, **options)
+        given = [a for a in jax.tree.leaves((arguments, options)) if isinstance(a, jax.Array)]
+        if not (count := count_single(given)):
+            return module
+        floats = sum(map(eqx.is_inexact_array, jax.tree.leaves(module)))
+        return as_single(module) if count >= floats else module
 
 
-# Behind another metaclass, type checkers would no longer see a module's fields.
-if TYPE_CHECKING:
-    _Base = eqx.Module
-else:
-
-    class _Base(eqx.Module, metaclass=_KeepsFloat32):
-        pass
+# Out of sight of type checkers, which would no longer see a module's fields or constructor.
+_METACLASS: dict[str, Any] = {"metaclass": _KeepsFloat32}
 
 
-class Module(_Base):
+class Module(eqx.Module, **_METACLASS):
     """Equinox builds a pytree at every method lookup, which costs as much as checking a series.
 
     Ordinary methods are also hashable, so ``jax.lax.scan(model.step, ...)`` works.
