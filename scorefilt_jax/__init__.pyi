@@ -13,6 +13,7 @@ from scorefilt_jax import solvers as solvers
 from scorefilt_jax import tracks as tracks
 from scorefilt_jax._core import constraints as constraints
 from scorefilt_jax._core.model import Model as Model
+from scorefilt_jax._core.model import parameter as parameter
 from scorefilt_jax._core.status import ConvergenceWarning as ConvergenceWarning
 from scorefilt_jax._core.status import Status as Status
 from scorefilt_jax._host.verbs import filter as filter

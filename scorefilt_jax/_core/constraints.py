@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from scorefilt_jax._core import linalg
+from scorefilt_jax._core.arrays import is_traced
 from scorefilt_jax._core.module import Module
 from scorefilt_jax._core.special import softplus
 
@@ -101,6 +102,13 @@ class Interval(Constraint):
     lower: Any = 0.0
     upper: Any = 1.0
     closed: bool = eqx.field(default=False, static=True)
+
+    def __check_init__(self) -> None:
+        ends = self.lower, self.upper
+        if not is_traced(ends) and np.any(np.greater(*ends)):
+            raise ValueError(
+                f"an interval's lower end comes first, but it is {ends[0]} to {ends[1]}"
+            )
 
     def constrain(self, free: Array) -> Array:
         return self.lower + (self.upper - self.lower) * jax.nn.sigmoid(free)

@@ -40,7 +40,7 @@ def in_single(function: Callable[..., Result], *arguments: object, **options: ob
 
 
 def in_own_precision(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """For a method of a model."""
+    """For a function whose first argument is a model."""
 
     @functools.wraps(method)
     def run(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:

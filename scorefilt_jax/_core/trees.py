@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Self, TypeVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +16,13 @@ ARRAYS = (jax.Array, np.ndarray, np.generic)
 def select(condition: ArrayLike, if_true: Tree, if_false: Tree) -> Tree:
     """``jnp.where`` over two pytrees."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def blanked(condition: ArrayLike, tree: Tree) -> Tree:
+    """With NaN in every float array, if the condition holds."""
+    return jax.tree.map(
+        lambda a: jnp.where(condition, jnp.nan, a) if eqx.is_inexact_array(a) else a, tree
+    )
 
 
 def member(stacked: Tree, index: object) -> Tree:

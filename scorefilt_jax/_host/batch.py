@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -10,6 +10,9 @@ from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._core.arrays import is_traced
 from scorefilt_jax._core.job import Series
 from scorefilt_jax._core.trees import Tree, member
+
+Entry = TypeVar("Entry")
+Names = tuple[Hashable, ...] | None
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,10 @@ class Batch:
         """
         if is_traced((models, ys, xs)):
             raise TypeError("a batch checks its values, so it cannot be traced; use jax.vmap")
-        ys = split_series(ys)
+        ys, xs = split_series(ys), split_inputs(xs, names_of(ys))
         if not isinstance(models, Sequence):
             models = [models] * len(ys)
-        xs = split_inputs(xs) or [None] * len(ys)
+        xs = xs or [None] * len(ys)
         for name, given in (("models", models), ("x", xs)):
             if len(given) != len(ys):
                 raise ValueError(f"there are {len(ys)} series, but {name} has {len(given)} entries")
@@ -62,8 +65,12 @@ class Batch:
         return np.array([0 if series is None else len(series.y) for series in self.series])
 
 
-def split_series(data: Any) -> list[Any]:
-    """From an array with a series per row, a DataFrame with one per column, a list or a dict."""
+def split_series(data: Any, names: Names = None) -> list[Any]:
+    """From an array with a series per row, a DataFrame with one per column, a list or a dict.
+
+    If they have the ``names`` of the batch that they go with, they come in that order.
+    """
+    own = names_of(data)
     if hasattr(data, "columns") or isinstance(data, Mapping):
         data = [column for _, column in data.items()]
     elif hasattr(data, "shape"):
@@ -72,17 +79,34 @@ def split_series(data: Any) -> list[Any]:
         data = np.asanyarray(data)
     if len(data) == 0:
         raise ValueError("a batch must be an array, a DataFrame or a list with at least one series")
-    return list(data)
+    return paired(list(data), own, names)
 
 
-def split_inputs(xs: Any) -> list[Any] | None:
-    if isinstance(xs, dict):
-        columns = map(split_series, xs.values())
+def paired(entries: list[Entry], own: Names, wanted: Names) -> list[Entry]:
+    """The entries for the ``wanted`` series: by name if they share names, and else by position."""
+    if own is None or wanted is None or own == wanted or set(own).isdisjoint(wanted):
+        return entries
+    places = {name: place for place, name in enumerate(own)}
+    if len(places) == len(own) and places.keys() >= set(wanted):
+        return [entries[places[name]] for name in wanted]
+    for ours, theirs in zip(own, wanted, strict=False):
+        if ours != theirs and theirs in places:
+            raise ValueError(
+                f"series {theirs!r} would be paired with what is named {ours!r}; give both the "
+                "same names, or pass a list to pair them by position"
+            )
+    return entries
+
+
+def split_inputs(xs: Any, names: Names = None) -> list[Any] | None:
+    """A dict holds the parts of every series' inputs, unless its keys are the series' ``names``."""
+    if isinstance(xs, dict) and not (names and xs.keys() >= set(names)):
+        columns = (split_series(part, names) for part in xs.values())
         return [dict(zip(xs, rows, strict=True)) for rows in zip(*columns, strict=True)]
-    return None if xs is None else split_series(xs)
+    return None if xs is None else split_series(xs, names)
 
 
-def names_of(data: Any) -> tuple[Hashable, ...] | None:
+def names_of(data: Any) -> Names:
     """The columns of a DataFrame, the keys of a dict, or the names of a list of pandas Series."""
     if hasattr(data, "columns") or isinstance(data, Mapping):
         return tuple(data.keys())

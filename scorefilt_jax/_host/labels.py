@@ -13,6 +13,15 @@ def is_pandas(value: Any) -> bool:
     return pandas is not None and isinstance(value, pandas.Series | pandas.DataFrame)
 
 
+def arranged(data: Any, like: Any) -> Any:
+    """``data`` with its columns in the order of ``like``, if both are tables of the same names."""
+    if isinstance(data, dict) and isinstance(like, dict):
+        return {name: arranged(part, like.get(name)) for name, part in data.items()}
+    ours, theirs = Labels.of(data).columns, Labels.of(like).columns
+    is_shuffled = ours is not None and theirs is not None and not ours.equals(theirs)
+    return data[theirs] if is_shuffled and ours.is_unique and set(ours) == set(theirs) else data
+
+
 @dataclass(frozen=True, eq=False)
 class Labels:
     """The index and column names of a pandas input; both ``None`` for any other input."""

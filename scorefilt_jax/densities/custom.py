@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from scorefilt_jax._core import captured
 from scorefilt_jax._core.constraints import Constraint
 from scorefilt_jax.densities.base import Curvature, Density, Link, Parameter, Values
 from scorefilt_jax.densities.links import LINKS
@@ -36,6 +37,7 @@ class Custom(Density):
     stated_curvature: Curvature | None = eqx.field(static=True)
     observation_shape: tuple[int, ...] = eqx.field(static=True)
     is_smooth: bool = eqx.field(static=True)
+    captured: str = eqx.field(static=True)
 
     def __init__(
         self,
@@ -49,7 +51,7 @@ class Custom(Density):
         is_smooth: bool = False,
         **values: Any,
     ) -> None:
-        self.function = function
+        self.function, self.captured = function, captured.digest(function)
         self.domains = tuple((name, _domain(name, domain)) for name, domain in parameters.items())
         self.stated_curvature = curvature and (float(curvature[0]), float(curvature[1]))
         self.observation_shape, self.is_smooth = tuple(row_shape), is_smooth
@@ -64,7 +66,7 @@ class Custom(Density):
 
     def _printed(self) -> dict[str, object]:
         printed = super()._printed()
-        for name in ("domains", "stated_curvature", "observation_shape"):
+        for name in ("domains", "stated_curvature", "observation_shape", "captured"):
             printed.pop(name, None)
         return printed
 

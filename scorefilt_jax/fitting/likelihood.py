@@ -88,8 +88,8 @@ class MaximumLikelihood(Job[Optimum]):
         """The whole fit, differentiable in the data, the fixed values, the bounds and the prior."""
         together = TOGETHER if self.suits_lanes(series) else 1
         found = batching.apart(lambda: self._search(series), together)
-        converged, at = found.status == Status.CONVERGED, MaximumLikelihood._differentiable
-        return optimum.if_converged(converged, at, self, series, found)
+        at = MaximumLikelihood._differentiable
+        return optimum.if_converged(found.status, at, self, series, found)
 
     def _differentiable(self, series: Series, found: Optimum) -> Optimum:
         (y, x), coordinates = series[1:3], self.coordinates(series)

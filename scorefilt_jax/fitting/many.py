@@ -11,7 +11,7 @@ from jax import Array
 from scorefilt_jax._core.job import Job, Series
 from scorefilt_jax._core.model import Fixed, Model, SearchSpace
 from scorefilt_jax._host import driver, verbs
-from scorefilt_jax._host.batch import Batch
+from scorefilt_jax._host.batch import Batch, names_of, paired
 from scorefilt_jax.fitting.preparation import Preparer
 from scorefilt_jax.fitting.results import Fit, Prior
 from scorefilt_jax.fitting.single import as_fit, job_for, maxima
@@ -41,6 +41,7 @@ def fit_many(
         ys: An array with a series per row, a list or dict of series of any lengths, or a
             DataFrame with a series per column. Keys and columns name the fits.
         x: Inputs for each series: a list, an array with a leading axis, or a dict of those.
+            A DataFrame or dict that has the names of the series is paired with them by name.
         fixed: As for ``fit``.
         constraints: As for ``fit``.
         prior: As for ``fit``.
@@ -94,8 +95,10 @@ def filter_many(
 
     The other arguments are those of ``fit_many``.
     """
-    if isinstance(model, Fit):
-        model = [fit.model for fit in model] if model.is_batch else model.model
+    if isinstance(model, Fit) and model.is_batch:
+        model = paired([fit.model for fit in model], model.names, names_of(ys))
+    elif isinstance(model, Fit):
+        model = model.model
     batch = Batch.of(verbs.prepare, model, ys, x)
     *rows, totals = map(np.asarray, driver.run_many(_Filter(), batch.series, chunk_size, progress))
     predicted, filtered, log_densities = (values[:, : batch.lengths.max()] for values in rows)

@@ -11,6 +11,7 @@ from scorefilt_jax._core.arrays import is_traced
 from scorefilt_jax._core.constraints import Constraint
 from scorefilt_jax._core.job import Series
 from scorefilt_jax._core.model import Fixed, Model, SearchSpace, is_built_in
+from scorefilt_jax._core.precision import in_own_precision
 from scorefilt_jax._host import verbs
 from scorefilt_jax._host.batch import Batch, names_of, split_inputs, split_series
 from scorefilt_jax._host.inputs import copied
@@ -67,6 +68,8 @@ class Preparer:
         observed = y.size if is_traced(y) else y.size - np.count_nonzero(np.isnan(y))
         if observed == 0:
             raise ValueError("y has no observed value: every row is missing")
+        if unknowns == 0 and not self._fixed:
+            raise ValueError("this model declares no parameter to fit; see sf.parameter")
         if unknowns == 0:
             raise ValueError("every parameter is fixed, so there is nothing to fit; use filter")
         if observed <= unknowns:
@@ -75,7 +78,7 @@ class Preparer:
     def search(self, model: Model) -> dict[str, Any]:
         """The fixed names, constraints and prior of a job, whose numbers compile nothing anew."""
         rules = by_full_name(model, self._constraints)
-        prior = None if self._prior is None else Portable(_one_number(self._prior), model)
+        prior = None if self._prior is None else _portable(model, self._prior)
         constraints = {name: _with_arrays(rule) for name, rule in rules.items()}
         return {"fixed": self.held, "constraints": constraints, "prior": prior}
 
@@ -93,7 +96,7 @@ class Preparer:
     def batch(self, models: Any, ys: Any, x: Any, *more: Any) -> tuple[Batch, dict[str, Any]]:
         """The checked batch, and its ``record``."""
         batch = Batch.of(self, models, ys, x, *more)
-        xs = split_inputs(x)
+        xs = split_inputs(x, names_of(ys))
         return batch, self.record(batch.first.model, None, None) | {
             "y": list(map(copied, split_series(ys))),
             "x": xs and list(map(copied, xs)),
@@ -103,6 +106,12 @@ class Preparer:
 
 
 def by_full_name(model: Model, constraints: SearchSpace | None) -> SearchSpace:
+    for name, rule in (constraints or {}).items():
+        if not (isinstance(rule, Constraint) or callable(rule)):
+            raise TypeError(
+                f"the constraint on {name} must be one of sf.constraints, such as Interval(0, 1), "
+                f"but it is {rule!r}"
+            )
     return {model.resolve(name): rule for name, rule in (constraints or {}).items()}
 
 
@@ -112,7 +121,8 @@ def _with_arrays(rule: Any) -> Any:
     return jax.tree.map(lambda a: np.asarray(a, float) if type(a) in kinds else a, rule)
 
 
-def _one_number(prior: Prior) -> Prior:
+@in_own_precision
+def _portable(model: Model, prior: Prior) -> Portable:
     if not callable(prior):
         raise TypeError(f"prior must be a function of the model, but it is {prior!r}")
 
@@ -122,4 +132,4 @@ def _one_number(prior: Prior) -> Prior:
             raise ValueError(f"prior must give one log density, but its shape is {value.shape}")
         return value.reshape(())
 
-    return checked
+    return Portable(checked, model)

@@ -241,7 +241,8 @@ class Fit:
         return words
 
     def _ending(self) -> str:
-        return Status(int(self.status)).message
+        maximised = "likelihood" if self.log_prior is None else "likelihood times the prior"
+        return Status(int(self.status)).message.replace("likelihood", maximised)
 
     def warn(self, stacklevel: int = 2) -> None:
         """Give a ``ConvergenceWarning`` if a concrete fit, or any of a batch, failed."""

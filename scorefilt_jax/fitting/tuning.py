@@ -21,7 +21,7 @@ from scorefilt_jax._core.space import Coordinates, inside
 from scorefilt_jax._core.status import ConvergenceWarning
 from scorefilt_jax._core.trees import member, select
 from scorefilt_jax._host import verbs
-from scorefilt_jax._host.batch import Batch, split_inputs, split_series
+from scorefilt_jax._host.batch import Batch, names_of, split_series
 from scorefilt_jax._host.inputs import as_rows
 from scorefilt_jax.fitting import losses
 from scorefilt_jax.fitting.freedom import Freedom, model_at
@@ -166,7 +166,7 @@ def _stacked(
 ) -> tuple[Model, Series]:
     """The model sized for the data, and the checked series with a leading axis."""
     if many := batch_size is not None:
-        batch = Batch.of(verbs.prepare, model, y, split_inputs(x))
+        batch = Batch.of(verbs.prepare, model, y, x)
         for index, error in batch.errors.items():
             raise ValueError(f"series {index} (counting from 0): {error}")
         series: list[Any] = batch.series
@@ -182,7 +182,8 @@ def _stacked(
         lambda *rows: np.stack(rows), *(padded_inputs(one[2], length) for one in series)
     )
     if truth is not None:
-        truths = [as_rows(one, "truth") for one in (split_series(truth) if many else [truth])]
+        given = split_series(truth, names_of(y)) if many else [truth]
+        truths = [as_rows(one, "truth") for one in given]
         if list(map(len, truths)) != [len(one[1]) for one in series]:
             raise ValueError("truth must have one row for each row of y")
         truth = np.stack([padded(one, length) for one in truths])

@@ -13,7 +13,7 @@ from scorefilt_jax._core.model import Model, require_protocol
 from scorefilt_jax._core.protocol import Inputs
 from scorefilt_jax._core.trees import member
 from scorefilt_jax._host import verbs
-from scorefilt_jax._host.labels import Labels
+from scorefilt_jax._host.labels import Labels, arranged
 from scorefilt_jax.densities.marginals import Marginals
 from scorefilt_jax.fitting import Fit
 
@@ -73,7 +73,7 @@ def source_of(source: Any, y: Any, x: Any) -> Source:
             )
         if y is not None and robust is not None:
             raise ValueError("a robust fit knows the outliers of its own series only; refit to y")
-        y, x = (source.y, source.x) if y is None else (y, x)
+        y, x = (source.y, source.x) if y is None else (arranged(y, source.y), arranged(x, source.x))
         source = source.model
     else:
         raise TypeError(

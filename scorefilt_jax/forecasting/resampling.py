@@ -115,7 +115,8 @@ def bootstrap(
             "this fit had constraints with code of their own, which was not saved; pass them "
             "again as constraints="
         )
-    prior = fit.prior if prior is None else prior
+    if prior is None and (prior := fit.prior) is not None:
+        _check_unchanged(prior, fit)
     if prior is None and fit.log_prior is not None:
         raise ValueError("this fit had a prior, which was not saved; pass it again as prior=")
     if method == "block" and fit.certified:
@@ -201,6 +202,15 @@ _WEIGHTS, _INPUTS = "bootstrap weights", "bootstrap inputs"
 
 def _own_inputs(x: dict[str, Array]) -> Any:
     return x.get(_INPUTS, {name: rows for name, rows in x.items() if name != _WEIGHTS} or None)
+
+
+def _check_unchanged(prior: Prior, fit: Fit) -> None:
+    now = np.asarray(prior(fit.model)).item()
+    if not np.isclose(now, fit.log_prior, 1e-4, 1e-6):
+        raise ValueError(
+            f"the fit's prior gave {fit.log_prior:.6g}, but now gives {now:.6g}: a variable that "
+            "it reads has changed; pass the prior that you mean as prior="
+        )
 
 
 def _of_wrapped(prior: Prior, wrapper: "_Weighted") -> Array:

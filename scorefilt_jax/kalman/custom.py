@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from scorefilt_jax._backend.programs import shapes_of
+from scorefilt_jax._core import captured
 from scorefilt_jax._core.arrays import as_parameter, is_traced
 from scorefilt_jax._core.constraints import Constraint, PositiveDefinite, Real
 from scorefilt_jax._core.model import SearchSpace
@@ -85,6 +86,7 @@ class LinearGaussian(StateSpaceModel):
     values: dict[str, Array]
     build: Callable[[dict[str, Array], Any], System] = eqx.field(static=True)
     domains: tuple[tuple[str, Constraint], ...] = eqx.field(static=True)
+    captured: str = eqx.field(static=True)
 
     def __init__(
         self,
@@ -117,6 +119,10 @@ class LinearGaussian(StateSpaceModel):
                 + ", ".join(domains)
             )
         self.domains = tuple((domains | dict(constraints or {})).items())
+        self.captured = captured.digest(build)
+
+    def _printed(self) -> dict[str, object]:
+        return {name: value for name, value in super()._printed().items() if name != "captured"}
 
     def constraints(self) -> dict[str, Constraint]:
         return dict(self.domains)

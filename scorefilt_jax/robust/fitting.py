@@ -8,7 +8,7 @@ import numpy as np
 from scorefilt_jax._core.job import Series
 from scorefilt_jax._core.model import Fixed, SearchSpace
 from scorefilt_jax._core.status import Status
-from scorefilt_jax._host.batch import split_series
+from scorefilt_jax._host.batch import names_of, split_series
 from scorefilt_jax.fitting.preparation import Preparer
 from scorefilt_jax.fitting.results import Prior
 from scorefilt_jax.kalman.model import StateSpaceModel
@@ -147,7 +147,7 @@ def fit_many(
     chosen, prepare = _method(method, prior, options), _Preparer(fixed, constraints, prior)
     each = [chosen] * len(split_series(ys))
     if isinstance(chosen, Oracle):
-        flags = [] if chosen.outliers is None else split_series(chosen.outliers)
+        flags = [] if chosen.outliers is None else split_series(chosen.outliers, names_of(ys))
         if len(flags) != len(each):
             raise ValueError(
                 f"the oracle needs outliers=, with flags for each of {len(each)} series"

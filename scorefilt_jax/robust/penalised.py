@@ -144,7 +144,7 @@ class Penalised(Job[RobustFit]):
             return task.result(state), *state.chosen.point[:2], state.chosen.hessian
 
         found, *end = batching.apart(search, 1)
-        return if_converged(found.converged, Penalised._differentiable, self, series, found, *end)
+        return if_converged(found.status, Penalised._differentiable, self, series, found, *end)
 
     def _differentiable(
         self, series: Series, found: RobustFit, anchor: Array, events: Events, hessian: Hessian

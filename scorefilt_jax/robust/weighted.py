@@ -14,7 +14,7 @@ from scorefilt_jax._core.job import Job, Series
 from scorefilt_jax._core.model import SearchSpace
 from scorefilt_jax._core.space import Coordinates, inside
 from scorefilt_jax._core.status import Status
-from scorefilt_jax._core.trees import select
+from scorefilt_jax._core.trees import blanked, select
 from scorefilt_jax.fitting.likelihood import is_usable
 from scorefilt_jax.kalman.model import as_columns, smooth_system
 from scorefilt_jax.robust import huber
@@ -80,11 +80,12 @@ class Weighted(Job[RobustFit]):
         smoothed = smooth_system(inflated, kept, length)
         fitted = smoothed.fitted.reshape(y.shape)
         status = jnp.where(model.is_degenerate(y, x), Status.DEGENERATE, minima.status[best])
+        usable = is_usable(series, coordinates.size)
         fields = without_errors(model, y, self.fixed) | {
-            "status": jnp.where(is_usable(series, coordinates.size), status, Status.BAD_DATA),
+            "status": jnp.where(usable, status, Status.BAD_DATA),
             "steps": jnp.sum(minima.steps),
         }
-        return dataclasses.replace(
+        found = dataclasses.replace(
             assemble(series._replace(model=model), outliers, **fields),
             shifts=shifts_of(y, fitted, outliers),
             fitted=fitted,
@@ -92,3 +93,4 @@ class Weighted(Job[RobustFit]):
             smoothed=smoothed.smoothed,
             covariance=smoothed.covariance,
         )
+        return blanked(~usable, found)

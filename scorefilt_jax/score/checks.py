@@ -91,8 +91,8 @@ def input_names(model: "ScoreFilter", x: Any) -> None:
             raise ValueError(f"x has the key {name!r}, but this model reads {', '.join(known)}")
 
 
-def sized_for(model: "ScoreFilter", columns: Any) -> dict[str, Array]:
-    """The fields that must change for the model to take these regressors."""
+def sized_for(model: "ScoreFilter", columns: Any, y: Any) -> dict[str, Array]:
+    """The fields that must change for the model to take these regressors, beside any ``y``."""
     count = columns.shape[-1]
     row_shape = (*model.density.state_shape, count) if model.regressors == "moving" else (count,)
     if columns.shape[1:] != row_shape:
@@ -115,7 +115,10 @@ def sized_for(model: "ScoreFilter", columns: Any) -> dict[str, Array]:
             f"but they have {model.coefficients.shape}"
         )
     if model.regressors == "inside" and model.regressor_mean is None:
-        changes["regressor_mean"] = as_parameter(columns.mean(axis=0))
+        # Rows after the last observation may be padding, and must change nothing.
+        seen = np.ones(len(columns), bool) if y is None else ~missing_rows(y)
+        used = (seen[::-1].cumsum()[::-1] > 0) | ~seen.any()
+        changes["regressor_mean"] = as_parameter((used[:, None] * columns).sum(axis=0) / used.sum())
     return changes
 
 

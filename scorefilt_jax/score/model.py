@@ -54,7 +54,8 @@ class ScoreFilter(Model):
             ``"moving"`` makes the state the coefficients of ``x[t]``.
         coefficients: One per regressor (a row of them per coordinate of the state).
         regressor_mean: With ``"inside"``, the regressors whose long-run state starts the
-            filter. It is the mean of the first ``x`` that the model meets, unless given.
+            filter. It is the mean of the first ``x`` that the model meets, up to the last
+            observed row, unless given.
         lags: The lags of the filtered state in the prediction, such as ``(1, 12)``.
         score_lags: Lags at which the move ``filtered − predicted`` enters the prediction too.
         score_loadings: One per score lag.
@@ -230,11 +231,14 @@ class ScoreFilter(Model):
     def prepare(self, y: Any, x: Any = None) -> tuple[Self, Any, Any]:
         if self.mean.ndim > (self.regressors == "moving" or len(self.density.state_shape)):
             raise ValueError(f"mean has shape {self.mean.shape}, which is not that of the state")
-        model, x = self.sized_for(x)
+        model, x = self._sized(x, y)
         return model, checks.observations(self.density, y), x
 
     def sized_for(self, x: Any) -> tuple[Self, Any]:
         """The model sized for the regressors in ``x``, and ``x`` with them as columns."""
+        return self._sized(x, None)
+
+    def _sized(self, x: Any, y: Any) -> tuple[Self, Any]:
         checks.input_names(self, x)
         columns = recursion.regressors_of(x)
         if columns is None:
@@ -243,7 +247,7 @@ class ScoreFilter(Model):
             return self, x
         columns = columns[:, None] if columns.ndim == 1 else columns
         x = x | {"regressors": columns} if isinstance(x, dict) else columns
-        changes = checks.sized_for(self, columns)
+        changes = checks.sized_for(self, columns, y)
         if not changes:
             return self, x
         return eqx.tree_at(

@@ -17,7 +17,8 @@ from jax.flatten_util import ravel_pytree
 from scorefilt_jax._backend.derivative import call_with_derivative, no_derivative
 from scorefilt_jax._backend.jaxprs import Closure
 from scorefilt_jax._core.arrays import is_traced
-from scorefilt_jax._core.trees import Tree, select
+from scorefilt_jax._core.status import Status
+from scorefilt_jax._core.trees import Tree, blanked, select
 from scorefilt_jax.solvers.minimiser import FLAT, Hessian, rounding
 
 MOST_TERMS = 300
@@ -49,19 +50,21 @@ def minimum(cost: Callable[[Array], Array], vector: Array, hessian: Hessian) -> 
     return attractor(mapping, (Closure(cost, vector), hessian, vector), vector)
 
 
-def if_converged(converged: Array, function: Callable[..., Tree], *given: object) -> Tree:
-    """``function(*given)``, whose derivative is NaN unless ``converged``.
+def if_converged(status: Array, function: Callable[..., Tree], *given: object) -> Tree:
+    """``function(*given)``, whose derivative is NaN unless converged, as is its value for bad data.
 
     If a failed result goes unused it adds zero to a gradient, whatever NaN the function met, so
     the other series of a batch still have theirs.
     """
+
+    converged = status == Status.CONVERGED
 
     def guarded(leaf: Any) -> Any:
         moves = is_traced(leaf) and eqx.is_inexact_array(leaf)
         return jnp.where(converged, leaf, jax.lax.stop_gradient(leaf)) if moves else leaf
 
     result = function(*jax.tree.map(guarded, given))
-    arrays, rest = eqx.partition(result, eqx.is_inexact_array)
+    arrays, rest = eqx.partition(blanked(status == Status.BAD_DATA, result), eqx.is_inexact_array)
     return eqx.combine(select(converged, arrays, no_derivative(arrays, given)), rest)
 
 

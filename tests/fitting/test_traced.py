@@ -115,6 +115,7 @@ def test_bad_data_get_a_status_and_spoil_no_other_series(family):
     for found in refused:
         assert found["fit"].status == sf.Status.BAD_DATA
         assert np.isnan(found["slopes"]["ridge"])
+        assert np.isnan(np.hstack([found["fit"].aic, *found["fit"].parameters.values()])).all()
     # Left out of a loss, they add nothing to the gradient in a value that all series share.
     for found in STUDIES[family](*(change | {"uses": 0} for change in bad)):
         assert found["slopes"]["ridge"] == found["slopes"]["bound"] == 0
