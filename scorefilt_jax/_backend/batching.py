@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_batching import custom_vmap
 
-from scorefilt_jax._backend import devices
+from scorefilt_jax._backend import devices, one_call
 from scorefilt_jax._backend.jaxprs import Closure, evaluate
 from scorefilt_jax._core.trees import Tree, without_gradient
 
@@ -52,6 +52,26 @@ def apart(search: Callable[[], Tree], together: int) -> Tree:
     return closed.result.join(run(without_gradient(closed.constants)))
 
 
+def in_one_piece(function: Callable[[Array], Array], argument: Array) -> Array:
+    """``function(argument)``, which no derivative enters: for one series on a CPU, as one call."""
+    if not devices.on_cpu():
+        return function(argument)
+    closed = Closure(function, argument)
+
+    @custom_vmap
+    def run(*given: Array) -> Array:
+        return one_call.if_possible(closed.jaxpr, *given)[0]
+
+    @run.def_vmap
+    def run_all(count: int, mapped: list[bool], *given: Array) -> tuple[Array, bool]:
+        axes = [0 if own else None for own in mapped]
+        return jax.vmap(lambda *one: evaluate(closed.jaxpr, *one)[0], axes, axis_size=count)(
+            *given
+        ), True
+
+    return run(*closed.constants, argument)
+
+
 def where_wanted(function: Callable[[Array], Array], rows: Array, wanted: Array) -> Array:
     """The ``rows``, with ``function`` applied to those that are ``wanted``; no other costs a thing.
 
@@ -81,7 +101,8 @@ def where_wanted(function: Callable[[Array], Array], rows: Array, wanted: Array)
         # The lanes of so few rows would gain less than they waste.
         def next_row(state: tuple[Array, Array]) -> tuple[Array, Array]:
             rows, place = state[0], jnp.argmax(state[1])
-            row = apply(constants, jax.lax.dynamic_index_in_dim(rows, place, keepdims=False))
+            row = jax.lax.dynamic_index_in_dim(rows, place, keepdims=False)
+            row = one_call.if_possible(closed.jaxpr, *constants, row)[0]
             left = state[1] & (jnp.arange(len(rows)) != place)
             return jax.lax.dynamic_update_index_in_dim(rows, row, place, 0), left
 

@@ -240,11 +240,19 @@ class Listing(NamedTuple):
         return [read(atom) for atom in jaxpr.outvars]
 
 
-def run(operations: Sequence[Operation], values: dict[int, Any]) -> dict[int, Any]:
-    """The values, and those that the operations add."""
+def run(
+    operations: Sequence[Operation],
+    values: dict[int, Any],
+    substitute: Callable[[Any], Callable[..., Sequence[Any]] | None] = lambda _: None,
+) -> dict[int, Any]:
+    """The values, and those that the operations add. An equation may have a ``substitute``."""
     values = dict(values)
     for equation, inputs, outputs in operations:
-        results = equation.primitive.bind(*(values[n] for n in inputs), **equation.params)
-        results = results if equation.primitive.multiple_results else [results]
+        given = [values[n] for n in inputs]
+        if function := substitute(equation):
+            results = function(*given)
+        else:
+            results = equation.primitive.bind(*given, **equation.params)
+            results = results if equation.primitive.multiple_results else [results]
         values.update(zip(outputs, results, strict=True))
     return values

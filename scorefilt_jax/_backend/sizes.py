@@ -6,11 +6,14 @@ import jax
 import numpy as np
 
 SHORTEST_SERIES = 128
+# From here on, the work that padding wastes can outweigh compiling.
+FINER_FROM = 2**14
 
 
 def size_class(size: int, smallest: int = SHORTEST_SERIES) -> int:
-    """The capacity that holds ``size``: the next power of two."""
-    return max(1 << (int(size) - 1).bit_length(), smallest)
+    """The capacity that holds ``size``: the next power of two, or three quarters of a large one."""
+    power = max(1 << (int(size) - 1).bit_length(), smallest)
+    return power // 4 * 3 if FINER_FROM < size <= power // 4 * 3 else power
 
 
 def padded(y: np.ndarray, capacity: int) -> np.ndarray:

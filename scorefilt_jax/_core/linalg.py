@@ -129,6 +129,44 @@ def inverse_definite(matrix: Array) -> Array:
     return matmul(half.T, half)
 
 
+def eigen(matrix: Array) -> tuple[Array, Array]:
+    """The eigenvectors of a small symmetric matrix as columns, and its eigenvalues in any order.
+
+    Jacobi's rotations are few if the matrix is nearly diagonal. They have no derivative.
+    """
+    size, eps = len(matrix), jnp.finfo(matrix.dtype).eps
+    identity, above = jnp.eye(size, dtype=matrix.dtype), np.triu(np.ones((size, size), bool), 1)
+    pairs = jnp.asarray(np.argwhere(above), jnp.int32)
+
+    def is_rough(state: tuple[Array, Array, Array]) -> Array:
+        roots = jnp.sqrt(jnp.abs(diagonal(state[1])))
+        large = jnp.abs(state[1]) > eps * roots[:, None] * roots
+        return (state[0] < 12 * len(pairs)) & jnp.any(large & above)
+
+    def rotate(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        turn, matrix, vectors = state
+        p, q = pairs[turn % len(pairs)]
+        entry = functools.partial(jax.lax.dynamic_slice, matrix, slice_sizes=(1, 1))
+        gap, twice = entry((q, q)) - entry((p, p)), 2 * entry((p, q))
+        tangent = twice / (gap + jnp.copysign(jnp.hypot(gap, twice), gap))
+        tangent = jnp.where(twice == 0, 0.0, tangent)
+        cosine = jax.lax.rsqrt(1 + tangent**2)
+        is_p, is_q = np.arange(size) == p, np.arange(size) == q
+
+        def turned(columns: Array) -> Array:
+            first, second = (jax.lax.dynamic_slice_in_dim(columns, k, 1, 1) for k in (p, q))
+            rest = jnp.where(is_q, cosine * (second + tangent * first), columns)
+            return jnp.where(is_p, cosine * (first - tangent * second), rest)
+
+        cleared = (is_p[:, None] & is_q) | (is_q[:, None] & is_p)
+        return turn + 1, jnp.where(cleared, 0.0, turned(turned(matrix).T)), turned(vectors)
+
+    if size == 1:
+        return identity, matrix[0]
+    _, matrix, vectors = jax.lax.while_loop(is_rough, rotate, (jnp.int32(0), matrix, identity))
+    return vectors, diagonal(matrix)
+
+
 def inverse_square_root(matrix: Array) -> Array:
     """The symmetric inverse root of a positive definite matrix, by Denman-Beavers iteration.
 

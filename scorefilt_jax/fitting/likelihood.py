@@ -273,8 +273,10 @@ class _Climb(Task[Array, Optimum]):
 
     def advance(self, state: Array) -> Array:
         state = batching.where_wanted(self._turn, state, self._searches(state)[0].status == RUNNING)
-        searches, stage = self._searches(state)
+        return batching.in_one_piece(self._reviewed, state)
 
+    def _reviewed(self, state: Array) -> Array:
+        searches, stage = self._searches(state)
         # Short series often have several maxima, and are cheap to search from poorer starts too.
         patience = jnp.maximum(20_000 / self.n_observations, 3.0)
         picked = multistart.chosen(

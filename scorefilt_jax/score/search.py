@@ -55,6 +55,11 @@ def _estimates(density: Density, y: Array) -> tuple[dict[str, Array], Array]:
     return jax.tree.map(lambda pair: pair[0], estimates), jax.vmap(density.state_of)(estimates)
 
 
+def _with_still_gaps(y: Array) -> Array:
+    """A missing value gets a derivative of zero, whatever the rough fit does with its NaN."""
+    return jnp.where(jnp.isnan(y), jnp.nan, y)
+
+
 def _constant_fit(
     model: "ScoreFilter", y: Array, x: Any, fixed: frozenset[str]
 ) -> tuple[Density, Array, Array]:
@@ -112,6 +117,7 @@ def largest_rate(model: "ScoreFilter", state: Array, y: Array, x: Any) -> Array:
 
 
 def starts(model: "ScoreFilter", y: Array, x: Any, fixed: frozenset[str]) -> dict[str, Array]:
+    y = _with_still_gaps(y)  # as in ``space``, so that XLA makes the rough fit only once
     density, state, first_state = _constant_fit(model, y, x, fixed)
     first_state = density.nearest(first_state, state)
     levels = jnp.stack([state, jnp.where(jnp.isfinite(first_state), first_state, state)])
@@ -169,8 +175,7 @@ def domains(model: "ScoreFilter") -> SearchSpace:
 
 
 def space(model: "ScoreFilter", y: Array, x: Any) -> SearchSpace:
-    # A missing value gets a derivative of zero, whatever the rough fit does with its NaN.
-    y = jnp.where(jnp.isnan(y), jnp.nan, y)
+    y = _with_still_gaps(y)
     density, state, _ = _constant_fit(model, y, x, frozenset())
     rules = domains(model)
     for name, value in density.values.items():

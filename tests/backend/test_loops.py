@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import scorefilt_jax as sf
-from scorefilt_jax._backend import cpu_scan, loop
+from scorefilt_jax._backend import loop, one_call
 
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="about the CPU's loops")
 ROWS = np.random.default_rng(0).normal(size=40)
@@ -38,7 +38,7 @@ def by_hand(weight, rows):
 @pytest.mark.parametrize("most_bytes", [300, np.inf], ids=["in blocks", "whole"])
 @pytest.mark.parametrize("reverse", [False, True])
 def test_a_loop_takes_no_step_beyond_its_count(monkeypatch, most_bytes, reverse):
-    monkeypatch.setattr(cpu_scan, "_MOST_BYTES", most_bytes)
+    monkeypatch.setattr(one_call, "_MOST_BYTES", most_bytes)
 
     @jax.jit
     def run(count):
@@ -105,7 +105,7 @@ def test_the_time_loops_compile_as_one_call(function, shape):
 @on_cpu
 @pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="later versions may do so unasked")
 def test_without_the_hint_they_do_not(monkeypatch):
-    monkeypatch.setattr(cpu_scan, "set_xla_metadata", lambda value, **_: value)
+    monkeypatch.setattr(one_call, "set_xla_metadata", lambda value, **_: value)
     assert innermost_loops(volatilities, np.zeros((16, 501))) == [False]
 
 
@@ -115,3 +115,11 @@ def test_nor_does_a_loop_that_calls_a_library():
         return loop.scan(lambda a, row: (jax.lax.linalg.cholesky(a + row), None), matrix, ROWS)[0]
 
     assert innermost_loops(factors, np.eye(8)) == [False]
+
+
+@on_cpu
+def test_a_small_fit_calls_no_library_as_it_searches():
+    model = sf.ScoreFilter(sf.densities.Poisson(), sf.Explicit())
+    text = jax.jit(lambda y: sf.fit(model, y).status).lower(np.ones(50)).compile().as_text()
+    assert 'xla_cpu_small_call="true"' in text
+    assert "lapack" not in text

@@ -81,3 +81,17 @@ def test_constraints_map_onto_their_domain_and_back(constraint, inside, outside)
     np.testing.assert_allclose(back, inside, 1e-10)
     assert constraint.violation(np.asarray(other)) is None
     assert constraint.violation(np.array(outside)) is not None
+
+
+@pytest.mark.parametrize("size", [1, 2, 5, 8])
+def test_jacobis_rotations_agree_with_lapack(size):
+    random, eigen = np.random.default_rng(size), jax.jit(linalg.eigen)
+    turn = np.linalg.qr(random.normal(size=(size, size)))[0]
+    spectra = [random.normal(size=size), np.geomspace(1e-6, 1e6, size), np.ones(size), 0 * turn[0]]
+    for matrix in [turn * values @ turn.T for values in spectra]:
+        matrix = (matrix + matrix.T) / 2
+        vectors, values = map(np.asarray, eigen(matrix))
+        slack = 1e-14 * np.abs(matrix).max()
+        np.testing.assert_allclose(np.sort(values), np.linalg.eigvalsh(matrix), 0, slack)
+        np.testing.assert_allclose(vectors * values @ vectors.T, matrix, 0, slack)
+        np.testing.assert_allclose(vectors.T @ vectors, np.eye(size), 0, 1e-14)

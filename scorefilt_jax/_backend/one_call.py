@@ -1,0 +1,107 @@
+"""Having XLA:CPU compile many operations as one function.
+
+Its runtime otherwise dispatches each of them, and may pass them from thread to thread.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import Primitive, jaxprs_in_params
+
+from scorefilt_jax._backend import jaxprs
+from scorefilt_jax._core import linalg
+
+# What XLA hands to a library or to its runtime, which one function cannot reach.
+_RUNTIME_NAMES = {value.name for value in vars(lax.linalg).values() if isinstance(value, Primitive)}
+_RUNTIME_PATTERN = re.compile(
+    "^(dot_general|sort|fft|ffi_call|psum|pmax|pmin|ppermute)$|^(all_|conv_|debug|rng_)"
+    "|scatter|top_k|_solve$|callback"
+)
+# It may do the same with sums of 4096 entries.
+LARGE_SUM = 2048
+
+
+def as_one_call(function: Callable[..., Any], *arguments: Any) -> Any:
+    """``function(*arguments)``, which must need no runtime."""
+
+    # XLA aborts the process if it optimises away every use of one of the call's arguments. The
+    # first barrier stops it from folding constants in, and the witness reads each argument.
+    @jax.jit
+    def inner(*arguments: Any) -> Any:
+        leaves = [_numbers(leaf) for leaf in jax.tree.leaves(arguments) if leaf.size]
+        witness = sum(jnp.ravel(leaf)[0].astype(jnp.float32) for leaf in leaves)
+        return function(*arguments), witness
+
+    result, witness = inner(*lax.optimization_barrier(arguments))
+    witness = set_xla_metadata(witness, xla_cpu_small_call="true", inlineable="false")
+    return jax.tree.map(lambda leaf: lax.optimization_barrier((leaf, witness))[0], result)
+
+
+def _numbers(array: Array) -> Array:
+    is_key = jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return jax.random.key_data(array) if is_key else array
+
+
+def needs_runtime(equations: Sequence[Any], large_sum: int, loops: bool = False) -> bool:
+    """With ``loops``, a time loop is judged by its step, like any other."""
+
+    def calls_out(equation: Any) -> bool:
+        name, options = equation.primitive.name, equation.params
+        if name.startswith(("reduce", "cum")):
+            return max(operand.aval.size for operand in equation.invars) >= large_sum
+        inner = list(jaxprs_in_params(options))
+        if name == "time_loop":
+            if not loops or options["loop"].batch:
+                return True
+            inner = [options["loop"].step]
+        elif name == "call_with_derivative":
+            kinds = (atom.aval for atom in equation.invars)
+            inner = [jax.make_jaxpr(options["function"])(*kinds)]
+        if name in _RUNTIME_NAMES or _RUNTIME_PATTERN.search(name):
+            return True
+        return any(needs_runtime(program.eqns, large_sum, loops) for program in inner)
+
+    return any(map(calls_out, equations))
+
+
+def if_possible(jaxpr: Any, *arguments: Array) -> list[Array]:
+    """The results of a jaxpr that no ``vmap`` or derivative will enter.
+
+    If all that it needs of a library is small algebra, that is written out, and it is one call.
+    """
+    listing = jaxprs.Listing.of(jaxpr)
+    others = [equation for equation, *_ in listing.operations if not _written_out(equation)]
+    if jax.device_count("cpu") > 1 or jaxpr.effects or needs_runtime(others, LARGE_SUM, True):
+        return jaxprs.evaluate(jaxpr, *arguments)
+
+    def whole(*arguments: Array) -> list[Array]:
+        values = listing.known | dict(enumerate(arguments))
+        values = jaxprs.run(listing.operations, values, _written_out)
+        return [jnp.asarray(values[n], listing.types[n].dtype) for n in listing.results]
+
+    return as_one_call(whole, *arguments)
+
+
+def _written_out(equation: Any) -> Callable[..., Sequence[Array]] | None:
+    """Elementwise operations that do what a small product or eigendecomposition does."""
+    name, options = equation.primitive.name, equation.params
+    shapes = [atom.aval.shape for atom in equation.invars]
+    if not all(len(s) in (1, 2) and 0 < min(s) <= max(s) <= linalg.SMALL for s in shapes):
+        return None
+    if name == "eigh" and options["lower"] and equation.outvars[0].aval.shape == shapes[0]:
+        return lambda a: linalg.eigen(jnp.where(np.tri(len(a), dtype=bool), a, a.T))
+    if name == "dot_general":
+        is_plain = options["dimension_numbers"] == (((len(shapes[0]) - 1,), (0,)), ((), ()))
+        return _product if is_plain else None
+    return None
+
+
+def _product(left: Array, right: Array) -> list[Array]:
+    """As sums, which compile sooner than ``linalg.matmul`` and are never under a ``vmap`` here."""
+    return [jnp.sum((left if right.ndim == 1 else left[..., None]) * right, axis=-right.ndim)]
