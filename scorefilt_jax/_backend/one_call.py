@@ -62,7 +62,7 @@ def needs_runtime(equations: Sequence[Any], large_sum: int, loops: bool = False)
             inner = [options["loop"].step]
         elif name == "call_with_derivative":
             kinds = (atom.aval for atom in equation.invars)
-            inner = [jax.make_jaxpr(options["function"])(*kinds)]
+            inner = [jaxprs.opened(jax.make_jaxpr(options["function"])(*kinds))[0]]
         if name in _RUNTIME_NAMES or _RUNTIME_PATTERN.search(name):
             return True
         return any(needs_runtime(program.eqns, large_sum, loops) for program in inner)
