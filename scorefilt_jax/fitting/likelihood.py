@@ -306,7 +306,9 @@ class _Climb(Task[Array, Optimum]):
         return select(widens, fresh, searches), jnp.where(stays, REHEARSING, CLIMBING)
 
     def is_done(self, state: Array) -> Array:
-        return ~jnp.any(self._searches(state)[0].status == RUNNING)
+        searches, stage = self._searches(state)
+        # The review can end a rehearsal's last search, and the next round then widens it.
+        return ~jnp.any(searches.status == RUNNING) & (stage != REHEARSING)
 
     def result(self, state: Array) -> Optimum:
         searches = self._searches(state)[0]
