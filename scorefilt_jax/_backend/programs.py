@@ -5,6 +5,7 @@ maps. Its own disk cache spares compiling but not tracing, and is a global setti
 """
 
 import contextlib
+import copyreg
 import functools
 import math
 import pickle
@@ -22,6 +23,7 @@ import numpy as np
 
 # JAX has no public way to ask what settings a trace depends on, or to keep one program out of its
 # own cache. Code that came from there cannot be written to a file again.
+from jax._src import layout
 from jax._src.config import persistent_cache_min_compile_time_secs, trace_context
 from jax.experimental import serialize_executable
 
@@ -39,6 +41,10 @@ _OPTIONS_FOR_JAX_0_10: dict[str, str | bool] = {
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
 _COMPILER_OPTIONS = _OPTIONS_FOR_JAX_0_10 if jax.__version_info__ < (0, 11) else {}
+
+# JAX 0.12 would load a copy of this sentinel, and then refuse a gradient at the program's results.
+if sentinel := getattr(layout, "AutoLayoutSingleton", None):
+    copyreg.pickle(sentinel, lambda _: "AutoLayout")
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -241,7 +242,9 @@ def _turned(matrix: Array, axes: Array) -> Hessian:
     # With no Hessian, nothing may show that the point is a minimum.
     matrix = jnp.where(jnp.isfinite(jnp.sum(matrix)), matrix, -jnp.eye(len(axes), dtype=axes.dtype))
     turn, curvatures = jax.lax.linalg.eigh(matrix, symmetrize_input=False)
-    return Hessian(curvatures, axes @ turn)
+    # An axis's sign decides which way it is probed, and must not depend on who found it.
+    axes, generic = axes @ turn, np.sqrt(np.arange(2, len(axes) + 2, dtype=axes.dtype))
+    return Hessian(curvatures, jnp.where(generic @ axes < 0, -axes, axes))
 
 
 def _choose(search: Search, rules: Rules) -> Search:

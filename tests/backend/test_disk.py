@@ -54,6 +54,11 @@ def entry_of(function, folder):
     return entry
 
 
+def test_the_results_of_a_kept_program_are_like_any_other_arrays(folder):
+    afresh(symmetrise)
+    assert jax.typeof(Program(symmetrise)(MATRIX)) == jax.typeof(jnp.asarray(MATRIX))
+
+
 def test_a_kept_program_is_neither_traced_nor_compiled(folder):
     assert afresh(symmetrise) == (SYMMETRIC, True)
     with compilations() as lowered:

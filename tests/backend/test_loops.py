@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import scorefilt_jax as sf
-from scorefilt_jax._backend import loop, one_call
+from scorefilt_jax._backend import cpu_scan, loop, one_call
 
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="about the CPU's loops")
 ROWS = np.random.default_rng(0).normal(size=40)
@@ -38,7 +38,7 @@ def by_hand(weight, rows):
 @pytest.mark.parametrize("most_bytes", [300, np.inf], ids=["in blocks", "whole"])
 @pytest.mark.parametrize("reverse", [False, True])
 def test_a_loop_takes_no_step_beyond_its_count(monkeypatch, most_bytes, reverse):
-    monkeypatch.setattr(one_call, "_MOST_BYTES", most_bytes)
+    monkeypatch.setattr(cpu_scan, "_MOST_BYTES", most_bytes)
 
     @jax.jit
     def run(count):

@@ -96,7 +96,8 @@ def test_threads_that_want_one_program_wait_for_one_compilation():
 def test_a_million_lengths_fall_into_few_classes_that_hold_them():
     lengths = np.r_[1:1100, np.geomspace(1100, 10**6, 999).astype(int)]
     classes = np.array([sizes.size_class(length) for length in lengths])
-    assert len(set(classes)) < 20
+    assert len(set(classes)) == 8 + 2 * 6  # one for each doubling up to 16,384, and then two
+    assert np.all((classes <= 1.5 * lengths)[lengths > 2**14])
     assert np.all((lengths <= classes) & (classes <= np.maximum(2 * lengths, classes[0])))
 
 
