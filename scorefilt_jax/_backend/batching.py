@@ -65,9 +65,8 @@ def in_one_piece(function: Callable[[Array], Array], argument: Array) -> Array:
     @run.def_vmap
     def run_all(count: int, mapped: list[bool], *given: Array) -> tuple[Array, bool]:
         axes = [0 if own else None for own in mapped]
-        return jax.vmap(lambda *one: evaluate(closed.jaxpr, *one)[0], axes, axis_size=count)(
-            *given
-        ), True
+        each = jax.vmap(lambda *one: evaluate(closed.jaxpr, *one)[0], axes, axis_size=count)
+        return each(*given), True
 
     return run(*closed.constants, argument)
 

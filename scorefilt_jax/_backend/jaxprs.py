@@ -105,13 +105,17 @@ def _kind(atom: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype)
 
 
+def numbers_in(array: Any) -> Any:
+    """The array, or the numbers behind a random key."""
+    is_key = jax.dtypes.issubdtype(jax.typeof(array).dtype, jax.dtypes.prng_key)
+    return jax.random.key_data(array) if is_key else array
+
+
 def whole_text(lowered: jax.stages.Lowered) -> str:
     """All that a program computes. From JAX 0.12 on, its own text leaves out large constants."""
     text = lowered.as_text()
     for constant in lowered._lowering.const_args:
-        is_key = jax.dtypes.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
-        numbers = np.asarray(jax.random.key_data(constant) if is_key else constant)
-        text += hashlib.sha256(numbers.tobytes()).hexdigest()
+        text += hashlib.sha256(np.asarray(numbers_in(constant)).tobytes()).hexdigest()
     return text
 
 

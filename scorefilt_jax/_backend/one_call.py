@@ -34,18 +34,13 @@ def as_one_call(function: Callable[..., Any], *arguments: Any) -> Any:
     # first barrier stops it from folding constants in, and the witness reads each argument.
     @jax.jit
     def inner(*arguments: Any) -> Any:
-        leaves = [_numbers(leaf) for leaf in jax.tree.leaves(arguments) if leaf.size]
+        leaves = [jaxprs.numbers_in(leaf) for leaf in jax.tree.leaves(arguments) if leaf.size]
         witness = sum(jnp.ravel(leaf)[0].astype(jnp.float32) for leaf in leaves)
         return function(*arguments), witness
 
     result, witness = inner(*lax.optimization_barrier(arguments))
     witness = set_xla_metadata(witness, xla_cpu_small_call="true", inlineable="false")
     return jax.tree.map(lambda leaf: lax.optimization_barrier((leaf, witness))[0], result)
-
-
-def _numbers(array: Array) -> Array:
-    is_key = jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
-    return jax.random.key_data(array) if is_key else array
 
 
 def needs_runtime(equations: Sequence[Any], large_sum: int, loops: bool = False) -> bool:

@@ -20,10 +20,10 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import equinox as eqx
 import jax
 import numpy as np
+from jax._src import layout
 
 # JAX has no public way to ask what settings a trace depends on, or to keep one program out of its
 # own cache. Code that came from there cannot be written to a file again.
-from jax._src import layout
 from jax._src.config import persistent_cache_min_compile_time_secs, trace_context
 from jax.experimental import serialize_executable
 

@@ -93,7 +93,7 @@ def paired(entries: list[Entry], own: Names, wanted: Names) -> list[Entry]:
         if ours != theirs and theirs in places:
             raise ValueError(
                 f"series {theirs!r} would be paired with what is named {ours!r}; give both the "
-                "same names, or pass a list to pair them by position"
+                "same names, or pass arrays to pair them by position"
             )
     return entries
 

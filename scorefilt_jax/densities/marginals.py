@@ -296,8 +296,7 @@ class Numerical(Marginals):
 
         domains = {name: parameter.domain for name, parameter in kind.declared().items()}
         values = {name: unit(name, value, domains[name]) for name, value in self.values.items()}
-        changes: dict[str, Any] = {"values": values, "extras": list(map(_size, self.extras))}
-        return replace(self, **changes)
+        return replace(self, values=values, extras=[_size(extra) for extra in self.extras])
 
 
 def _size(value: Array) -> Array:
@@ -369,11 +368,11 @@ class Mixed(Numerical):
             jnp.nan_to_num(jnp.sqrt(1 + 1 / self.sharpness), nan=1), deviation
         )
         unit = jnp.where(deviation > 0, unit, 1.0)
-        changes: dict[str, Any] = {
-            "signal": unit.reshape(self.signal.shape),
-            "root": jnp.broadcast_to(unit[..., None], self.root.shape),
-        }
-        return replace(super()._own_units(width), **changes)
+        return replace(
+            super()._own_units(width),
+            signal=unit.reshape(self.signal.shape),
+            root=jnp.broadcast_to(unit[..., None], self.root.shape),
+        )
 
 
 @Program
