@@ -28,7 +28,8 @@ LISTED_ROWS = 12
 _LIKE_DATA = ("shifts", "fitted")
 _PER_ROW = (
     *("outliers", "breaks", "state_shifts", "fitted_covariance", "smoothed", "covariance"),
-    *("reference", "break_covariance", *_LIKE_DATA),
+    *("reference", "break_covariance", "suspicion", "state_scale", "observation_scale"),
+    *_LIKE_DATA,
 )
 
 
@@ -72,6 +73,11 @@ class RobustFit(Fit):
     Attributes:
         outliers: (n,), whether each row is flagged, and so left out of the fit.
         shifts: Shaped like y: y less ``fitted`` where flagged and observed, and otherwise zero.
+        suspicion: (n,), the probability that each row is an outlier, given the others; NaN where
+            a row is missing.
+        state_scale: (n,), the factor on the standard deviation of the state's noise in the step to
+            each row. It is 1 throughout unless the data show that it moves.
+        observation_scale: (n,), the same for the observation noise.
         breaks: (n,), whether the state breaks between the previous row and this one.
         state_shifts: (n, m), the estimated size of each break.
         fitted: Shaped like y, the smoothed signal.
@@ -101,6 +107,9 @@ class RobustFit(Fit):
     reference: Numbers = None
     break_covariance: Numbers = None
     doubt: Numbers = Doubt.NONE
+    suspicion: Numbers = None
+    state_scale: Numbers = None
+    observation_scale: Numbers = None
 
     _kind = "robust fit"
 
