@@ -1,8 +1,12 @@
-"""Runs the GPU's code paths on a CPU, with each kernel compiled by a C++ compiler."""
+"""Runs the GPU's code paths on a CPU, with each kernel compiled by a C++ compiler.
+
+Where NVIDIA's wheels are installed, as they are in CI, each is compiled for a GPU as well.
+"""
 
 import contextlib
 import ctypes
 import functools
+import importlib.util
 import subprocess
 import tempfile
 from pathlib import Path
@@ -29,8 +33,24 @@ extern "C" void become(long long thread) { blockIdx.x = thread; }
 """
 
 
+def ptxas():
+    """NVIDIA's assembler from its wheel, if that and NVRTC's bindings are installed."""
+    nvidia, cuda = map(importlib.util.find_spec, ("nvidia", "cuda"))
+    folders = nvidia.submodule_search_locations if nvidia and cuda else []
+    return next((path for folder in folders for path in Path(folder).glob("*/bin/ptxas")), None)
+
+
+def assemble(text):
+    """Take a kernel all the way to an H100's machine code, which needs no GPU."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(launch.assembly(text))
+        subprocess.run([ptxas(), "-arch=sm_90", "kernel.ptx"], cwd=folder, check=True)
+
+
 @functools.cache
 def compiled(text):
+    if ptxas():
+        assemble(text)
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "kernel.so")
         command = ["c++", "-x", "c++", "-shared", "-fPIC", "-w", "-o", library, "-"]
@@ -58,12 +78,14 @@ def launch_on_cpu(text, threads, inputs, outputs):
 def kernels():
     """On a GPU, its own kernels run."""
     if not devices.on_cpu():
-        yield
+        with jax.default_device(launch.device()):
+            yield
         return
     # Naming the device also keeps what is traced here apart from what the CPU's paths traced.
     with pytest.MonkeyPatch.context() as patch, jax.default_device(jax.devices()[0]):
         patch.setattr(devices, "on_cpu", lambda: False)
         patch.setattr(launch, "launch", launch_on_cpu)
+        patch.setattr(launch, "device", lambda: jax.devices()[0])
         scanning.compile_by(scan.run, "cpu")
         try:
             yield

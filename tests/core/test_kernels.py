@@ -1,7 +1,10 @@
 """Time loops as kernels: on the GPU if there is one, and otherwise compiled for the CPU."""
 
 import logging
+import os
 import shutil
+import subprocess
+import sys
 from unittest import mock
 
 import jax
@@ -12,8 +15,9 @@ from jax import lax
 
 import scorefilt_jax as sf
 from scorefilt_jax._backend import devices, loop, recurrence
-from scorefilt_jax._backend.kernels import launch, source
-from tests.kernel_emulation import kernels
+from scorefilt_jax._backend.kernels import launch, scan, source
+from scorefilt_jax._backend.programs import Program
+from tests.kernel_emulation import kernels, ptxas
 
 pytestmark = pytest.mark.skipif(
     devices.on_cpu() and not shutil.which("c++"), reason="there is neither a GPU nor a C++ compiler"
@@ -121,10 +125,60 @@ def test_a_step_that_cannot_be_translated_still_runs_and_says_why(agrees):
     assert "sort" in agrees(jax.vmap(over_rows(jnp.sort)), RANDOM.normal(size=(2, 5, 3)))[0]
 
 
-def test_kernels_are_not_used_where_a_trial_goes_wrong(monkeypatch):
-    monkeypatch.setattr(launch, "launch", lambda source, threads, inputs, outputs: inputs)
-    with pytest.warns(RuntimeWarning, match="slowly.*wrong answer"):
-        assert not launch.works.__wrapped__()
+@pytest.mark.skipif("SCOREFILT_TEST_SHARD" not in os.environ, reason="only CI must have them")
+def test_ci_has_the_wheels_that_compile_every_kernel_for_a_gpu():
+    assert ptxas()
+
+
+def test_a_step_may_take_as_many_arrays_as_xla_allows(caplog):
+    caplog.set_level(logging.INFO, "scorefilt_jax")
+    # Besides its columns, the kernel takes the sizes and gives one result.
+    for count in (launch.MOST_ARRAYS - 2, launch.MOST_ARRAYS - 1):
+        assert not caplog.messages
+        columns = RANDOM.normal(size=(count, 3))
+        with kernels():
+            found = jax.jit(over_rows(sum))(list(columns))
+        np.testing.assert_allclose(found, columns.sum(axis=0), 1e-10)
+    assert "so many" in caplog.messages[0]
+
+
+def test_a_kernel_that_does_not_load_leaves_its_loop_to_xla(agrees, monkeypatch):
+    def refuse(*_):
+        raise jax.errors.JaxRuntimeError("CUDA_ERROR_INVALID_PTX")
+
+    def work(rows):
+        if not devices.on_cpu():
+            assert scan.works()
+            monkeypatch.setattr(launch, "run_now", refuse)
+        return over_rows(lambda row: row + 123)(rows)
+
+    assert "does not load: CUDA_ERROR_INVALID_PTX" in agrees(work, np.arange(5.0))[0]
+
+
+def running_sums():
+    """From a program that is new each time."""
+    return Program(lambda y: loop.scan(lambda s, v: (s + v, s), jnp.zeros(()), y)[1])(np.ones(3))
+
+
+def test_kernels_that_lose_digits_fail_the_trial_and_nothing_slow_is_kept(monkeypatch):
+    written = source.kernel
+    monkeypatch.setattr(source, "kernel", lambda *a: written(*a).replace("(exp(", "((float)exp("))
+    monkeypatch.setattr(scan, "trials", {})
+    monkeypatch.setattr("scorefilt_jax._backend.disk.read", lambda _: None)
+    monkeypatch.setattr("scorefilt_jax._backend.disk.write", kept := mock.Mock())
+    with kernels(), pytest.warns(RuntimeWarning, match="slowly.*wrong answer"):
+        assert running_sums().tolist() == [0, 1, 2]
+    assert not kept.called
+
+
+def test_a_switch_turns_kernels_off(monkeypatch):
+    script = "from scorefilt_jax._backend.kernels import scan; assert not scan.ENABLED"
+    subprocess.run([sys.executable, "-c", script], env=os.environ | {scan.SWITCH: "0"}, check=True)
+    monkeypatch.setattr(scan, "ENABLED", False)
+    monkeypatch.setattr(source, "kernel", written := mock.Mock())
+    with kernels():
+        assert running_sums().tolist() == [0, 1, 2]
+    assert not written.called
 
 
 def poisson(values, y):

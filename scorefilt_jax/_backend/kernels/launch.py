@@ -3,9 +3,7 @@
 import functools
 import json
 import re
-import warnings
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,43 +12,46 @@ from jax import Array
 
 from scorefilt_jax._backend.kernels.operations import UnsupportedError
 from scorefilt_jax._backend.kernels.source import NAME
+from scorefilt_jax._backend.threads import interruptibly
 
 # One warp a block spreads even a small batch over the multiprocessors.
 THREADS = 32
+# XLA's limit on the arrays that a kernel takes.
+MOST_ARRAYS = 1024
+# A driver refuses assembly marked as newer than itself, though this is only arithmetic. Earlier
+# versions have room for only 544 arrays.
+PTX_VERSION = "8.1"
 
 
-_TRIAL = f"""
-extern "C" __global__ void {NAME}(const int* a, const int* b, int* sum, int* difference) {{
-  int i = blockIdx.x * blockDim.x + threadIdx.x;
-  if (i < {3 * THREADS}) sum[i] = a[i] + b[i], difference[i] = a[i] - b[i];
-}}
-"""
-
-
-@functools.cache
-def works() -> bool:
-    """Whether a trial kernel gives the right answer; a warning says why not.
-
-    XLA does not promise to keep this way of calling a kernel, and a driver may refuse the code.
-    """
-    a = np.arange(3 * THREADS, dtype=np.int32)
-    outputs = [jax.ShapeDtypeStruct(a.shape, a.dtype)] * 2
-    trial = jax.jit(lambda *inputs: launch(_TRIAL, len(a), inputs, outputs))
+def device() -> Any:
+    """The GPU to compile for: the default one, or the first if work defaults to the CPU."""
+    chosen = jax.default_device.value
+    if getattr(chosen, "platform", None) == "gpu":
+        return chosen
     try:
-        # Another thread is outside whatever this one is tracing.
-        with ThreadPoolExecutor(1) as pool:
-            found = pool.submit(lambda: np.array(trial(a, 2 * a))).result()
-        if not np.array_equal(found, [3 * a, -a]):
-            raise RuntimeError("a trial kernel gave a wrong answer")
-    except (ImportError, RuntimeError, UnsupportedError) as error:
-        warnings.warn(
-            f"time loops will run slowly on the GPU, step by step: {error}. Fast ones need the "
-            'packages of the extra "cuda"',
-            RuntimeWarning,
-            stacklevel=2,
-        )
-        return False
-    return True
+        return jax.local_devices(backend="cuda")[0]
+    except RuntimeError:
+        raise UnsupportedError("an export to a GPU that is not here") from None
+
+
+def run_now(work: Callable[[], object], target: Any) -> None:
+    """On the device, and in another thread, which is outside whatever this one is tracing."""
+    with jax.default_device(target):
+        interruptibly(lambda: jax.block_until_ready(work()))
+
+
+@functools.lru_cache(maxsize=256)
+def require_loading(source: str, n_inputs: int, n_outputs: int, target: Any) -> None:
+    """Launch the kernel with nothing to do. Inside a program, a failure would be too late."""
+    if n_inputs + n_outputs > MOST_ARRAYS:
+        raise UnsupportedError("so many separate arrays")
+    idle = np.array([-1], np.int32)
+    outputs = [jax.ShapeDtypeStruct(idle.shape, idle.dtype)] * n_outputs
+    program = jax.jit(lambda *inputs: launch(source, 1, inputs, outputs))
+    try:
+        run_now(lambda: program(*[idle] * n_inputs), target)
+    except RuntimeError as error:
+        raise UnsupportedError(f"a kernel that does not load: {error}") from None
 
 
 def launch(source: str, threads: int, inputs: Sequence[Array], outputs: Sequence[Any]) -> Any:
@@ -58,7 +59,7 @@ def launch(source: str, threads: int, inputs: Sequence[Array], outputs: Sequence
     settings = {
         "name": NAME,
         "kernel_type": "ptx",
-        "kernel_data": _assembly(source),
+        "kernel_data": assembly(source),
         "grid_x": -(-threads // THREADS),
         "block_x": THREADS,
         "shared_mem_bytes": 0,
@@ -74,7 +75,7 @@ def launch(source: str, threads: int, inputs: Sequence[Array], outputs: Sequence
 
 
 @functools.lru_cache(maxsize=256)
-def _assembly(source: str) -> str:
+def assembly(source: str) -> str:
     from cuda.bindings import nvrtc
 
     program = nvrtc.nvrtcCreateProgram(source.encode(), b"loop.cu", 0, [], [])[1]
@@ -87,5 +88,4 @@ def _assembly(source: str) -> str:
         nvrtc.nvrtcGetPTX(program, text)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-    # A driver refuses assembly marked as newer than itself, though this is only arithmetic.
-    return re.sub(r"(?m)^\.version .*$", ".version 8.0", text.decode().rstrip("\0"))
+    return re.sub(r"(?m)^\.version .*$", f".version {PTX_VERSION}", text.decode().rstrip("\0"))

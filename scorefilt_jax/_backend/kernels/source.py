@@ -226,7 +226,8 @@ def kernel(
 
     Its arguments are the sizes (rows, then each batch axis), the step's inputs and its outputs,
     less those that are empty. Each is laid out as (row, entry, batch axes), so that neighbouring
-    threads read neighbours. ``mapped`` says which batch axes each input has.
+    threads read neighbours. ``mapped`` says which batch axes each input has. Given a negative
+    number of rows, it touches no other argument.
     """
     writer, levels, end = Writer(), range(len(mapped[0])), n_constants + n_states
     arrays = [*step.invars, *step.outvars]
@@ -249,6 +250,7 @@ def kernel(
         writer.assign([cells(k, row) for k in which], values, arrays[which.start : which.stop])
 
     writer.write("long long rows = sizes[0], rest = blockIdx.x * 1LL * blockDim.x + threadIdx.x;")
+    writer.write("if (rows < 0) return;")
     for level in reversed(levels):
         writer.write(f"long long size{level} = sizes[{level + 1}], at{level} = rest % size{level};")
         writer.write(f"rest /= size{level};")
