@@ -1,7 +1,9 @@
 """Where work runs, and how much of it each kind of device likes at once."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -13,6 +15,8 @@ from scorefilt_jax._core.trees import Tree, split
 CPU_LANES = 8
 # A chunk's share of an accelerator's memory, which holds two at a time.
 MEMORY_SHARE = 0.25
+# An accelerator is slower than a CPU on one series, and needs this many, or this many rows in all.
+FEWEST_SERIES, FEWEST_ROWS = 64, 2**19
 
 
 def platform() -> str:
@@ -28,6 +32,25 @@ def on_cpu() -> bool:
 def suited(cpu: Tree, accelerator: Tree) -> Tree:
     """The one of two settings that is for the device in use."""
     return cpu if on_cpu() else accelerator
+
+
+def best_for(lengths: Sequence[int], arguments: object) -> AbstractContextManager[object]:
+    """Keeps a few short series on the CPU, unless the user has said where work is to run."""
+    is_few = len(lengths) < FEWEST_SERIES and sum(lengths) < FEWEST_ROWS
+    if is_few and not on_cpu() and jax.default_device.value is None and not is_placed(arguments):
+        with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS can leave the CPU out.
+            return jax.default_device(jax.local_devices(backend="cpu")[0])
+    return contextlib.nullcontext()
+
+
+def is_placed(tree: object) -> bool:
+    """Whether the user has put one of its arrays on a device, which decides where work runs."""
+    return any(getattr(leaf, "committed", False) for leaf in jax.tree.leaves(tree))
+
+
+def resident(arrays: list[Any]) -> list[Any]:
+    """For arguments of several calls, each of which would copy them to an accelerator."""
+    return arrays if on_cpu() or count() > 1 else jax.device_put(arrays)
 
 
 def count() -> int:

@@ -28,6 +28,7 @@ from jax._src.config import persistent_cache_min_compile_time_secs, trace_contex
 from jax.experimental import serialize_executable
 
 from scorefilt_jax._backend import devices, disk, jaxprs
+from scorefilt_jax._backend.kernels import scan as kernels
 from scorefilt_jax._backend.threads import interruptibly
 from scorefilt_jax._core.precision import asks_for_single, in_single
 from scorefilt_jax._core.trees import Static, split
@@ -87,8 +88,7 @@ class Program(Generic[Arguments, Result]):
             return in_single(self, *arguments, **options)
         if jaxprs.is_tracing() or jaxprs.is_debugging():
             return self._traceable(*arguments, **options)
-        # An array that the user has placed on a device decides where the work runs.
-        if any(getattr(array, "committed", False) for array in arrays):
+        if devices.is_placed(arrays):
             return self._traceable(*arguments, **options)
         return self.executable(arrays, static)(arrays)
 
@@ -153,6 +153,7 @@ def _settings() -> tuple[str, ...]:
         device,
         device.device_kind,
         device.client.platform_version,
+        kernels.ENABLED,
     )
     return tuple(re.sub(r" at 0x\w+", "", repr(part)) for part in described)
 
@@ -163,7 +164,8 @@ def _compiled(lowered: jax.stages.Lowered, path: Path | str | None, result: Stat
             return lowered.compile()
 
     code = interruptibly(compile_now)
-    if isinstance(path, Path):
+    # A program without its kernels would stay slow after the installation had been mended.
+    if isinstance(path, Path) and all(kernels.trials.values()):
         with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError, RuntimeError):
             disk.write(path, pickle.dumps((serialize_executable.serialize(code), result)))
     return code

@@ -93,6 +93,7 @@ def _complete(
     state: list[Any] = [_blank(kind) for kind in kinds]
     control = np.zeros(2, np.int32)
     code = _slice.executable(*split(((job, series, stacked, state, control), {})))
+    arrays = devices.resident(arrays)
 
     def run(state: list[Any], control: np.ndarray) -> tuple[_Slice, np.ndarray]:
         start, part = time.perf_counter(), code([*arrays, *state, control])
@@ -133,6 +134,15 @@ def padded(series: Series, capacity: int | None = None) -> Series:
     return series._replace(y=y, x=x, marks=marks, length=np.int32(len(series.y)))
 
 
+def _best_device(
+    job: object, batch: Sequence[Series | None], chunk_size: int | None = None
+) -> contextlib.AbstractContextManager[object]:
+    """A part of a batch that is run in the chunks of the whole stays where the whole would run."""
+    lengths = [len(series.y) for series in batch if series is not None]
+    filling = min(chunk_size or 0, devices.FEWEST_SERIES) - len(lengths)
+    return devices.best_for(lengths + lengths[:1] * filling, (job, batch))
+
+
 def run(job: Job[Result], series: Series, progress: bool | None = False) -> Result:
     """The job's result for one series. Any rows in it run to the end of the size class.
 
@@ -140,7 +150,7 @@ def run(job: Job[Result], series: Series, progress: bool | None = False) -> Resu
     """
     if is_tracing():
         return _whole(job, series)
-    with Progress(progress, "round") as bar:
+    with _best_device(job, [series]), Progress(progress, "round") as bar:
         return _complete(job, padded(series), False, bar.update)
 
 
@@ -156,21 +166,23 @@ def run_many(
     """
     if chunk_size is not None and chunk_size < 1:
         raise ValueError(f"chunk_size must be at least 1, but it is {chunk_size}")
-    chunks, stopped = list(_chunks(job, batch, chunk_size)), threading.Event()
+    stopped = threading.Event()
 
     def between(_: int) -> None:
         if stopped.is_set():
             raise InterruptedError
 
     def run_chunk(chunk: _Chunk) -> Result:
-        members = [padded(batch[i], chunk.capacity) for i in np.resize(chunk.members, chunk.size)]  # type: ignore[arg-type]
+        members: list[Any] = [batch[i] for i in np.resize(chunk.members, chunk.size).tolist()]
         if chunk.size == 1:
-            return member(jax.device_get(_complete(job, members[0], False, between)), np.newaxis)
-        return jax.device_get(_complete(job, stack(members), True, between))
+            found = _complete(job, padded(members[0], chunk.capacity), False, between)
+            return member(jax.device_get(found), np.newaxis)
+        return jax.device_get(_complete(job, _stack(members, chunk.capacity), True, between))
 
     whole: Any = None
-    with contextlib.ExitStack() as ending:
+    with _best_device(job, batch, chunk_size), contextlib.ExitStack() as ending:
         ending.callback(stopped.set)
+        chunks = list(_chunks(job, batch, chunk_size))
         results = _watched(run_chunk, chunks, [len(chunk.members) for chunk in chunks], progress)
         for chunk, result in zip(
             chunks, ending.enter_context(contextlib.closing(results)), strict=True
@@ -183,7 +195,10 @@ def for_each(
     work: Callable[[Series], Result], batch: Sequence[Series | None], progress: bool | None
 ) -> list[Result | None]:
     """For work that Python steers: the result for each series, on every core."""
-    return list(_watched(lambda series: series and work(series), batch, [1] * len(batch), progress))  # type: ignore[arg-type]
+    with _best_device(None, batch):
+        return list(
+            _watched(lambda series: series and work(series), batch, [1] * len(batch), progress)
+        )  # type: ignore[arg-type]
 
 
 def _watched(
@@ -204,34 +219,35 @@ def joined(results: Sequence[Result | None]) -> Result:
     for index, result in sorted(
         found, key=lambda pair: -sum(map(np.size, jax.tree.leaves(pair[1])))
     ):
-        whole = _placed(whole, result, [index], len(results))
+        whole = _placed(whole, result, np.array([index]), len(results))
     return whole
 
 
 class _Chunk(NamedTuple):
-    members: list[int]
+    members: np.ndarray
     size: int
     capacity: int
 
 
 def _chunks(job: Job[Any], batch: Sequence[Series | None], most: int | None) -> Iterator[_Chunk]:
     """Longest series first. Those of one size class share a shape, even if they take no padding."""
-    classes: dict[int, list[tuple[int, Series]]] = {}
-    for index, series in enumerate(batch):
-        if series is not None:
-            classes.setdefault(sizes.size_class(len(series.y)), []).append((index, series))
-    for _, group in sorted(classes.items(), reverse=True):
-        # Like lengths side by side, since a chunk's loops run as far as its longest series.
-        group.sort(key=lambda pair: -len(pair[1].y))
-        capacity = _capacity(group[0][1])
-        size = _chunk_size(job, group[0][1], capacity, len(group), most)
+    lengths = np.array([0 if series is None else len(series.y) for series in batch], int)
+    # Like lengths side by side, since a chunk's loops run as far as its longest series.
+    order = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
+    distinct, places = np.unique(lengths[order], return_inverse=True)
+    classes = np.array([sizes.size_class(length) for length in distinct], int)[places]
+    for group in (order[classes == size] for size in np.unique(classes)[::-1]):
+        longest: Any = batch[group[0]]
+        capacity = _capacity(longest)
+        size = _chunk_size(job, longest, capacity, len(group), most)
         for start in range(0, len(group), size):
-            yield _Chunk([index for index, _ in group[start : start + size]], size, capacity)
+            yield _Chunk(group[start : start + size], size, capacity)
 
 
 def chunk_size(job: Job[Any], batch: Sequence[Series | None]) -> int:
     """The size that the longest series of the batch would be run in, for later parts of it."""
-    return next(_chunks(job, batch, None)).size
+    with _best_device(job, batch):
+        return next(_chunks(job, batch, None)).size
 
 
 def _chunk_size(job: Job[Any], series: Series, capacity: int, count: int, asked: int | None) -> int:
@@ -243,25 +259,43 @@ def _chunk_size(job: Job[Any], series: Series, capacity: int, count: int, asked:
     numbers = 8 * (series.model.state_size(series.x) + series.y[0].size) ** 2
     numbers += 4 * sum(inputs[0].size for inputs in jax.tree.leaves(series.x))
     room = devices.room(numbers * capacity * series.y.itemsize)
-    fitting = min(sizes.size_class(-(-count // n_devices), 1), sizes.size_class(room // 2 + 1, 1))
-    wide = fitting if asked is None else max(asked // n_devices, 1)
+    # Equal chunks, so that the last is not mostly padding.
+    parts = -(-count // (n_devices * sizes.size_class(room // 2 + 1, 1))) * n_devices
+    wide = sizes.chunk_class(-(-count // parts)) if asked is None else max(asked // n_devices, 1)
     return devices.suited(CPU_CHUNK if shares and enough else 1, wide) * n_devices
 
 
-def stack(members: Sequence[Series]) -> Series:
-    """Series of one shape as one, with a leading axis on every array."""
+def _stack(members: Sequence[Series], capacity: int) -> Series:
+    """Series as one, padded to the capacity and with a leading axis on every array."""
 
+    def rows(*arrays: np.ndarray) -> np.ndarray:
+        return sizes.stacked(arrays, capacity)
+
+    models, ys, xs, _, extras, marks = zip(*members, strict=True)
+    x, flags = (
+        None if all(tree is None for tree in trees) else jax.tree.map(rows, *trees)
+        for trees in (xs, marks)
+    )
+    y, lengths = sizes.stacked(ys, capacity, np.nan), np.array(list(map(len, ys)), np.int32)
+    return Series(_side_by_side(models), y, x, lengths, _side_by_side(extras), flags)
+
+
+def _side_by_side(trees: Sequence[Any]) -> Any:
     def stacked(*leaves: Any) -> Any:
         if not isinstance(leaves[0], ARRAYS):
             return leaves[0]
-        if all(leaf is leaves[0] for leaf in leaves):
-            return np.repeat(np.asarray(leaves[0])[None], len(leaves), axis=0)
-        return np.stack(leaves)
+        if _all_one(leaves):
+            return np.repeat(np.asarray(leaves[0])[None], len(trees), axis=0)
+        return np.array(leaves)
 
-    return jax.tree.map(stacked, *members)
+    return jax.tree.map(stacked, *(trees[:1] if _all_one(trees) else trees))
 
 
-def _placed(whole: Any, result: Any, members: list[int], count: int) -> Any:
+def _all_one(things: Sequence[object]) -> bool:
+    return len(set(map(id, things))) == 1
+
+
+def _placed(whole: Any, result: Any, members: np.ndarray, count: int) -> Any:
     """Write a chunk's results into arrays for the whole batch, which the first chunk shapes."""
 
     def blank(leaf: Any) -> Any:

@@ -1,7 +1,9 @@
 """The public verbs: check concrete input, run the compiled model, and report failure in words."""
 
 import dataclasses
+import itertools
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
@@ -13,10 +15,13 @@ from scorefilt_jax._backend import sizes
 from scorefilt_jax._backend.jaxprs import is_tracing
 from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._core.arrays import is_traced
-from scorefilt_jax._core.model import Model, Simulation
+from scorefilt_jax._core.model import Model, Simulation, is_built_in
 from scorefilt_jax._core.trees import Tree
 from scorefilt_jax._host.inputs import as_inputs, as_rows, check_aligned
 from scorefilt_jax._host.labels import Labels
+
+# Series are checked together in blocks of about this many numbers, which fit a CPU's cache.
+BLOCK = 2**15
 
 
 def prepare(model: Model, y: Any, x: Any = None) -> tuple[Any, Any, Any]:
@@ -41,6 +46,35 @@ def prepare(model: Model, y: Any, x: Any = None) -> tuple[Any, Any, Any]:
     if not (is_traced(y) or is_traced(x)):
         model.check_values(y, x)
     return model, y, x
+
+
+def for_batch(model: Any, ys: Any, x: Any) -> tuple[Callable[..., tuple[Any, Any, Any]], Any]:
+    """What to call in place of ``prepare`` on each series of a batch, and the batch to take.
+
+    The package's own models check values row by row, so the series of an array can be checked as
+    a few long ones. If any check fails, each series is left to get its own message.
+    """
+    is_table = type(ys) is np.ndarray and ys.ndim > 1 and ys.size and ys.dtype.kind in "biuf"
+    if not (is_table and x is None and isinstance(model, Model) and _is_all_built_in(model)):
+        return prepare, ys
+    rows, count = ys.astype(float, copy=False), -(-BLOCK // ys[0].size)
+    blocks = (rows[k : k + count].reshape(-1, *ys.shape[2:]) for k in range(0, len(ys), count))
+    try:
+        for y in itertools.chain([rows[0]], blocks):
+            found = prepare(model, y)
+            if found[0] is not model or found[1].shape != y.shape or found[2] is not None:
+                return prepare, ys
+    except ValueError:
+        return prepare, ys
+    return (lambda *given: given), rows
+
+
+def _is_all_built_in(module: eqx.Module) -> bool:
+    parts = jax.tree.leaves(
+        module, lambda part: part is not module and isinstance(part, eqx.Module)
+    )
+    inner = (part for part in parts if isinstance(part, eqx.Module))
+    return is_built_in(module) and all(map(_is_all_built_in, inner))
 
 
 def _is_stack(model: Model) -> bool:

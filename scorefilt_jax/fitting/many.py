@@ -99,7 +99,8 @@ def filter_many(
         model = paired([fit.model for fit in model], model.names, names_of(ys))
     elif isinstance(model, Fit):
         model = model.model
-    batch = Batch.of(verbs.prepare, model, ys, x)
+    prepare, ys = verbs.for_batch(model, ys, x)
+    batch = Batch.of(prepare, model, ys, x)
     *rows, totals = map(np.asarray, driver.run_many(_Filter(), batch.series, chunk_size, progress))
     predicted, filtered, log_densities = (values[:, : batch.lengths.max()] for values in rows)
     beyond = np.arange(predicted.shape[1]) >= batch.lengths[:, None]

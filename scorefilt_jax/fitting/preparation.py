@@ -1,6 +1,6 @@
 """The checks before a fit, for one series or a batch, and what its result keeps of the call."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -19,11 +19,16 @@ from scorefilt_jax.fitting.results import Prior
 
 
 class Holding(NamedTuple):
-    """A model with its fixed values in place, their full names, and how many values are free."""
+    """A model with its fixed values in place, their full names, and how many values are free.
+
+    Attributes:
+        known: The model to check data against, unless all that there is to go by is traced.
+    """
 
     model: Any
     names: frozenset[str]
     unknowns: int
+    known: Any
 
 
 class Preparer:
@@ -38,6 +43,7 @@ class Preparer:
         self._fixed = fixed if isinstance(fixed, str | Mapping) else tuple(fixed)
         self._constraints, self._prior = constraints or {}, prior
         self._last: tuple[Model | None, Any] = None, None
+        self._prepare: Callable[..., tuple[Any, Any, Any]] = verbs.prepare
         self._names: set[frozenset[str]] = set()
 
     @property
@@ -47,22 +53,22 @@ class Preparer:
 
     def __call__(self, model: Model, y: Any, x: Any) -> Series:
         """The checked model, y and x."""
-        model, y, x = verbs.prepare(model, y, x)
+        model, y, x = self._prepare(model, y, x)
         if x is not None or model is not self._last[0]:
             self._last = (model if x is None else None), self._hold(model, x)
         holding = self._last[1]
         self.check_size(y, holding.unknowns)
-        if not is_traced((model, y, x)):
-            known = model if is_traced(holding.model) else holding.model
-            known.check_fittable(y, x, holding.names)
+        if holding.known is not None and not is_traced(y):
+            holding.known.check_fittable(y, x, holding.names)
         self._names.add(holding.names)
         return Series(holding.model, y, x)
 
     def _hold(self, model: Model, x: Any) -> Holding:
-        model, names = model.holding(self._fixed)
-        names |= model.inert(names, x)
-        free = (value.size for name, value in model.parameters().items() if name not in names)
-        return Holding(model, names, sum(free))
+        held, names = model.holding(self._fixed)
+        names |= held.inert(names, x)
+        free = (value.size for name, value in held.parameters().items() if name not in names)
+        known = None if is_traced((model, x)) else model if is_traced(held) else held
+        return Holding(held, names, sum(free), known)
 
     def check_size(self, y: np.ndarray, unknowns: int) -> None:
         observed = y.size if is_traced(y) else y.size - np.count_nonzero(np.isnan(y))
@@ -95,14 +101,23 @@ class Preparer:
 
     def batch(self, models: Any, ys: Any, x: Any, *more: Any) -> tuple[Batch, dict[str, Any]]:
         """The checked batch, and its ``record``."""
-        batch = Batch.of(self, models, ys, x, *more)
+        self._prepare, rows = verbs.for_batch(models, ys, x)
+        try:
+            batch = Batch.of(self, models, rows, x, *more)
+        finally:
+            self._prepare = verbs.prepare
         xs = split_inputs(x, names_of(ys))
         return batch, self.record(batch.first.model, None, None) | {
-            "y": list(map(copied, split_series(ys))),
+            "y": _copies(ys),
             "x": xs and list(map(copied, xs)),
             "errors": batch.errors,
             "names": names_of(ys),
         }
+
+
+def _copies(ys: Any) -> list[Any]:
+    whole = copied(ys) if type(ys) is np.ndarray else None
+    return list(map(copied, split_series(ys)) if whole is None else whole)
 
 
 def by_full_name(model: Model, constraints: SearchSpace | None) -> SearchSpace:

@@ -63,7 +63,9 @@ def test_a_replication_can_fit_and_does_not_depend_on_its_chunk():
     results = run(estimate, replications=8)
     keys = [jax.random.fold_in(jax.random.key(0), i) for i in range(8)]
     np.testing.assert_allclose(results.values("noise"), [estimate(k)["noise"] for k in keys], 1e-6)
-    assert_same(results, run(estimate, replications=8, chunk_size=3))
+    # A GPU's programs for chunks of two sizes round differently.
+    with jax.default_device("cpu"):
+        assert_same(*(run(estimate, replications=8, chunk_size=size) for size in (None, 3)))
 
 
 def test_traced_settings_share_a_trace_and_others_are_python_values():

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import scorefilt_jax as sf
+from scorefilt_jax._backend import devices
 from scorefilt_jax._core.job import Job, Series, Task
 from scorefilt_jax._host import driver, progress
 
@@ -79,6 +80,36 @@ def test_a_batch_keeps_its_order_through_size_classes_chunks_and_slices(chunk_si
     assert np.isfinite(found["rows"]).sum(axis=1).tolist() == [c[0] if c else 0 for c in cases]
 
 
+@pytest.mark.parametrize("count", [5, 1025, 10_000, 100_000])
+def test_an_accelerator_gets_a_few_equal_chunks_with_little_padding(count, monkeypatch):
+    monkeypatch.setattr(devices, "on_cpu", lambda: False)
+    monkeypatch.setattr(devices, "room", lambda _: 2**16)
+    chunks = list(driver._chunks(Iteration(), [series(9, 0)] * count, None))
+    assert np.concatenate([chunk.members for chunk in chunks]).tolist() == list(range(count))
+    assert len(chunks) <= 4
+    assert sum(chunk.size for chunk in chunks) <= max(1.25 * count, 8)
+
+
+def test_only_a_few_short_series_are_kept_from_an_accelerator(monkeypatch):
+    def stays(batch, chunk_size=None):
+        with driver._best_device(Iteration(), batch, chunk_size):
+            return jax.default_device.value is not None
+
+    monkeypatch.setattr(devices, "on_cpu", lambda: False)
+    short, enough = series(9, 0), devices.FEWEST_SERIES
+    assert stays([short] * (enough - 1) + [None])
+    assert not stays([short] * enough)
+    assert not stays([short], enough)
+    assert not stays([series(devices.FEWEST_ROWS, 0)])
+    assert not stays([short._replace(model=jax.device_put(MODEL, jax.devices()[0]))])
+
+
+def test_rows_of_unlike_shapes_are_not_broadcast():
+    batch = [series(9, 0)._replace(y=np.ones((9, width))) for width in (2, 1) * 10]
+    with pytest.raises(ValueError, match="one shape"):
+        driver.run_many(Iteration(), batch, 16)
+
+
 def test_an_error_in_one_thread_of_a_batch_reaches_the_caller():
     def work(one):
         return 1 / (len(one.y) - 30)
@@ -136,5 +167,5 @@ def test_unasked_it_shows_only_for_long_work_that_is_watched(
     monkeypatch.setattr(progress, "PATIENCE", patience)
     monkeypatch.setattr("sys.stderr.isatty", lambda: terminal)
     monkeypatch.delitem(progress.sys.modules, "ipykernel", raising=False)
-    driver.run_many(Iteration(), [series(9, 3)] * 5, progress=asked)
+    driver.run_many(Iteration(), [series(9, 3)] * 5, chunk_size=1, progress=asked)
     assert bool(capsys.readouterr().err) == shown
