@@ -1,124 +1,127 @@
-"""On a GPU: the Poisson filter against a hand-written CUDA kernel, and large batches of fits."""
+"""Checks the GPU against the CPU and times it, within eight minutes, and writes ``gpu-report.md``.
 
-import os
-from collections.abc import Callable
-from typing import Any
-
-# JAX would otherwise reserve most of the memory, and leave CuPy none.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-
-import jax
-import numpy as np
-
-import scorefilt_jax as sf
-from benchmarks.harness import print_table, side_by_side
-from benchmarks.series import POISSON, poisson_counts
-from scorefilt_jax._backend.devices import cores
-
-# A thread per series; time is the slow axis of y, so neighbouring threads read neighbours.
-KERNEL = """
-extern "C" __global__ void poisson(const double* y, int rows, int series, double mean,
-                                   double persistence, double rate, double* out) {
-  int i = blockDim.x * blockIdx.x + threadIdx.x;
-  if (i >= series) return;
-  double deviation = 0, log_rate = log(rate), total = 0, by[3] = {0, 0, 0}, slope[3] = {0, 0, 0};
-  for (int t = 0; t < rows; ++t) {
-    double count = y[(long long)t * series + i], prediction = mean + persistence * deviation;
-    by[0] = 1 + persistence * by[0];
-    by[1] = deviation + persistence * by[1];
-    by[2] *= persistence;
-    double score = count - exp(prediction);
-    total += count * prediction + score - count - lgamma(count + 1);
-    for (int k = 0; k < 3; ++k) slope[k] += score * by[k];
-    double z = log_rate + prediction + rate * count, low = fmax(z + 3.3, 0.0);
-    double u = z > 1 ? log(z) * z / (z + 1) : z - low * low * (0.0445 + 0.0022 * low);
-    for (int k = 0; k < 2; ++k) {
-      double grown = exp(u), inverse = 1 / (1 + grown);
-      double newton = (u + grown - z) * inverse, bend = grown * inverse;
-      u -= newton * (1 - newton * bend / 2) / (1 - newton * bend * (1 - newton / 6));
-    }
-    double damping = 1 / (1 + z - u);
-    deviation = u - log_rate - mean;
-    by[0] = by[0] * damping - 1;
-    by[1] *= damping;
-    by[2] = (by[2] + count - (z - u) / rate) * damping;
-  }
-  out[4 * i] = total;
-  for (int k = 0; k < 3; ++k) out[4 * i + k + 1] = slope[k];
-}
+With no GPU it does the same work at small sizes.
 """
 
+import contextlib
+import functools
+import json
+import os
+import subprocess
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
 
-def against_cuda(series: int = 65_536, rows: int = 5000) -> None:
-    import cupy
+import jax
 
-    ys, point = np.tile(poisson_counts(256, rows), (series // 256, 1)), np.array([0.0, 0.98, 0.1])
-    by_time, out = cupy.asarray(np.ascontiguousarray(ys.T)), cupy.empty((series, 4))
-    kernel, on_device = cupy.RawKernel(KERNEL, "poisson"), jax.device_put(ys)
+import scorefilt_jax as sf
+from benchmarks import gpu_work
+from benchmarks.harness import print_table, seconds
+from scorefilt_jax._backend import devices
+from scorefilt_jax._backend.kernels.scan import SWITCH
 
-    def by_hand() -> None:
-        kernel((series // 128,), (128,), (by_time, np.int32(rows), np.int32(series), *point, out))
-        cupy.cuda.Device().synchronize()
-
-    def one(values: jax.Array, y: jax.Array) -> jax.Array:
-        return sf.filter(sf.ScoreFilter(POISSON.density, None, *values), y).log_likelihood
-
-    ours = jax.jit(jax.vmap(jax.value_and_grad(one), (None, 0)))
-    mine, peer = side_by_side(lambda: ours(point, on_device), by_hand)
-    np.testing.assert_allclose(np.column_stack(ours(point, on_device)), out.get(), 1e-7)
-    print_table(
-        f"Poisson implicit log-likelihood and gradient, {series} series of {rows}",
-        ["ours, ms", "CUDA, ms", "times the kernel's time", "compile, s"],
-        [[1e3 * mine.warm, 1e3 * peer.warm, mine.warm / peer.warm, mine.compile]],
-    )
-
-
-def on_cpu(work: Callable[[], Any]) -> Callable[[], Any]:
-    def there() -> Any:
-        with jax.default_device("cpu"):
-            return work()
-
-    return there
+REPORT = Path("gpu-report.md")
+# In seconds: for everything, for one process, and for the repeats of one timing.
+ALLOWED, ALLOWED_EACH, REPEATING = 460, 90, 3
+MODES = {"kernels": {SWITCH: "1"}, "no kernels": {SWITCH: "0"}, "CPU": {"JAX_PLATFORMS": "cpu"}}
+# The processes that check share the GPU's memory, and a first call must compile.
+SETTINGS = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAX_ENABLE_COMPILATION_CACHE": "false"}
 
 
-def fits() -> None:
-    counts = poisson_counts(10_000, 5000)
-    returns = np.sqrt(1 + counts[0]) * np.random.default_rng(1).standard_t(7, 5000)
-    keys = jax.random.split(jax.random.key(0), 1000)
-    tracks = np.asarray(jax.jit(jax.vmap(sf.robust.simulators.track))(keys).y)
-    works: dict[str, Callable[[], Any]] = {
-        "10,000 Poisson fits, T = 5000": lambda: sf.fit_many(
-            sf.ScoreFilter(POISSON.density), counts
-        ),
-        "1000 robust fits, n = 200": lambda: sf.robust.fit_many(sf.kalman.DCRW(), tracks),
-        "one Student-t fit, T = 5000": lambda: sf.fit(
-            sf.ScoreFilter(sf.densities.StudentT()), returns
-        ),
+class Timed(NamedTuple):
+    """``build`` takes the numbers of series and rows: ``size`` on a GPU, and else ``small``."""
+
+    build: Callable[[int, int], gpu_work.Work]
+    size: tuple[int, int]
+    small: tuple[int, int] | None
+    modes: tuple[str, ...] = tuple(MODES)
+
+
+BY_SERIES = functools.partial(gpu_work.gradient, by_time=False)
+TIMED = {
+    "Poisson gradient, hand-written CUDA": Timed(
+        gpu_work.gradient_by_hand, (65_536, 5000), None, ("kernels",)
+    ),
+    "Poisson gradient, in its layout": Timed(
+        gpu_work.gradient, (65_536, 5000), (256, 500), ("kernels", "no kernels")
+    ),
+    "Poisson gradient, a series per row": Timed(
+        BY_SERIES, (65_536, 5000), (256, 500), ("kernels",)
+    ),
+    "Poisson fits": Timed(gpu_work.fits, (100_000, 1000), (100, 1000)),
+    "robust fits": Timed(gpu_work.robust_fits, (10_000, 200), (4, 200)),
+}
+
+
+def machine() -> tuple[bool, str]:
+    kind = jax.devices()[0].device_kind
+    return not devices.on_cpu(), f"{kind}, {devices.cores()} CPU cores, JAX {jax.__version__}"
+
+
+def timing(name: str, series: int, rows: int) -> tuple[float, float]:
+    """The seconds of the first call, and of the fastest later one."""
+    work = TIMED[name].build(series, rows)
+    first, later = seconds(work), [seconds(work)]
+    while sum(later) < REPEATING and len(later) < 15:
+        later.append(seconds(work))
+    return first, min(later)
+
+
+def apart(deadline: float, mode: str, function: Callable[..., Any], *arguments: object) -> Any:
+    """The function's result from a process of its own, or else why there is none, as text."""
+    limit = max(min(ALLOWED_EACH, deadline - time.monotonic()), 0)
+    command = [sys.executable, "-m", "benchmarks.gpu", json.dumps([function.__name__, *arguments])]
+    try:
+        settings = os.environ | SETTINGS | MODES[mode]
+        done = subprocess.run(command, env=settings, stdout=subprocess.PIPE, timeout=limit)
+    except subprocess.TimeoutExpired:
+        return f"stopped at {limit:.0f} s"
+    return "failed" if done.returncode else json.loads(done.stdout.splitlines()[-1])
+
+
+def main() -> int:
+    run = functools.partial(apart, time.monotonic() + ALLOWED)
+    has_gpu, described = run("kernels", machine)
+    with ThreadPoolExecutor(devices.cores()) as pool:
+        check = functools.partial(run, "kernels", gpu_work.difference)
+        differences = dict(zip(gpu_work.CHECKED, pool.map(check, gpu_work.CHECKED), strict=True))
+    sizes = {name: size for name, t in TIMED.items() if (size := t.size if has_gpu else t.small)}
+    # The slowest come last, in case time runs out.
+    times = {
+        (name, mode): run(mode, timing, name, *size)
+        for mode in ("kernels", "CPU", "no kernels")
+        for name, size in sizes.items()
+        if mode in TIMED[name].modes
     }
-    rows = []
-    for name, work in works.items():
-        gpu, cpu = side_by_side(work, on_cpu(work), repeats=2)
-        converged = np.mean(work().converged)
-        rows.append([name, gpu.warm, cpu.warm, cpu.warm / gpu.warm, converged, gpu.compile])
-    header = [
-        "work",
-        "GPU, s",
-        f"{cores()} CPU cores, s",
-        "times faster",
-        "converged",
-        "compile, s",
+
+    def cell(name: str, mode: str, which: int = 1) -> float | str:
+        found = times.get((name, mode), "")
+        return found if isinstance(found, str) else found[which]
+
+    rows = [
+        [name, f"{series:,} of {length}", *(cell(name, m) for m in MODES), cell(name, "kernels", 0)]
+        for name, (series, length) in sizes.items()
     ]
-    print_table("Fits", header, rows)
-
-
-def main() -> None:
-    if jax.default_backend() != "gpu":
-        print("\nJAX sees no GPU, so the GPU benchmarks were not run.")
-        return
-    against_cuda()
-    fits()
-    print(f"\nPeak device memory: {jax.devices()[0].memory_stats()['peak_bytes_in_use'] >> 20} MB")
+    with REPORT.open("w") as file, contextlib.redirect_stdout(file):
+        print(
+            f"{described}, float64."
+            + " There is no GPU: every figure is the CPU's." * (not has_gpu)
+        )
+        print_table("Largest difference from the CPU", ["work", "relative"], [*differences.items()])
+        print_table("Seconds", ["work", "series and rows", *MODES, "first call"], rows)
+    print(REPORT.read_text())
+    agrees = all(isinstance(d, float) and d <= gpu_work.TOLERANCE for d in differences.values())
+    return int(not agrees or "failed" in times.values())
 
 
 if __name__ == "__main__":
-    main()
+    if len(sys.argv) == 1:
+        sys.exit(main())
+    called, *given = json.loads(sys.argv[1])
+    warnings.simplefilter("ignore", sf.robust.DoubtWarning)
+    functions = {function.__name__: function for function in (machine, timing, gpu_work.difference)}
+    print(json.dumps(functions[called](*given)))
