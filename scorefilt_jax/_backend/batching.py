@@ -9,8 +9,11 @@ from jax import Array
 from jax.custom_batching import custom_vmap
 
 from scorefilt_jax._backend import devices, one_call
-from scorefilt_jax._backend.jaxprs import Closure, evaluate
+from scorefilt_jax._backend.jaxprs import Closure, Listing, evaluate
 from scorefilt_jax._core.trees import Tree, without_gradient
+
+# An accelerator takes hardly longer over this many rows, or this much memory, than over one row.
+FREE_LANES, FREE_BYTES = 4096, 2**31
 
 
 def _picked(constants: list[Array], mapped: list[bool], index: Array) -> list[Array]:
@@ -71,6 +74,12 @@ def in_one_piece(function: Callable[[Array], Array], argument: Array) -> Array:
     return run(*closed.constants, argument)
 
 
+def _free_lanes(function: Closure) -> int:
+    """Going by all the arrays that one call computes, though XLA stores only some."""
+    size = sum(kind.size * kind.dtype.itemsize for kind in Listing.of(function.jaxpr).types)
+    return min(FREE_LANES, FREE_BYTES // size)
+
+
 def where_wanted(function: Callable[[Array], Array], rows: Array, wanted: Array) -> Array:
     """The ``rows``, with ``function`` applied to those that are ``wanted``; no other costs a thing.
 
@@ -118,7 +127,10 @@ def where_wanted(function: Callable[[Array], Array], rows: Array, wanted: Array)
         def one(place: Array) -> Array:
             return apply(_picked(constants, mapped[0], place // each), flat[place])
 
-        lanes = devices.suited(min(devices.CPU_LANES, count), count)
+        if devices.on_cpu():
+            lanes = min(devices.CPU_LANES, count)
+        else:
+            lanes = max(count, min(len(flat), _free_lanes(closed)))
         return pooled(one, flat, wanted.ravel(), lanes).reshape(rows.shape), True
 
     return run(closed.constants, rows, wanted)

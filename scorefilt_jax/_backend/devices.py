@@ -16,7 +16,7 @@ CPU_LANES = 8
 # A chunk's share of an accelerator's memory, which holds two at a time.
 MEMORY_SHARE = 0.25
 # An accelerator is slower than a CPU on one series, and needs this many, or this many rows in all.
-FEWEST_SERIES, FEWEST_ROWS = 64, 2**19
+FEWEST_SERIES, FEWEST_ROWS = 64, 2**18
 
 
 def platform() -> str:

@@ -134,10 +134,10 @@ def padded(series: Series, capacity: int | None = None) -> Series:
     return series._replace(y=y, x=x, marks=marks, length=np.int32(len(series.y)))
 
 
-def _best_device(
+def best_device(
     job: object, batch: Sequence[Series | None], chunk_size: int | None = None
 ) -> contextlib.AbstractContextManager[object]:
-    """A part of a batch that is run in the chunks of the whole stays where the whole would run."""
+    """A context for work on the batch. A part that is run in the chunks of a whole goes with it."""
     lengths = [len(series.y) for series in batch if series is not None]
     filling = min(chunk_size or 0, devices.FEWEST_SERIES) - len(lengths)
     return devices.best_for(lengths + lengths[:1] * filling, (job, batch))
@@ -150,7 +150,7 @@ def run(job: Job[Result], series: Series, progress: bool | None = False) -> Resu
     """
     if is_tracing():
         return _whole(job, series)
-    with _best_device(job, [series]), Progress(progress, "round") as bar:
+    with best_device(job, [series]), Progress(progress, "round") as bar:
         return _complete(job, padded(series), False, bar.update)
 
 
@@ -180,7 +180,7 @@ def run_many(
         return jax.device_get(_complete(job, _stack(members, chunk.capacity), True, between))
 
     whole: Any = None
-    with _best_device(job, batch, chunk_size), contextlib.ExitStack() as ending:
+    with best_device(job, batch, chunk_size), contextlib.ExitStack() as ending:
         ending.callback(stopped.set)
         chunks = list(_chunks(job, batch, chunk_size))
         results = _watched(run_chunk, chunks, [len(chunk.members) for chunk in chunks], progress)
@@ -195,7 +195,7 @@ def for_each(
     work: Callable[[Series], Result], batch: Sequence[Series | None], progress: bool | None
 ) -> list[Result | None]:
     """For work that Python steers: the result for each series, on every core."""
-    with _best_device(None, batch):
+    with best_device(None, batch):
         return list(
             _watched(lambda series: series and work(series), batch, [1] * len(batch), progress)
         )  # type: ignore[arg-type]
@@ -246,7 +246,7 @@ def _chunks(job: Job[Any], batch: Sequence[Series | None], most: int | None) -> 
 
 def chunk_size(job: Job[Any], batch: Sequence[Series | None]) -> int:
     """The size that the longest series of the batch would be run in, for later parts of it."""
-    with _best_device(job, batch):
+    with best_device(job, batch):
         return next(_chunks(job, batch, None)).size
 
 

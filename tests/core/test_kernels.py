@@ -223,6 +223,19 @@ def test_a_long_series_runs_in_segments_with_the_same_result(agrees, monkeypatch
     assert not agrees(jax.value_and_grad(likelihood), np.array([0.2, 0.9, 0.3]))
 
 
+def test_a_batch_of_fits_has_the_same_optima(agrees):
+    def optimum(y):
+        return sf.fit(sf.ScoreFilter(sf.densities.Poisson(), sf.Explicit()), y).log_likelihood
+
+    assert not agrees(jax.vmap(optimum), np.stack([COUNTS, COUNTS[::-1]]))
+
+
+@pytest.mark.skipif(not devices.on_cpu(), reason="there is a GPU")
+def test_a_program_can_be_exported_for_a_gpu_that_is_not_here():
+    exported = jax.export.export(jax.jit(over_rows(jnp.sin)), platforms=["cuda"])(np.ones(99))
+    assert "stablehlo.while" in exported.mlir_module()
+
+
 def test_a_newton_search_runs_inside_the_kernel(agrees):
     model = sf.ScoreFilter(sf.densities.StudentT(("location", "scale")))
     assert not agrees(jax.value_and_grad(lambda model: model.log_likelihood(TRACK[:, 0])), model)

@@ -92,7 +92,7 @@ def test_an_accelerator_gets_a_few_equal_chunks_with_little_padding(count, monke
 
 def test_only_a_few_short_series_are_kept_from_an_accelerator(monkeypatch):
     def stays(batch, chunk_size=None):
-        with driver._best_device(Iteration(), batch, chunk_size):
+        with driver.best_device(Iteration(), batch, chunk_size):
             return jax.default_device.value is not None
 
     monkeypatch.setattr(devices, "on_cpu", lambda: False)
