@@ -100,6 +100,8 @@ def main() -> int:
 
     def cell(name: str, mode: str, which: int = 1) -> float | str:
         found = times.get((name, mode), "")
+        if which == 0 and TIMED[name].build is gpu_work.gradient_by_hand:
+            return ""  # Its result is checked, and so compiled, beforehand.
         return found if isinstance(found, str) else found[which]
 
     rows = [

@@ -27,7 +27,8 @@ def test_a_short_fit_runs_on_the_cpu_unless_its_model_was_put_on_the_gpu():
 
 
 def test_a_large_batch_has_the_fits_of_single_series():
-    moves, noise = np.random.default_rng(0).normal(size=(2, devices.FEWEST_SERIES, 90))
+    count = devices.FEWEST_A_CORE * devices.cores()
+    moves, noise = np.random.default_rng(0).normal(size=(2, count, 90))
     ys = moves.cumsum(axis=1) + noise
     fits = sf.fit_many(sf.kalman.LocalLevel(), ys)
     one = sf.fit(sf.kalman.LocalLevel(), ys[-1])

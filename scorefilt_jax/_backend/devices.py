@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -15,8 +15,9 @@ from scorefilt_jax._core.trees import Tree, split
 CPU_LANES = 8
 # A chunk's share of an accelerator's memory, which holds two at a time.
 MEMORY_SHARE = 0.25
-# An accelerator is slower than a CPU on one series, and needs this many, or this many rows in all.
-FEWEST_SERIES, FEWEST_ROWS = 64, 2**18
+# An accelerator is slower than a CPU on one series. It needs this many for each of the CPU's cores,
+# or this many rows in series that are long enough to be divided.
+FEWEST_A_CORE, FEWEST_LONG_ROWS = 32, 2**18
 
 
 def platform() -> str:
@@ -34,10 +35,10 @@ def suited(cpu: Tree, accelerator: Tree) -> Tree:
     return cpu if on_cpu() else accelerator
 
 
-def best_for(lengths: Sequence[int], arguments: object) -> AbstractContextManager[object]:
-    """Keeps a few short series on the CPU, unless the user has said where work is to run."""
-    is_few = len(lengths) < FEWEST_SERIES and sum(lengths) < FEWEST_ROWS
-    if is_few and not on_cpu() and jax.default_device.value is None and not is_placed(arguments):
+def best_for(series: int, long_rows: int, arguments: object) -> AbstractContextManager[object]:
+    """Keeps little work on the CPU, unless the user has said where work is to run."""
+    is_few = series < FEWEST_A_CORE * cores() and long_rows < FEWEST_LONG_ROWS
+    if is_few and jax.default_device.value is None and not is_placed(arguments):
         with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS can leave the CPU out.
             return jax.default_device(jax.local_devices(backend="cpu")[0])
     return contextlib.nullcontext()

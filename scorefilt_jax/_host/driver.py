@@ -16,6 +16,7 @@ from jax import Array
 from scorefilt_jax._backend import devices, loop, sizes
 from scorefilt_jax._backend.jaxprs import is_tracing
 from scorefilt_jax._backend.programs import Program
+from scorefilt_jax._backend.recurrence import is_long
 from scorefilt_jax._backend.threads import in_threads, interruptibly
 from scorefilt_jax._core.job import Job, Result, Series
 from scorefilt_jax._core.precision import asks_for_single, in_single
@@ -138,9 +139,11 @@ def best_device(
     job: object, batch: Sequence[Series | None], chunk_size: int | None = None
 ) -> contextlib.AbstractContextManager[object]:
     """A context for work on the batch. A part that is run in the chunks of a whole goes with it."""
+    if devices.on_cpu():
+        return contextlib.nullcontext()
     lengths = [len(series.y) for series in batch if series is not None]
-    filling = min(chunk_size or 0, devices.FEWEST_SERIES) - len(lengths)
-    return devices.best_for(lengths + lengths[:1] * filling, (job, batch))
+    count = max(len(lengths), chunk_size or 0)
+    return devices.best_for(count, sum(filter(is_long, lengths)), (job, batch))
 
 
 def run(job: Job[Result], series: Series, progress: bool | None = False) -> Result:
@@ -195,10 +198,12 @@ def for_each(
     work: Callable[[Series], Result], batch: Sequence[Series | None], progress: bool | None
 ) -> list[Result | None]:
     """For work that Python steers: the result for each series, on every core."""
+
+    def one(series: Series | None) -> Result | None:
+        return None if series is None else work(series)
+
     with best_device(None, batch):
-        return list(
-            _watched(lambda series: series and work(series), batch, [1] * len(batch), progress)
-        )  # type: ignore[arg-type]
+        return list(_watched(one, batch, [1] * len(batch), progress))
 
 
 def _watched(

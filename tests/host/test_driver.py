@@ -96,11 +96,11 @@ def test_only_a_few_short_series_are_kept_from_an_accelerator(monkeypatch):
             return jax.default_device.value is not None
 
     monkeypatch.setattr(devices, "on_cpu", lambda: False)
-    short, enough = series(9, 0), devices.FEWEST_SERIES
+    short, enough = series(5000, 0), devices.FEWEST_A_CORE * devices.cores()
     assert stays([short] * (enough - 1) + [None])
     assert not stays([short] * enough)
     assert not stays([short], enough)
-    assert not stays([series(devices.FEWEST_ROWS, 0)])
+    assert not stays([series(devices.FEWEST_LONG_ROWS, 0)])
     assert not stays([short._replace(model=jax.device_put(MODEL, jax.devices()[0]))])
 
 

@@ -1,6 +1,7 @@
 """A small filter with its gradient, to show that kernels give XLA's own results on a device."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +38,7 @@ def _filter(parameters: Array, state: Array, y: Array) -> Array:
 
 def _step(parameters: Array, state: Array, slopes: Array, y: Array) -> list[Array]:
     def along(direction: Array, slope: Array) -> tuple[Array, Array]:
-        return jax.jvp(lambda *at: _filter(*at, y), (parameters, state), (direction, slope))
+        return jax.jvp(partial(_filter, y=y), (parameters, state), (direction, slope))
 
     state, slopes = jax.vmap(along, out_axes=(None, 0))(jnp.eye(2), slopes)
     return [state, slopes, state[0]]
