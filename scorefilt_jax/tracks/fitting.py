@@ -1,22 +1,19 @@
 """From a raw export to cleaned tracks."""
 
-import os
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
-from scorefilt_jax import io
 from scorefilt_jax._core.status import ConvergenceWarning
 from scorefilt_jax.robust import DoubtWarning
 from scorefilt_jax.tracks import smoothing
 from scorefilt_jax.tracks.animal import Animal
-from scorefilt_jax.tracks.columns import expected_names, recognise
-from scorefilt_jax.tracks.errors import Errors, read_errors
-from scorefilt_jax.tracks.fixes import Fixes, read_fixes
+from scorefilt_jax.tracks.errors import Errors
+from scorefilt_jax.tracks.fixes import Fixes
+from scorefilt_jax.tracks.reading import read_export
 from scorefilt_jax.tracks.result import Tracks
 from scorefilt_jax.tracks.tables import tabulate
 
@@ -32,6 +29,7 @@ def fit(
     robust: bool = True,
     model: Literal["ctcrw", "dcrw"] = "ctcrw",
     step: Any = None,
+    crs: str | int | None = None,
     date_order: str | None = None,
     time_unit: str | None = None,
     progress: bool = False,
@@ -43,15 +41,18 @@ def fit(
     be fitted does not affect the others.
 
     Args:
-        data: A pandas DataFrame, or the path of a CSV, TSV, Parquet or xlsx file.
+        data: A pandas DataFrame, or the path of a CSV, TSV, Parquet, xlsx or GPX file.
         columns: Column names by role, for those that are not recognised: ``id``, ``time``,
             ``clock``, ``lon``, ``lat``, ``quality``, ``semi_major``, ``semi_minor``,
-            ``orientation``, ``error``, ``dop``, ``sensor`` and ``visible``. ``None`` for a role
-            sets a recognised column aside.
+            ``orientation``, ``error``, ``sd_east``, ``sd_north``, ``dop``, ``satellites``,
+            ``sensor``, ``visible``, ``marked`` and ``keep``. ``None`` for a role sets a
+            recognised column aside.
         robust: If false, make the classical fit: Gaussian movement, and no fix is flagged.
         model: ``"ctcrw"`` uses every fix at its own time and with its own error. ``"dcrw"``
             rounds times to ``step``, keeps a fix for each, and gives all the same error.
         step: A duration such as ``"6h"``, to get positions at its multiples as well.
+        crs: The coordinate system of the ``lon`` and ``lat`` columns, such as ``"EPSG:32633"``,
+            if they are not WGS84 degrees. Results are in WGS84 degrees either way.
         date_order: ``"dmy"``, ``"mdy"`` or ``"ymd"``, where the dates do not tell.
         time_unit: What a time column of numbers counts; see ``io.Table.times``.
         progress: Whether to show a progress bar.
@@ -70,12 +71,7 @@ def fit(
     step = None if step is None else _duration(step)
     if model == "dcrw" and step is None:
         raise ValueError("the DCRW needs a regular grid, so give a step such as 12h")
-    fixes, errors, roles = _read(data, dict(columns or {}), date_order, time_unit, reading)
-    if len(set(fixes.animal)) == len(fixes.animal) > FEWEST_FIXES:
-        raise ValueError(
-            f"column {roles['id']!r} differs in every row, so it names no animals; name the right "
-            'one with --id, or none with --id "" (columns={"id": None} in Python)'
-        )
+    fixes, errors, roles = read_export(data, columns, crs, date_order, time_unit, **reading)
     animals, failures = _group(fixes, errors)
     if step is not None:
         _check_grid(list(animals.values()), step)
@@ -114,30 +110,6 @@ def _duration(step: Any) -> np.timedelta64:
     if duration is None or not duration >= pd.Timedelta(milliseconds=1):
         raise ValueError(f"step must be a duration such as 30min, 6h or 1d, but it is {step!r}")
     return duration.to_timedelta64().astype("timedelta64[us]")
-
-
-def _read(
-    data: Any,
-    chosen: dict[str, str | None],
-    date_order: str | None,
-    time_unit: str | None,
-    reading: dict[str, Any],
-) -> tuple[Fixes, Errors, dict[str, str]]:
-    if isinstance(data, pd.DataFrame):
-        table = io.Table.from_frame(data, **reading)
-    elif isinstance(data, str | os.PathLike):
-        table = io.read_table(data, expected_names(chosen), **reading)
-    else:
-        raise TypeError(f"data must be a DataFrame or a path, not {type(data).__name__}")
-    if not len(table):
-        raise ValueError("the table has no rows")
-    roles = recognise(table, chosen)
-    fixes = read_fixes(table, roles, date_order, time_unit)
-    if isinstance(data, pd.DataFrame) and fixes.given_time.dtype.kind == "M":
-        # The table holds UTC, but the caller's own times may carry a zone.
-        given = data.get(roles["time"], data.index if data.index.dtype.kind == "M" else None)
-        fixes = fixes if given is None else replace(fixes, given_time=given.array)
-    return fixes, read_errors(table, roles), roles
 
 
 def _group(fixes: Fixes, errors: Errors) -> tuple[dict[str, Animal], dict[str, str]]:

@@ -26,6 +26,8 @@ class Fixes:
         lon: Degrees east in the table's convention, or NaN.
         lat: Degrees north, or NaN.
         unused: Why the row is left out of the fit; empty if it is not.
+        keep: Whether the user says that the fix must not be flagged.
+        others: The input's other columns.
     """
 
     animal: np.ndarray
@@ -34,6 +36,12 @@ class Fixes:
     lon: np.ndarray
     lat: np.ndarray
     unused: np.ndarray
+    keep: np.ndarray
+    others: pd.DataFrame
+
+    def beside(self, results: pd.DataFrame) -> pd.DataFrame:
+        """``results``, which has a row for each fix, followed by the input's other columns."""
+        return pd.concat([results, self.others.set_axis(results.index)], axis=1)
 
     def rows_by_animal(self) -> dict[str, np.ndarray]:
         """The rows of each id, in the order in which the ids first appear."""
@@ -75,7 +83,8 @@ def read_fixes(
     usable = np.flatnonzero(unused == "")
     facts = pd.DataFrame({"animal": animal, "time": time, "lon": lon % 360, "lat": lat})
     unused[usable[facts.iloc[usable].duplicated().to_numpy()]] = "repeats another fix exactly"
-    return Fixes(animal, table.cells(roles["time"]), time, lon, lat, unused)
+    keep, others = np.zeros(len(table), dtype=bool), pd.DataFrame(index=range(len(table)))
+    return Fixes(animal, table.cells(roles["time"]), time, lon, lat, unused, keep, others)
 
 
 def _with_clock(table: Table, roles: dict[str, str]) -> Table:

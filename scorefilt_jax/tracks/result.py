@@ -1,19 +1,14 @@
 """Cleaned tracks, and the files that they are written to."""
 
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from scorefilt_jax import io
 from scorefilt_jax._host.summary import Summary
 from scorefilt_jax.io.writing import PathLike
 from scorefilt_jax.robust import RobustFit
-from scorefilt_jax.tracks.plane import wrap
-
-_GEOJSON = (".geojson", ".json")
+from scorefilt_jax.tracks.writing import write_table
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -25,7 +20,7 @@ class Tracks:
             ``lon`` and ``lat``, ``outlier``, ``shift_km`` from the observed position, the
             uncertainty (``sd_east_km``, ``sd_north_km``, ``correlation``, and ``radius95_km``, the
             longer half-axis of the 95% ellipse), ``observed_lon``, ``observed_lat``, and in
-            ``unused`` why the row was left out of the fit.
+            ``unused`` why the row was left out of the fit. The input's other columns follow.
         animals: A row for each animal, with its counts, status and estimates.
         regular: The positions at each multiple of the step, in UTC; ``None`` without a step.
         fits: The fit of each animal by id, in its own plane, in kilometres and hours.
@@ -85,32 +80,13 @@ class Tracks:
     def write(self, path: PathLike, regular: bool = False) -> None:
         """Write ``fixes``, or the ``regular`` positions, atomically.
 
-        The file is GeoJSON if it is named ``.geojson`` or ``.json``, with a point for each row,
-        and otherwise CSV.
+        The name gives the format: ``.csv``, ``.parquet``, or ``.geojson`` for a point per row.
         """
         table = self.regular if regular else self.fixes
         if table is None:
             raise ValueError("there are no regular positions: fit with a step, such as step='6h'")
-        if Path(path).suffix.lower() in _GEOJSON:
-            _write_geojson(path, table)
-        else:
-            io.write_csv(path, table)
+        write_table(path, table)
 
 
 def _printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def _write_geojson(path: PathLike, table: pd.DataFrame) -> None:
-    def feature(row: dict[str, Any]) -> str:
-        point = {"type": "Point", "coordinates": [wrap(row["lon"]), row["lat"]]}
-        geometry = None if np.isnan(row["lon"]) else point
-        return io.to_json({"type": "Feature", "geometry": geometry, "properties": row})
-
-    with io.atomic(path) as file:
-        file.write('{"type": "FeatureCollection", "features": [')
-        for number, row in enumerate(table.itertuples(index=False, name=None)):
-            file.write(
-                (",\n" if number else "\n") + feature(dict(zip(table.columns, row, strict=True)))
-            )
-        file.write("\n]}\n")

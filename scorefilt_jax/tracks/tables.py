@@ -70,7 +70,7 @@ def tabulate(
         pieces = [_regular(name, *pair, step, west) for name, pair in fitted.items()]
         regular = pd.concat(pieces, ignore_index=True)
     fits = {name: smoothed.fit for name, (_, smoothed) in fitted.items()}
-    return Tracks(table, pd.DataFrame(summaries), regular, fits, roles, fixes.time)
+    return Tracks(fixes.beside(table), pd.DataFrame(summaries), regular, fits, roles, fixes.time)
 
 
 def _on_the_globe(animal: Animal, found: Positions, west: float) -> np.ndarray:
@@ -91,15 +91,15 @@ def _regular(
     times = np.arange(first, animal.time[-1] + np.timedelta64(1, "us"), step)
     table = pd.DataFrame(_on_the_globe(animal, smoothed.at(times), west), columns=POSITION)
     table.insert(0, "id", name)
-    table.insert(1, "time", times)
+    table.insert(1, "time", pd.to_datetime(times, utc=True))
     return table
 
 
 def _facts(animal: Animal, smoothed: Smoothed, rows: pd.DataFrame) -> dict[str, Any]:
     fit, lon, lat = smoothed.fit, rows["lon"].to_numpy(), rows["lat"].to_numpy()
     facts = {
-        "first": animal.time[0],
-        "last": animal.time[-1],
+        "first": pd.Timestamp(animal.time[0], tz="UTC"),
+        "last": pd.Timestamp(animal.time[-1], tz="UTC"),
         "distance_km": np.nansum(kilometres(lon[:-1], lat[:-1], lon[1:], lat[1:])),
         "median_radius95_km": rows["radius95_km"].median(),
         "log_likelihood": fit.log_likelihood,

@@ -155,7 +155,7 @@ def test_a_messy_export_gives_a_row_for_every_row(seal, tmp_path, capsys):
     assert float(out["radius95_km"][N]) == pytest.approx(seal.fixes["radius95_km"][100], rel=1e-4)
 
     points = json.loads((tmp_path / "hourly.geojson").read_text())["features"]
-    times = pd.to_datetime([point["properties"]["time"] for point in points])
+    times = pd.to_datetime([point["properties"]["time"] for point in points]).tz_convert(None)
     assert times.equals(pd.date_range(SEAL["time"][0].ceil("6h"), SEAL["time"][N - 1], freq="6h"))
     seconds = [(t - SEAL["time"][0]) / pd.Timedelta("1s") for t in (times, SEAL["time"])]
     straight = [np.interp(*seconds, seal.fixes[name]) for name in ("lon", "lat")]
