@@ -1,18 +1,22 @@
 """The one reader of table files: find the separator and the header, and keep cells as written."""
 
 import collections
+import contextlib
 import csv
+import gzip
 import itertools
 import re
 import warnings
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
+from scorefilt_jax.io.gpx import read_gpx
 from scorefilt_jax.io.numbers import parse_number
 from scorefilt_jax.io.table import TEXT, Table, name_key
 from scorefilt_jax.io.writing import PathLike
@@ -38,10 +42,11 @@ def read_table(
     sheet: str | None = None,
     keep_gaps: bool = False,
 ) -> Table:
-    """Read a CSV, TSV, Parquet or xlsx file.
+    """Read a CSV, TSV, Parquet, xlsx or GPX file.
 
     Args:
-        path: The file. Anything not named ``.parquet``, ``.pq``, ``.xlsx`` or ``.xlsm`` is text.
+        path: The file. Anything not named ``.parquet``, ``.pq``, ``.xlsx``, ``.xlsm`` or ``.gpx``
+            is delimited text. Text and GPX may be packed as ``.gz``.
         expect: Column names that may occur. The row that holds most of them is the header, so
             titles and export details above it do no harm.
         encoding: The encoding of a text file.
@@ -63,10 +68,12 @@ def read_table(
         table = _read_parquet(path)
     elif suffix in (".xlsx", ".xlsm"):
         table = _read_workbook(path, keys, sheet)
-    elif suffix in (".xls", ".ods", ".zip", ".gz", ".rds", ".rdata"):
+    elif suffix in (".xls", ".ods", ".zip", ".rds", ".rdata", ".gpkg", ".shp", ".kml", ".kmz"):
         raise ValueError(f"{path} is a {suffix} file; save the table as CSV, Parquet or xlsx")
     else:
-        table = _read_text(path, keys, encoding)
+        with _open_text(path, encoding) as file:
+            is_gpx = path.name.lower().endswith((".gpx", ".gpx.gz"))
+            table = read_gpx(path, file) if is_gpx else _read_text(path, file, keys)
     table = _without_padding(table, keys if keep_gaps else frozenset())
     if not len(table):
         raise ValueError(f"{path} has no rows of data below its header")
@@ -122,18 +129,18 @@ def _read_workbook(path: Path, keys: frozenset[str], sheet: str | None) -> Table
     return replace(table, row_word="row")
 
 
-def _read_text(path: Path, keys: frozenset[str], encoding: str) -> Table:
+@contextlib.contextmanager
+def _open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
+    packed = path.suffix.lower() == ".gz"
     try:
-        with path.open(encoding=encoding) as file:
-            head = list(itertools.islice(file, _HEAD_ROWS))
-            layouts = {mark: _best_header(_loose_rows(head, mark), keys) for mark in _SEPARATORS}
-            # Spaces separate words as well as fields, so they need an expected name to vouch.
-            if layouts[" "][0][0] < 1:
-                del layouts[" "]
-            separator = max(layouts, key=lambda mark: layouts[mark][0])
-            header = layouts[separator][1]
-            lines = itertools.chain(head[header - 1 :], file)
-            table = _tabulate(path, _strict_rows(lines, separator, header), header)
+        if packed:
+            with gzip.open(path) as unpacked:
+                _check_size(path, unpacked.seek(MAX_BYTES + 1))
+        opener: Callable[..., Any] = gzip.open if packed else open
+        with opener(path, "rt", encoding=encoding) as file:
+            yield file
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ValueError(f"{path} is not a readable gzip file: {error}") from None
     except UnicodeError:
         raise ValueError(
             f"{path} is not {encoding.removesuffix('-sig').upper()} text; save it as CSV UTF-8, "
@@ -141,6 +148,18 @@ def _read_text(path: Path, keys: frozenset[str], encoding: str) -> Table:
         ) from None
     except LookupError:
         raise ValueError(f"{encoding!r} is not a known encoding") from None
+
+
+def _read_text(path: Path, file: IO[str], keys: frozenset[str]) -> Table:
+    head = list(itertools.islice(file, _HEAD_ROWS))
+    layouts = {mark: _best_header(_loose_rows(head, mark), keys) for mark in _SEPARATORS}
+    # Spaces separate words as well as fields, so they need an expected name to vouch.
+    if layouts[" "][0][0] < 1:
+        del layouts[" "]
+    separator = max(layouts, key=lambda mark: layouts[mark][0])
+    header = layouts[separator][1]
+    lines = itertools.chain(head[header - 1 :], file)
+    table = _tabulate(path, _strict_rows(lines, separator, header), header)
     return replace(table, separator=separator)
 
 
@@ -234,11 +253,9 @@ def _fit_width(row: list[str], width: int, line: int, grow: bool) -> list[str]:
 def _without_padding(table: Table, gap_keys: frozenset[str]) -> Table:
     """The table without nameless empty columns and without empty rows."""
     used = [c != "" if c.dtype == TEXT else np.ones(len(c), dtype=bool) for c in table.columns]
-    kept = [j for j, name in enumerate(table.names) if name or used[j].any()]
-    names = tuple(table.names[j] for j in kept)
-    table = replace(table, names=names, columns=tuple(table.columns[j] for j in kept))
+    table = table.select([j for j, name in enumerate(table.names) if name or used[j].any()])
     rows = np.any(used, axis=0) if used else np.zeros(len(table), dtype=bool)
-    if gap_keys.issuperset(map(name_key, names)):
+    if gap_keys.issuperset(map(name_key, table.names)):
         rows = np.logical_or.accumulate(rows[::-1])[::-1]
     return table if rows.all() else table.take(rows)
 

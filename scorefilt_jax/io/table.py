@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,6 +31,7 @@ class Table:
         row_word: What ``lines`` counts.
         separator: What stood between the fields of a text file.
         decimal: The decimal mark, or ``None`` to take it from the numbers themselves.
+        originals: Each column as a pandas array of its own type, where the source is typed.
     """
 
     names: tuple[str, ...]
@@ -38,6 +40,7 @@ class Table:
     row_word: str = "line"
     separator: str = ","
     decimal: str | None = None
+    originals: tuple[Any, ...] = ()
 
     @classmethod
     def from_frame(cls, frame: Any, decimal: str | None = None) -> "Table":
@@ -49,7 +52,9 @@ class Table:
             frame = frame.reset_index(levels)
         names = tuple(str(name).strip() for name in frame.columns)
         columns = tuple(_from_pandas(column) for _, column in frame.items())
-        return cls(names, columns, np.arange(len(frame)), "row (from 0)", decimal=decimal)
+        originals = tuple(column.array for _, column in frame.items())
+        lines = np.arange(len(frame))
+        return cls(names, columns, lines, "row (from 0)", decimal=decimal, originals=originals)
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -57,7 +62,15 @@ class Table:
     def take(self, rows: Any) -> "Table":
         """The rows that an index array, mask or slice picks."""
         columns = tuple(column[rows] for column in self.columns)
-        return replace(self, columns=columns, lines=self.lines[rows])
+        originals = tuple(column[rows] for column in self.originals)
+        return replace(self, columns=columns, lines=self.lines[rows], originals=originals)
+
+    def select(self, places: Sequence[int]) -> "Table":
+        """The columns at some places, counted from 0."""
+        names = tuple(self.names[j] for j in places)
+        columns = tuple(self.columns[j] for j in places)
+        originals = tuple(self.originals[j] for j in places if self.originals)
+        return replace(self, names=names, columns=columns, originals=originals)
 
     def place(self, row: int) -> str:
         """Where a row stands in the source, in words."""

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 
 from scorefilt_jax.io import Table
-from scorefilt_jax.tracks.columns import ELLIPSE, argos_class
+from scorefilt_jax.tracks.columns import DEVIATIONS, ELLIPSE
+from scorefilt_jax.tracks.devices import FASTLOC_COUNTS, GPS_DEVICES, read_devices
 
 # Standard deviations east and north relative to class 3, as used by the R package aniMotum.
 CLASS_RATIOS = {
@@ -20,6 +20,10 @@ CLASS_RATIOS = {
 CLASS_3_KM = 0.3
 GPS_KM = 0.02
 KM_PER_DOP = 0.005
+# By the number of satellites: the maker's (Wildtrack's) 95% radii, as standard deviations.
+FASTLOC_KM = {4: 0.257, 5: 0.057, 6: 0.029, 7: 0.020, 8: 0.016, 9: 0.014, 10: 0.013}
+# Orders of magnitude, for a fix that states no error; the fit estimates a factor for each.
+OTHER_DEVICES_KM = {"geolocator": 100.0, "sigfox": 5.0, "radio": 0.3, "acoustic": 0.3}
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,8 +31,10 @@ class Errors:
     """What the table says of each fix's error.
 
     Attributes:
-        source: ``"stated"``, ``"ellipse"``, ``"class 3"`` to ``"class B"``, ``"dop"``, ``"gps"``
-            or ``"unknown"``. The fit estimates a factor for each source.
+        source: ``"gps"``, ``"dop"`` or ``"fastloc"`` for GPS; ``"ellipse"`` or ``"class 3"`` to
+            ``"class B"`` for Argos; a key of ``OTHER_DEVICES_KM``; ``"stated"`` for an error in
+            metres; ``"generic"`` for one on each axis of a fix not known to be GPS; or
+            ``"unknown"``. The fit estimates a factor for each source.
         axes: Shape (rows, 2, 2). Each column is a principal axis of the error, east and north in
             km, as long as its standard deviation; the covariance is ``axes @ axes.T``.
     """
@@ -38,7 +44,7 @@ class Errors:
 
 
 def read_errors(table: Table, roles: dict[str, str]) -> Errors:
-    """The best that each row offers: a stated error, an ellipse, a class, then a dilution."""
+    """The best that each row offers: a stated error, or else what its kind of device reports."""
     n = len(table)
     source = np.full(n, "unknown", dtype=object)
     axes = np.tile(GPS_KM * np.eye(2), (n, 1, 1))
@@ -59,38 +65,34 @@ def read_errors(table: Table, roles: dict[str, str]) -> Errors:
         values = numbers(role) if role in roles else np.full(n, np.nan)
         return np.where(values > 0, values, np.nan)
 
-    classes = _classes(table, roles)
-    assign(classes == "G", "gps", np.array(GPS_KM))
+    device, classes = read_devices(table, roles)
+    gps, argos, unnamed = np.isin(device, GPS_DEVICES), device == "argos", device == ""
+    assign(gps, "gps", np.array(GPS_KM))
+    counts = np.where(np.isin(classes, FASTLOC_COUNTS), classes, np.nan).astype(float)
+    counts = np.fmax(counts, positive("satellites"))
+    fastloc = (device == "fastloc") | ((gps | unnamed) & (counts > 0))
+    # Six satellites stand in for a count that is not given.
+    by_count = np.interp(np.nan_to_num(counts, nan=6), list(FASTLOC_KM), list(FASTLOC_KM.values()))
+    assign(fastloc, "fastloc", by_count[:, None])
     dop = positive("dop")
-    assign(dop > 0, "dop", KM_PER_DOP * dop[:, None])
+    assign((gps | unnamed) & (dop > 0), "dop", KM_PER_DOP * dop[:, None])
+    classes = np.where(np.isin(classes, list(CLASS_RATIOS)), classes, "B")
     for code, ratios in CLASS_RATIOS.items():
-        assign(classes == code, f"class {code}", CLASS_3_KM * np.array(ratios))
+        assign(argos & (classes == code), f"class {code}", CLASS_3_KM * np.array(ratios))
     if ELLIPSE[0] in roles:
         # Argos draws its ellipse at √2 standard deviations.
         semi_axes = np.column_stack([positive(role) for role in ELLIPSE[:2]]) / 1000 / np.sqrt(2)
         bearing = np.radians(numbers("orientation"))
-        whole = ~np.isnan(semi_axes.sum(axis=1) + bearing)
+        whole = (argos | unnamed) & ~np.isnan(semi_axes.sum(axis=1) + bearing)
         sin, cos = np.sin(bearing), np.cos(bearing)
         directions = np.moveaxis(np.array([[sin, cos], [cos, -sin]]), -1, 0)
         source[whole], axes[whole] = "ellipse", (directions * semi_axes[:, None, :])[whole]
     stated = positive("error") / 1000
     assign(stated > 0, "stated", stated[:, None])
+    for name, usual in OTHER_DEVICES_KM.items():
+        assign(device == name, name, np.nan_to_num(stated, nan=usual)[:, None])
+    by_axis = np.column_stack([positive(role) for role in DEVIATIONS]) / 1000
+    given = (by_axis > 0).all(axis=1)
+    assign(given & gps, "stated", by_axis)
+    assign(given & ~gps, "generic", by_axis)
     return Errors(source, axes)
-
-
-def _classes(table: Table, roles: dict[str, str]) -> np.ndarray:
-    """Each row's class: B for Z and unknown ones, G for GPS, and empty where nothing is said."""
-    classes = np.full(len(table), "", dtype=object)
-    if "sensor" in roles:
-        sensor = pd.Series(table.text(roles["sensor"]).astype(object)).str.lower()
-        classes[sensor.str.contains("argos").to_numpy(dtype=bool)] = "B"
-        classes[sensor.str.contains("gps").to_numpy(dtype=bool)] = "G"
-    if "quality" in roles:
-        codes, spellings = pd.factorize(table.text(roles["quality"]).astype(object))
-        named = np.array(
-            [(argos_class(s) or "B").replace("Z", "B") for s in spellings], dtype=object
-        )
-        # A GPS fix relayed by Argos may carry the class of the message that brought it.
-        rows = ~table.blank(roles["quality"]) & (classes != "G")
-        classes[rows] = named[codes][rows]
-    return classes

@@ -1,18 +1,22 @@
 """From a table to fixes: who, when and where, and why a row cannot be used."""
 
-import re
-import unicodedata
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import pyproj
+from pandas.api.extensions import ExtensionArray
 
 from scorefilt_jax.io import Table
-from scorefilt_jax.io.table import TEXT
+from scorefilt_jax.io.table import name_key
+from scorefilt_jax.tracks.clock import with_clock
+from scorefilt_jax.tracks.columns import KNOWN_NAMES
+from scorefilt_jax.tracks.coordinates import Fault, read_positions
+from scorefilt_jax.tracks.identity import read_ids
+from scorefilt_jax.tracks.others import other_columns, side_by_side
 
 _FALSE = ("false", "f", "no", "n", "0", "0.0", "falsch", "faux", "falso", "onwaar")
 _TRUE = ("true", "t", "yes", "y", "1", "1.0", "wahr", "vrai", "verdadero", "vero", "waar")
-_CLOCK = re.compile(r"\d\d?:\d\d(:\d\d([.,]\d+)?)? ?([ap]m)?", re.I)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +35,7 @@ class Fixes:
     """
 
     animal: np.ndarray
-    given_time: np.ndarray
+    given_time: np.ndarray | ExtensionArray
     time: np.ndarray
     lon: np.ndarray
     lat: np.ndarray
@@ -41,7 +45,7 @@ class Fixes:
 
     def beside(self, results: pd.DataFrame) -> pd.DataFrame:
         """``results``, which has a row for each fix, followed by the input's other columns."""
-        return pd.concat([results, self.others.set_axis(results.index)], axis=1)
+        return side_by_side(results, self.others)
 
     def rows_by_animal(self) -> dict[str, np.ndarray]:
         """The rows of each id, in the order in which the ids first appear."""
@@ -51,108 +55,56 @@ class Fixes:
 
 
 def read_fixes(
-    table: Table, roles: dict[str, str], date_order: str | None, time_unit: str | None
+    table: Table,
+    roles: dict[str, str],
+    date_order: str | None,
+    time_unit: str | None,
+    crs: pyproj.CRS | None = None,
 ) -> Fixes:
     """Read the columns in ``roles``. A fault of one row is noted; one of the whole table raises."""
-    table = _with_clock(table, roles)
+    table = with_clock(table, roles)
     time = table.times(roles["time"], date_order, time_unit)
-    lon, lat = (table.numbers(roles[role], strict=False) for role in ("lon", "lat"))
-    _check_degrees(table, roles, lon, lat)
-    animal = _animals(table, roles.get("id"))
-    faults = [
-        (_hidden(table, roles.get("visible")), "visible is false"),
-        ((animal == "") & np.any(animal != ""), "no animal id"),
-    ]
-    for role, word, values in (
-        ("time", "time", time),
-        ("lon", "longitude", lon),
-        ("lat", "latitude", lat),
-    ):
-        if np.any(values != values):
-            faults.append((table.blank(roles[role]), f"no {word}"))
-            faults.append((values != values, f"unreadable {word}"))
-    faults += [
-        (_looks_swapped(lon, lat), "latitude beyond 90 degrees: swapped with longitude?"),
-        (_off_the_globe(lon, lat), "coordinates out of range"),
-        ((lon == 0) & (lat == 0), "position 0, 0 marks a failed fix"),
-    ]
+    lon, lat, misplaced = read_positions(table, roles, crs)
+    animal = read_ids(table, roles.get("id"))
+    keep = _says(True, table, roles.get("keep"))
+    faults = [(rows & ~keep, reason) for rows, reason in _set_aside(table, roles)]
+    faults.append(((animal == "") & np.any(animal != ""), "no animal id"))
+    if np.isnat(time).any():
+        faults += [(table.blank(roles["time"]), "no time"), (np.isnat(time), "unreadable time")]
     unused = np.full(len(table), "", dtype=object)
-    for faulty, reason in reversed(faults):
+    for faulty, reason in reversed(faults + misplaced):
         unused[faulty] = reason
-    # A fix that is listed twice was still measured once.
-    usable = np.flatnonzero(unused == "")
+    # A fix that is listed twice was still measured once. A copy that must be kept stands for it.
+    usable = np.concatenate([np.flatnonzero((unused == "") & rows) for rows in (keep, ~keep)])
     facts = pd.DataFrame({"animal": animal, "time": time, "lon": lon % 360, "lat": lat})
     unused[usable[facts.iloc[usable].duplicated().to_numpy()]] = "repeats another fix exactly"
-    keep, others = np.zeros(len(table), dtype=bool), pd.DataFrame(index=range(len(table)))
-    return Fixes(animal, table.cells(roles["time"]), time, lon, lat, unused, keep, others)
+    # The results repeat these columns, but give coordinates only as WGS84.
+    repeated = ("id", "time", "lon", "lat") if crs is None else ("id", "time")
+    others = other_columns(table, {roles[role] for role in repeated if role in roles})
+    return Fixes(animal, _as_given(table, roles["time"]), time, lon, lat, unused, keep, others)
 
 
-def _with_clock(table: Table, roles: dict[str, str]) -> Table:
-    """The table with the time of day joined to the date, where the two have separate columns."""
-    if "clock" not in roles:
-        return table
-    # Spreadsheets and DataFrames hold a date as its midnight.
-    dates = [re.sub(r"[ T]00:00(:00(\.0+)?)?$", "", d) for d in table.text(roles["time"]).tolist()]
-    if any(map(_CLOCK.search, dates)):
-        return table
-    clocks, blank = table.text(roles["clock"]), table.blank(roles["clock"])
-    if any(map(_CLOCK.match, clocks.tolist())):
-        blank |= table.blank(roles["time"])
-        joined = np.where(blank, "", np.array(dates, dtype=TEXT) + " " + clocks)
-    elif any(map(_CLOCK.search, clocks.tolist())):
-        joined = table.cells(roles["clock"])  # which holds the date as well
-    else:
-        fault = 'is no time of day such as 17:05; to go by the date alone, use --clock ""'
-        table.refuse(~blank, roles["clock"], fault)
-        return table
-    columns = list(table.columns)
-    columns[table.names.index(roles["time"])] = joined
-    return replace(table, columns=tuple(columns))
+def _as_given(table: Table, name: str) -> np.ndarray | ExtensionArray:
+    cells = table.cells(name)
+    # Typed times are held in UTC, but the caller's own may carry a zone.
+    return table.originals[table.names.index(name)] if cells.dtype.kind == "M" else cells
 
 
-def _animals(table: Table, column: str | None) -> np.ndarray:
-    if column is None:
-        return np.full(len(table), "", dtype=object)
-    codes, spellings = pd.factorize(table.text(column).astype(object))
-    # macOS and Windows store the same accented name in different ways.
-    return np.array([unicodedata.normalize("NFC", s) for s in spellings], dtype=object)[codes]
+def _set_aside(table: Table, roles: dict[str, str]) -> list[Fault]:
+    """The rows that the data's owner has marked as bad."""
+    marks = [roles["marked"]] if "marked" in roles else []
+    if marks and name_key(marks[0]) in map(name_key, KNOWN_NAMES["marked"]):
+        # Movebank has a column for each way in which a fix can come to be marked.
+        marks = list(filter(None, map(table.find, KNOWN_NAMES["marked"])))
+    hidden = _says(False, table, roles.get("visible")), "visible is false"
+    return [hidden, *((_says(True, table, name), f"{name} is true") for name in marks)]
 
 
-def _hidden(table: Table, column: str | None) -> np.ndarray:
+def _says(answer: bool, table: Table, column: str | None) -> np.ndarray:
+    """The rows in which a column of true and false, if there is one, gives this answer."""
     if column is None:
         return np.zeros(len(table), dtype=bool)
     words = pd.Series(table.text(column).astype(object)).str.lower()
     known = words.isin(_FALSE + _TRUE).to_numpy() | table.blank(column)
     table.refuse(~known, column, "is neither true nor false")
-    return words.isin(_FALSE).to_numpy()
-
-
-def _looks_swapped(lon: np.ndarray, lat: np.ndarray) -> np.ndarray:
-    return (np.abs(lat) > 90) & ~_off_the_globe(lat, lon)
-
-
-def _off_the_globe(lon: np.ndarray, lat: np.ndarray) -> np.ndarray:
-    return (np.abs(lon) > 360) | (np.abs(lat) > 90)
-
-
-def _check_degrees(table: Table, roles: dict[str, str], lon: np.ndarray, lat: np.ndarray) -> None:
-    for role, values in (("lon", lon), ("lat", lat)):
-        if np.isnan(values).all():
-            table.refuse(~table.blank(roles[role]), roles[role], "is not in decimal degrees")
-            raise ValueError(f"column {roles[role]!r} is empty")
-    if np.isnan([lon[0], lat[0]]).all() and not table.take(slice(1)).blank(roles["lon"])[0]:
-        table.refuse(np.arange(len(table)) == 0, roles["lon"], "is not in decimal degrees")
-    located = np.sum(~np.isnan(lon + lat))
-    swapped = _looks_swapped(lon, lat)
-    if swapped.sum() > max(1, 0.05 * located) and np.sum(np.abs(lon) > 90) <= 0.01 * located:
-        table.refuse(
-            swapped,
-            roles["lat"],
-            "is beyond 90 degrees, so latitude and longitude look swapped; if they are, use "
-            f"--lon {roles['lat']!r} --lat {roles['lon']!r}",
-        )
-    if np.sum(_off_the_globe(lon, lat) & ~swapped) > located / 2:
-        raise ValueError(
-            f"columns {roles['lon']!r} and {roles['lat']!r} are not in degrees; convert projected "
-            "coordinates to longitude and latitude first"
-        )
+    return words.isin(_TRUE if answer else _FALSE).to_numpy(copy=True)

@@ -1,16 +1,20 @@
 """From a file or a DataFrame to fixes and their errors."""
 
 import os
-from dataclasses import replace
+import warnings
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from scorefilt_jax import io
 from scorefilt_jax.io.writing import PathLike
 from scorefilt_jax.tracks.columns import Choices, expected_names, recognise
+from scorefilt_jax.tracks.coordinates import check_steps, coordinate_system
 from scorefilt_jax.tracks.errors import Errors, read_errors
 from scorefilt_jax.tracks.fixes import Fixes, read_fixes
+from scorefilt_jax.tracks.identity import check_for_merged_animals, refuse_row_numbers
+from scorefilt_jax.tracks.order import InOrder
 
 
 def read_export(
@@ -22,7 +26,7 @@ def read_export(
     **reading: Any,
 ) -> tuple[Fixes, Errors, dict[str, str]]:
     """The fixes, their errors and the column of each role, for the arguments of ``fit``."""
-    chosen = dict(columns or {})
+    chosen, system = dict(columns or {}), coordinate_system(crs)
     if isinstance(data, pd.DataFrame):
         table = io.Table.from_frame(data, **reading)
     elif isinstance(data, str | os.PathLike):
@@ -31,15 +35,24 @@ def read_export(
         raise TypeError(f"data must be a DataFrame or a path, not {type(data).__name__}")
     if not len(table):
         raise ValueError("the table has no rows")
-    roles = recognise(table, chosen)
-    fixes = read_fixes(table, roles, date_order, time_unit)
-    if len(set(fixes.animal)) == len(fixes.animal) > 10:
-        raise ValueError(
-            f"column {roles['id']!r} differs in every row, so it names no animals; name the right "
-            'one with --id, or none with --id "" (columns={"id": None} in Python)'
-        )
-    if isinstance(data, pd.DataFrame) and fixes.given_time.dtype.kind == "M":
-        # The table holds UTC, but the caller's own times may carry a zone.
-        given = data.get(roles["time"], data.index if data.index.dtype.kind == "M" else None)
-        fixes = fixes if given is None else replace(fixes, given_time=given.array)
+    roles = recognise(table, chosen, projected=system is not None and system.is_projected)
+    fixes = read_fixes(table, roles, date_order, time_unit, system)
+    sequence = InOrder.of(fixes.unused == "", fixes.animal, fixes.time, fixes.lon, fixes.lat)
+    if "id" in roles:
+        refuse_row_numbers(roles["id"], fixes.animal)
+    if "id" not in chosen:
+        check_for_merged_animals(table, roles, sequence)
+    if system is None:
+        check_steps(roles, sequence)
+    _warn_of_bare_dates(roles["time"], sequence)
     return fixes, read_errors(table, roles), roles
+
+
+def _warn_of_bare_dates(name: str, fixes: InOrder) -> None:
+    time, shared = fixes.time, np.sum(fixes.hours(*fixes.steps()) == 0)
+    if shared > len(time) / 10 and np.all(time == time.astype("datetime64[D]")):
+        warnings.warn(
+            f"column {name!r} has no time of day, so {shared} fixes share a midnight with another; "
+            "if a column holds it, name that with --clock",
+            stacklevel=2,
+        )

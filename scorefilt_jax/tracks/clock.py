@@ -1,0 +1,79 @@
+"""Times whose date and time of day stand in separate columns."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from scorefilt_jax.io import Table
+from scorefilt_jax.io.table import TEXT, name_key
+
+_CLOCK = re.compile(r"\d\d?:\d\d(:\d\d([.,]\d+)?)? ?([ap]m)? ?(z|utc|gmt)?([+-]\d\d:?\d\d)?", re.I)
+# Spreadsheets and DataFrames hold a date as its midnight.
+_MIDNIGHT = re.compile(r"[ T]00:00(:00(\.0+)?)?$")
+_SAMPLE_ROWS = 200
+
+
+def pair_date_and_clock(table: Table, roles: dict[str, str], clock_chosen: bool) -> dict[str, str]:
+    """The roles, with a ``clock`` exactly where the ``time`` is a date that needs one."""
+    time, clock = roles["time"], roles.get("clock")
+    roles = {role: name for role, name in roles.items() if role != "clock"}
+    if _mostly(_CLOCK.fullmatch, table, time):
+        date = _twin(table, time, "time", "date") or _twin(table, time, "time", "day")
+        return roles | {"time": date, "clock": time} if date else roles
+    if any(map(_CLOCK.search, _dates(table, time))) or not _are_dates(table, time):
+        return roles
+    if not clock_chosen:
+        # A local date goes with the local time, whatever else the table has.
+        clock = _twin(table, time, "date", "time") or clock
+        if clock is None:
+            _refuse_idle_clock(table, time)
+    if clock is None or table.blank(clock).all():
+        return roles
+    if _mostly(_CLOCK.fullmatch, table, clock):
+        return roles | {"clock": clock}
+    if not _mostly(_CLOCK.search, table, clock):
+        fault = 'is no time of day such as 17:05; to go by the date alone, use --clock ""'
+        table.refuse(~table.blank(clock), clock, fault)
+    return roles | {"time": clock}  # which holds the date as well
+
+
+def with_clock(table: Table, roles: dict[str, str]) -> Table:
+    """The table with the time of day joined to the date, where the two have separate columns."""
+    if "clock" not in roles:
+        return table
+    date, clock = roles["time"], roles["clock"]
+    joined = np.array(_dates(table, date), dtype=TEXT) + " " + table.text(clock)
+    columns = list(table.columns)
+    columns[table.names.index(date)] = np.where(table.blank(date) | table.blank(clock), "", joined)
+    return replace(table, columns=tuple(columns))
+
+
+def _dates(table: Table, name: str) -> list[str]:
+    return [_MIDNIGHT.sub("", cell) for cell in table.text(name).tolist()]
+
+
+def _are_dates(table: Table, name: str) -> bool:
+    """As opposed to numbers, which count seconds or days and so need no clock."""
+    return _mostly(re.compile(r"\w[-/. ]\w+[-/., ]+\d|\d[a-zA-Z]{3}\d").search, table, name)
+
+
+def _mostly(test: Callable[[str], re.Match[str] | None], table: Table, name: str) -> bool:
+    column = table.select([table.names.index(name)])
+    sample = column.take(np.flatnonzero(~column.blank(name))[:_SAMPLE_ROWS]).text(name).tolist()
+    return 2 * sum(test(cell) is not None for cell in sample) > len(sample)
+
+
+def _twin(table: Table, name: str, word: str, other: str) -> str | None:
+    """The column named like this one but for a word, as "Time (GMT)" is to "Date (GMT)"."""
+    return table.find(name_key(name).replace(word, other)) if word in name_key(name) else None
+
+
+def _refuse_idle_clock(table: Table, date: str) -> None:
+    for name in table.names:
+        if _mostly(_CLOCK.fullmatch, table, name):
+            raise ValueError(
+                f"column {date!r} has no time of day, but {name!r} may be one; if so use --clock "
+                f'{name!r}, and otherwise --clock "" (columns={{"clock": ...}} in Python)'
+            )
