@@ -153,8 +153,10 @@ def _open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
 def _read_text(path: Path, file: IO[str], keys: frozenset[str]) -> Table:
     head = list(itertools.islice(file, _HEAD_ROWS))
     layouts = {mark: _best_header(_loose_rows(head, mark), keys) for mark in _SEPARATORS}
-    # Spaces separate words as well as fields, so they need an expected name to vouch.
-    if layouts[" "][0][0] < 1:
+    # Spaces separate words as well as fields, so they need an expected name to vouch, and yield
+    # to a mark that shows several: "Device ID, Date & Time" has more known words than names.
+    matches = {mark: merit[0] for mark, (merit, _) in layouts.items()}
+    if matches.pop(" ") < 1 or max(matches.values()) > 1:
         del layouts[" "]
     separator = max(layouts, key=lambda mark: layouts[mark][0])
     header = layouts[separator][1]

@@ -1,3 +1,4 @@
+import gzip
 import warnings
 
 import numpy as np
@@ -195,3 +196,16 @@ def test_the_order_of_day_and_month_holds_for_the_whole_column():
             times(*cells)
     with pytest.raises(ValueError, match=r"day first, but.*month first"):
         times("13/01/2024", "01/14/2024")
+
+
+def test_gzip_is_unpacked_within_the_limit_on_size(tmp_path, monkeypatch):
+    path, packed = tmp_path / "a.csv.gz", gzip.compress(b"t;y\n" + b"1;2,5\n" * 1000)
+    path.write_bytes(packed)
+    assert io.read_table(path).numbers("y").sum() == 2500
+    monkeypatch.setattr(reading, "MAX_BYTES", 1000)
+    with pytest.raises(ValueError, match="over the limit"):
+        io.read_table(path)
+    for broken in (packed[:20], b"t,y\n1,2\n"):
+        path.write_bytes(broken)
+        with pytest.raises(ValueError, match="not a readable gzip file"):
+            io.read_table(path)
