@@ -12,6 +12,7 @@ from scorefilt_jax.io.table import TEXT, name_key
 _CLOCK = re.compile(r"\d\d?:\d\d(:\d\d([.,]\d+)?)? ?([ap]m)? ?(z|utc|gmt)?([+-]\d\d:?\d\d)?", re.I)
 # Spreadsheets and DataFrames hold a date as its midnight.
 _MIDNIGHT = re.compile(r"[ T]00:00(:00(\.0+)?)?$")
+_DATE = re.compile(r"\w[-/. ]\w+[-/., ]+\d|\d[a-z]{3}\d", re.I)
 _SAMPLE_ROWS = 200
 
 
@@ -22,12 +23,13 @@ def pair_date_and_clock(table: Table, roles: dict[str, str], clock_chosen: bool)
     if _mostly(_CLOCK.fullmatch, table, time):
         date = _twin(table, time, "time", "date") or _twin(table, time, "time", "day")
         return roles | {"time": date, "clock": time} if date else roles
-    if any(map(_CLOCK.search, _dates(table, time))) or not _are_dates(table, time):
+    if any(map(_CLOCK.search, _dates(table, time))):
         return roles
     if not clock_chosen:
         # A local date goes with the local time, whatever else the table has.
         clock = _twin(table, time, "date", "time") or clock
-        if clock is None:
+        # Numbers, which count seconds or days, need no clock.
+        if clock is None and _mostly(_DATE.search, table, time):
             _refuse_idle_clock(table, time)
     if clock is None or table.blank(clock).all():
         return roles
@@ -52,11 +54,6 @@ def with_clock(table: Table, roles: dict[str, str]) -> Table:
 
 def _dates(table: Table, name: str) -> list[str]:
     return [_MIDNIGHT.sub("", cell) for cell in table.text(name).tolist()]
-
-
-def _are_dates(table: Table, name: str) -> bool:
-    """As opposed to numbers, which count seconds or days and so need no clock."""
-    return _mostly(re.compile(r"\w[-/. ]\w+[-/., ]+\d|\d[a-zA-Z]{3}\d").search, table, name)
 
 
 def _mostly(test: Callable[[str], re.Match[str] | None], table: Table, name: str) -> bool:

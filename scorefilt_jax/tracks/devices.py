@@ -1,5 +1,6 @@
 """What kind of device made each fix, from a column of sensors and one of location classes."""
 
+import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Callable
@@ -41,7 +42,8 @@ _SENSOR_WORDS = {
 
 def location_class(cell: str) -> str:
     """An Argos class, G, GL or a count of satellites, from the spellings in use; or else empty."""
-    code = cell.upper().removesuffix(".0").removeprefix("LC").removeprefix("L").strip()
+    code = unicodedata.normalize("NFKC", cell).upper().removesuffix(".0").removesuffix(".")
+    code = code.removeprefix("LC").removeprefix("L").strip()
     code = _CLASS_SPELLINGS.get(code, code)
     return code if code in _CLASS_DEVICES else ""
 

@@ -93,7 +93,7 @@ def _separates(name: str, fixes: InOrder, labels: np.ndarray) -> bool:
     if change.sum() < max(FEWEST_CHANGES, 2 * labels.max()):
         # One track after the other: only the name, a leap or a pause can tell.
         sizes = fixes.km(starts, ends), fixes.hours(starts, ends)
-        apart = any(size[change].min() > 2 * size[~change].max() for size in sizes)
+        apart = any(size[change].min() > 2 * size[~change].max(initial=0) for size in sizes)
         return apart or _LIKE_AN_ID.search(name) is not None
     in_blocks = np.count_nonzero(np.diff(labels[np.argsort(fixes.rows)])) == labels.max()
     at_once = np.mean(fixes.hours(starts[change], ends[change]) == 0) > 1 / 3

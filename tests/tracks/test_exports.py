@@ -141,7 +141,7 @@ def test_only_an_argos_fix_takes_an_ellipse_or_a_class():
 
 
 def test_counts_of_satellites_are_fastloc_but_a_score_is_not():
-    errors = read(PLAIN[:5].assign(quality=["4", "6", "11", "B", "3"]))[1]
+    errors = read(PLAIN[:5].assign(quality=["4", "6", "11.0", "Ｂ", "3."]))[1]
     assert list(errors.source) == ["fastloc"] * 3 + ["class B", "class 3"]
     assert 0.5 > deviations(errors)[0, 0] > deviations(errors)[1, 0] > deviations(errors)[2, 0]
     assert "quality" not in read(PLAIN[:5].assign(quality=[1, 2, 3, 4, 5]))[2]
