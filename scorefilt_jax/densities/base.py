@@ -130,6 +130,10 @@ class Density(SharedInit):
         """One random row."""
         raise NotImplementedError(f"simulation needs {type(self).__name__} to define draw")
 
+    def centre(self, p: Values) -> Array | None:
+        """A typical row, such as the location, mean or median, which robust fits measure from."""
+        return None if self.CENTRE is None else getattr(p, self.CENTRE)
+
     def information(self, p: Values) -> Information | None:
         """The Fisher information of the free values, which scalings above 0 need."""
         return None

@@ -43,6 +43,9 @@ class Beta(Density):
         constant = log_gamma(p.precision) - jnp.sum(log_gamma(jnp.stack([a, b])))
         return constant + (a - 1) * jnp.log(y) + (b - 1) * jnp.log1p(-y)
 
+    def centre(self, p: Values) -> Array:
+        return p.mean
+
     def draw(self, key: Array, p: Values) -> Array:
         return supports.inside_unit_interval(jax.random.beta(key, *self._shapes(p)))
 
@@ -82,6 +85,9 @@ class Kumaraswamy(Density):
         log_power = p.left_shape * jnp.log(y)
         constant = p.free.left_shape + p.free.right_shape - jnp.log(y)
         return constant + log_power + (p.right_shape - 1) * log_one_minus_exp(log_power)
+
+    def centre(self, p: Values) -> Array:
+        return (-jnp.expm1(-math.log(2) / p.right_shape)) ** (1 / p.left_shape)
 
     def draw(self, key: Array, p: Values) -> Array:
         log_power = log_one_minus_exp(-jax.random.exponential(key) / p.right_shape)
@@ -134,6 +140,9 @@ class VonMises(Density):
     def log_pdf(self, y: Array, p: Values) -> Array:
         loss = 2 * p.concentration * jnp.sin((y - p.free.mean) / 2) ** 2
         return -loss - LOG_TWO_PI - log_scaled_bessel(0.0, p.concentration)
+
+    def centre(self, p: Values) -> Array:
+        return p.mean
 
     def draw(self, key: Array, p: Values) -> Array:
         # Rejection under a wrapped Cauchy density (Best and Fisher), in terms of tan(angle / 2).

@@ -31,6 +31,9 @@ class Poisson(Density):
     def log_pdf(self, y: Array, p: Values) -> Array:
         return y * p.free.mean - p.mean - log_gamma(y + 1)
 
+    def centre(self, p: Values) -> Array:
+        return p.mean
+
     def draw(self, key: Array, p: Values) -> Array:
         return draw_poisson(key, p.mean)
 
@@ -59,6 +62,9 @@ class NegativeBinomial(Density):
     def log_pdf(self, y: Array, p: Values) -> Array:
         crowding = (y + p.size) * softplus(p.free.mean - p.free.size)
         return log_gamma_ratio(p.size, y) - log_gamma(y + 1) + y * p.free.mean - crowding
+
+    def centre(self, p: Values) -> Array:
+        return p.mean
 
     def draw(self, key: Array, p: Values) -> Array:
         rate_key, count_key = jax.random.split(key)
@@ -97,6 +103,9 @@ class Geometric(Density):
     def log_pdf(self, y: Array, p: Values) -> Array:
         return -y * softplus(-p.free.mean) - softplus(p.free.mean)
 
+    def centre(self, p: Values) -> Array:
+        return p.mean
+
     def draw(self, key: Array, p: Values) -> Array:
         return jnp.floor(jax.random.exponential(key) / softplus(-p.free.mean))
 
@@ -124,6 +133,9 @@ class Bernoulli(Density):
 
     def log_pdf(self, y: Array, p: Values) -> Array:
         return -softplus((1 - 2 * y) * p.free.probability)
+
+    def centre(self, p: Values) -> Array:
+        return p.probability
 
     def draw(self, key: Array, p: Values) -> Array:
         return jax.random.bernoulli(key, p.probability)
@@ -167,6 +179,9 @@ class Binomial(Density):
         failures, logit = jnp.maximum(p.trials - y, 0.0), p.free.probability
         ways = -log_beta(y + 1, failures + 1) - jnp.log1p(y + failures)
         return ways - y * softplus(-logit) - failures * softplus(logit)
+
+    def centre(self, p: Values) -> Array:
+        return p.trials * p.probability
 
     def draw(self, key: Array, p: Values) -> Array:
         return jax.random.binomial(key, p.trials, p.probability, dtype=p.probability.dtype)

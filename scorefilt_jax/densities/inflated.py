@@ -117,6 +117,10 @@ class ZeroInflated(Density):
         typical = getattr(p, "scale", self.family.SUPPORT.example)
         return jnp.where(y == 0, jax.lax.stop_gradient(typical), y)
 
+    def centre(self, p: Values) -> Array | None:
+        """That of the rows that are not extra zeros."""
+        return self.family.centre(p)
+
     def draw(self, key: Array, p: Values) -> Array:
         zero_key, inner_key = jax.random.split(key)
         extra = jax.random.bernoulli(zero_key, p.inflation)

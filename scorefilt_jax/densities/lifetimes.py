@@ -53,6 +53,11 @@ class Burr(Density):
         log_odds = shape * (jnp.log(y) - p.free.scale)
         return jnp.log(shape * tail / y) - softplus(-log_odds) - tail * softplus(log_odds)
 
+    def centre(self, p: Values) -> Array:
+        """The median, since there may be no mean."""
+        shape, tail = self._powers(p)
+        return p.scale * jnp.expm1(math.log(2) / tail) ** (1 / shape)
+
     def draw(self, key: Array, p: Values) -> Array:
         shape, tail = self._powers(p)
         return p.scale * jnp.expm1(jax.random.exponential(key) / tail) ** (1 / shape)
@@ -130,6 +135,9 @@ class BirnbaumSaunders(Density):
         slope = softplus(log_ratio) - log_ratio / 2 - jnp.log(2 * y) - p.free.shape
         return slope - LOG_TWO_PI / 2 - 2 * (jnp.sinh(log_ratio / 2) / p.shape) ** 2
 
+    def centre(self, p: Values) -> Array:
+        return p.scale
+
     def draw(self, key: Array, p: Values) -> Array:
         return p.scale * jnp.exp(2 * jnp.arcsinh(p.shape * jax.random.normal(key) / 2))
 
@@ -167,6 +175,9 @@ class ExponentialLogarithmic(Density):
         exponent = log_rest - y * jnp.exp(-p.free.scale)
         constant = -p.free.scale - jnp.log(softplus(-p.free.shape))
         return constant + exponent - log_one_minus_exp(exponent)
+
+    def centre(self, p: Values) -> Array:
+        return p.scale * jnp.log1p(jnp.sqrt(p.shape))
 
     def draw(self, key: Array, p: Values) -> Array:
         return p.scale * _standard_value(jax.random.exponential(key), p)

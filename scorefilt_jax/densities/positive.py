@@ -33,6 +33,9 @@ class Exponential(Density):
     def log_pdf(self, y: Array, p: Values) -> Array:
         return -p.free.scale - y * jnp.exp(-p.free.scale)
 
+    def centre(self, p: Values) -> Array:
+        return p.scale
+
     def draw(self, key: Array, p: Values) -> Array:
         return p.scale * jax.random.exponential(key)
 
@@ -61,6 +64,9 @@ class Gamma(Density):
     def log_pdf(self, y: Array, p: Values) -> Array:
         log_ratio = jnp.log(y) - p.free.scale
         return p.shape * log_ratio - jnp.exp(log_ratio) - jnp.log(y) - log_gamma(p.shape)
+
+    def centre(self, p: Values) -> Array:
+        return p.scale * p.shape
 
     def draw(self, key: Array, p: Values) -> Array:
         return p.scale * jax.random.gamma(key, p.shape)
@@ -96,6 +102,9 @@ class Weibull(Density):
     def log_pdf(self, y: Array, p: Values) -> Array:
         log_hazard = p.shape * (jnp.log(y) - p.free.scale)
         return p.free.shape - jnp.log(y) + log_hazard - jnp.exp(log_hazard)
+
+    def centre(self, p: Values) -> Array:
+        return p.scale * jnp.exp(log_gamma(1 + 1 / p.shape))
 
     def draw(self, key: Array, p: Values) -> Array:
         return p.scale * jax.random.exponential(key) ** (1 / p.shape)
@@ -138,6 +147,9 @@ class GeneralizedGamma(Density):
         constant = p.free.power - jnp.log(y) - log_gamma(p.shape)
         return constant + p.shape * log_ratio - jnp.exp(log_ratio)
 
+    def centre(self, p: Values) -> Array:
+        return p.scale * jnp.exp(log_gamma(p.shape + 1 / p.power) - log_gamma(p.shape))
+
     def draw(self, key: Array, p: Values) -> Array:
         return p.scale * jnp.exp(jax.random.loggamma(key, p.shape) / p.power)
 
@@ -176,6 +188,9 @@ class Rayleigh(Density):
 
     def log_pdf(self, y: Array, p: Values) -> Array:
         return jnp.log(y) - 2 * p.free.scale - (y * jnp.exp(-p.free.scale)) ** 2 / 2
+
+    def centre(self, p: Values) -> Array:
+        return p.scale * math.sqrt(math.pi / 2)
 
     def draw(self, key: Array, p: Values) -> Array:
         return p.scale * jnp.sqrt(2 * jax.random.exponential(key))

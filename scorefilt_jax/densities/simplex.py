@@ -51,6 +51,9 @@ class Dirichlet(VectorDensity):
         terms = (weights - 1) * jnp.log(y / jnp.sum(y)) - log_gamma(weights)
         return jnp.sum(terms) + log_gamma(p.precision)
 
+    def centre(self, p: Values) -> Array:
+        return p.mean
+
     def draw(self, key: Array, p: Values) -> Array:
         return supports.inside_unit_interval(jax.random.dirichlet(key, p.precision * p.mean))
 
@@ -92,6 +95,9 @@ class Categorical(VectorDensity):
 
     def log_pdf(self, y: Array, p: Values) -> Array:
         return jnp.sum(y * Balances().logarithms(p.free.probability))
+
+    def centre(self, p: Values) -> Array:
+        return p.probability
 
     def draw(self, key: Array, p: Values) -> Array:
         return jnp.arange(self.dimension) == jax.random.categorical(key, jnp.log(p.probability))
@@ -146,6 +152,10 @@ class PlackettLuce(VectorDensity):
         rivals = (y >= y[:, None]) | ~placed[:, None]
         pools = jax.nn.logsumexp(jnp.where(rivals, logs, -jnp.inf), axis=1)
         return jnp.sum(jnp.where(placed, logs - pools, 0.0))
+
+    def centre(self, p: Values) -> Array:
+        """The expected ranks."""
+        return 0.5 + jnp.sum(p.worth / (p.worth + p.worth[:, None]), axis=1)
 
     def draw(self, key: Array, p: Values) -> Array:
         times = jax.random.exponential(key, (self.dimension,)) / p.worth

@@ -99,6 +99,9 @@ class DoublePoisson(Density):
     def log_pdf(self, y: Array, p: Values) -> Array:
         return _log_kernel(y, p) - _terms(p)[2]
 
+    def centre(self, p: Values) -> Array:
+        return p.mean
+
     def draw(self, key: Array, p: Values) -> Array:
         # Rejection under a flat top with geometric tails, which the convex deviance allows.
         width = 1.5 * jnp.sqrt(p.mean / p.precision) + 1 / p.precision

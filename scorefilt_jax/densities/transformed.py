@@ -33,6 +33,9 @@ class _TransformedNormal(Density):
         distance = (normal - p.location) ** 2 * jnp.exp(-p.free.variance)
         return jnp.log(slope) - (LOG_TWO_PI + p.free.variance + distance) / 2
 
+    def centre(self, p: Values) -> Array:
+        return self.RANGE.constrain(p.location)
+
     def draw(self, key: Array, p: Values) -> Array:
         return self.RANGE.constrain(p.location + jnp.sqrt(p.variance) * jax.random.normal(key))
 

@@ -61,6 +61,25 @@ class Optimum(NamedTuple):
     vector: Array
     hessian: Hessian
 
+    @classmethod
+    def blank(cls, job: "MaximumLikelihood", series: Series) -> "Optimum":
+        """One with the shapes of this search's result, for a loop of searches to begin with."""
+        coordinates, zero = job.coordinates(series), jnp.zeros((), series.y.dtype)
+        vector, values = jnp.zeros(coordinates.size, zero.dtype), series.model.parameters()
+        size = sum(values[name].size for name in coordinates.names)
+        return cls(
+            model=series.model,
+            log_likelihood=zero,
+            log_prior=zero if job.prior else None,
+            status=jnp.int32(RUNNING),
+            steps=jnp.zeros((), int),
+            n_parameters=jnp.asarray(coordinates.size),
+            n_observations=jnp.zeros((), int),
+            precision=Precision(jnp.zeros((size, size), zero.dtype), jnp.zeros(size, bool)),
+            vector=vector,
+            hessian=Hessian.uniform(vector, jnp.nan),
+        )
+
     def fields(self) -> dict[str, Any]:
         """Those of a ``Fit``."""
         found = {name: getattr(self, name) for name in self._fields[:7]}
@@ -88,10 +107,11 @@ class MaximumLikelihood(Job[Optimum]):
         """The whole fit, differentiable in the data, the fixed values, the bounds and the prior."""
         together = TOGETHER if self.suits_lanes(series) else 1
         found = batching.apart(lambda: self._search(series), together)
-        at = MaximumLikelihood._differentiable
+        at = MaximumLikelihood.differentiable
         return optimum.if_converged(found.status, at, self, series, found)
 
-    def _differentiable(self, series: Series, found: Optimum) -> Optimum:
+    def differentiable(self, series: Series, found: Optimum) -> Optimum:
+        """A maximum that the search found for this series, with its derivatives."""
         (y, x), coordinates = series[1:3], self.coordinates(series)
 
         def cost(vector: Array) -> Array:

@@ -15,6 +15,7 @@ from scorefilt_jax.kalman.model import StateSpaceModel
 from scorefilt_jax.robust.methods import Classical, Default, Huber, Method, Oracle, Trimmed
 from scorefilt_jax.robust.published import Published
 from scorefilt_jax.robust.result import RobustFit
+from scorefilt_jax.score import ScoreFilter
 
 METHODS: dict[str, type[Method]] = {
     "penalised": Default,
@@ -26,20 +27,26 @@ METHODS: dict[str, type[Method]] = {
 }
 
 
-def _method(name: str, prior: Prior | None, options: dict[str, Any]) -> Method:
+def _method(name: str, model: Any, prior: Prior | None, options: dict[str, Any]) -> Method:
     if name not in METHODS:
         raise ValueError(f"method must be one of {', '.join(METHODS)}, but it is {name!r}")
     if prior is not None and not METHODS[name].takes_prior:
         raise ValueError(f"the {name} method takes no prior")
+    models = model if isinstance(model, list | tuple) else [model]
+    if not METHODS[name].takes_score_filters and any(isinstance(m, ScoreFilter) for m in models):
+        able = ", ".join(other for other, kind in METHODS.items() if kind.takes_score_filters)
+        raise ValueError(
+            f"the {name} method is for linear Gaussian models; a score-driven filter takes {able}"
+        )
     return METHODS[name](**options)
 
 
 class _Preparer(Preparer):
     def __call__(self, model: Any, y: Any, x: Any, method: Method | None = None) -> Series:
-        if not isinstance(model, StateSpaceModel):
+        if not isinstance(model, StateSpaceModel | ScoreFilter):
             raise TypeError(
-                "a robust fit needs a linear Gaussian model, such as kalman.LocalLevel() or "
-                f"kalman.DCRW(), but got {getattr(model, '__name__', type(model).__name__)}"
+                "a robust fit needs a linear Gaussian model, such as kalman.LocalLevel(), or a "
+                f"ScoreFilter, but got {getattr(model, '__name__', type(model).__name__)}"
             )
         series = super().__call__(model, y, x)
         return series if method is None else method.prepare(series, self.held)
@@ -49,7 +56,7 @@ class _Preparer(Preparer):
 
 
 def fit(
-    model: StateSpaceModel,
+    model: StateSpaceModel | ScoreFilter,
     y: Any,
     x: Any = None,
     *,
@@ -60,27 +67,32 @@ def fit(
     progress: bool | None = None,
     **options: Any,
 ) -> RobustFit:
-    """Estimate a linear Gaussian model's parameters, and find its outliers and breaks.
+    """Estimate a model's parameters, and find its outliers and breaks.
 
     The default method lets each row be shifted, y[t] = Z state[t] + shift[t] + noise, and lets
     the state jump, and pays a penalty for each. It minimises ``objective`` at several values of
     λ and selects one. Its answer does not depend on the units or origin of the data.
 
+    A score-driven filter pays the same penalty to skip a row, whose log density is measured
+    against that of a typical row. It has no breaks, and follows a lasting change by itself.
+
     It works under ``jit``, ``vmap`` and ``grad``, like ``sf.fit``. Derivatives hold the flags and
     the places of the breaks still.
 
     Args:
-        model: Any linear Gaussian model.
+        model: Any linear Gaussian model or ``ScoreFilter``.
         y: One row per time step, as NumPy, JAX or pandas. NaN means missing.
         x: Known inputs with one row per time step, if the model takes any.
         method: ``"penalised"``; or, for comparison, ``"published"``, ``"classical"``,
             ``"oracle"``, ``"huber"`` or ``"trimmed"``, whose options are in the manual.
+            Of these, a score-driven filter takes ``"classical"`` and ``"oracle"``.
         fixed: Names of parameters to hold at the model's values, or a dict of names and values.
             If all are held, only the outliers and breaks are estimated.
         constraints: Domains to search in place of the usual ones, by parameter name.
         prior: As for ``sf.fit``; for the default, classical and oracle methods.
         progress: As for ``sf.fit``.
-        **options: Those of the method. The default one takes the following.
+        **options: Those of the method. The default one takes the following; for a
+            score-driven filter, the first two.
 
             ``select``: ``"default"``, ``"bic"``, or the share of outliers to aim for.
 
@@ -103,7 +115,7 @@ def fit(
     Raises:
         ValueError: If the data cannot be fitted; the message names the cause.
     """
-    chosen, prepare = _method(method, prior, options), _Preparer(fixed, constraints, prior)
+    chosen, prepare = _method(method, model, prior, options), _Preparer(fixed, constraints, prior)
     series = prepare(model, y, x, chosen)
     found = chosen.one(prepare.search(series.model), series, progress)
     record = prepare.record(series.model, y, x)
@@ -144,7 +156,7 @@ def fit_many(
         The fits, each with its own ``status``. One ``ConvergenceWarning`` reports any failures,
         and one ``DoubtWarning`` any doubts.
     """
-    chosen, prepare = _method(method, prior, options), _Preparer(fixed, constraints, prior)
+    chosen, prepare = _method(method, model, prior, options), _Preparer(fixed, constraints, prior)
     each = [chosen] * len(split_series(ys))
     if isinstance(chosen, Oracle):
         flags = [] if chosen.outliers is None else split_series(chosen.outliers, names_of(ys))

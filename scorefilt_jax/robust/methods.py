@@ -19,11 +19,12 @@ from scorefilt_jax._host.verbs import Padded
 from scorefilt_jax.fitting.likelihood import MaximumLikelihood
 from scorefilt_jax.fitting.single import maxima, maximum
 from scorefilt_jax.kalman.model import StateSpaceModel, as_columns
-from scorefilt_jax.robust import huber
+from scorefilt_jax.robust import driven, huber
 from scorefilt_jax.robust.online import has_noise
 from scorefilt_jax.robust.penalised import Penalised, Settings
 from scorefilt_jax.robust.result import RobustFit, assemble
 from scorefilt_jax.robust.weighted import Weighted
+from scorefilt_jax.score import ScoreFilter
 
 # The fixed names, constraints and prior, as ``Preparer.search`` gives them.
 Search = dict[str, Any]
@@ -33,6 +34,7 @@ class Method(abc.ABC):
     """A subclass takes its options by name."""
 
     takes_prior: ClassVar[bool] = True
+    takes_score_filters: ClassVar[bool] = False
 
     def prepare(self, series: Series, fixed: frozenset[str]) -> Series:
         """A checked series as this method wants it; a ``ValueError`` if it will not do."""
@@ -61,6 +63,8 @@ class _OneJob(Method):
 class Default(_OneJob):
     """The penalised mean shift."""
 
+    takes_score_filters = True
+
     def __init__(self, **options: Any) -> None:
         self.options = options
 
@@ -68,14 +72,23 @@ class Default(_OneJob):
         settings = Settings(
             fixed=search["fixed"], constraints=search["constraints"], **self.options
         )
-        return Penalised(settings, search["prior"])
+        if not isinstance(series.model, ScoreFilter):
+            return Penalised(settings, search["prior"])
+        for name, value in self.options.items():
+            if name not in ("select", "penalty") and value is not False:
+                raise ValueError(
+                    f"{name}= is for linear Gaussian models; the robust fit of a score-driven "
+                    "filter has no breaks and no majority test, and takes select= and penalty="
+                )
+        return driven.Driven(settings, search["prior"])
 
 
 class Smoothing(Job[RobustFit]):
     """The result for a fitted model. ``marks`` are its flags, and ``extra`` its other fields."""
 
     def __call__(self, series: Series) -> RobustFit:
-        return assemble(series, series.marks & ~missing_rows(series.y), **series.extra)
+        result = driven.with_flags if isinstance(series.model, ScoreFilter) else assemble
+        return result(series, series.marks & ~missing_rows(series.y), **series.extra)
 
 
 def _without(y: Any, rows: Any) -> Any:
@@ -84,6 +97,8 @@ def _without(y: Any, rows: Any) -> Any:
 
 class Classical(Method):
     """Maximum likelihood, as by ``sf.fit``, on the rows that are not marked."""
+
+    takes_score_filters = True
 
     def prepare(self, series: Series, fixed: frozenset[str]) -> Series:
         return series._replace(marks=np.zeros(len(series.y), bool))

@@ -156,6 +156,9 @@ def design(columns: np.ndarray) -> None:
 def fittable(model: "ScoreFilter", y: np.ndarray, x: Any, fixed: frozenset[str]) -> None:
     observed = ~missing_rows(y)
     rows = y if observed.all() else y[observed]
+    free = sum(value.size for name, value in model.parameters().items() if name not in fixed)
+    if rows.size <= free:
+        raise ValueError(f"y has {len(rows)} observed rows, too few to estimate {free} parameters")
     if (rows == rows[0]).all():
         raise ValueError(
             f"y is constant (every observed value is {rows[0]}), so there is no movement to fit "

@@ -212,11 +212,13 @@ def admits(model: Any, y: Array, x: Any) -> Array:
     return jnp.all(jnp.where(observed, inside, missing_rows(y)))
 
 
-def has_collapsed(model: Any, y: Array, x: Any) -> Array:
+def has_collapsed(model: Any, y: Array, x: Any, log_densities: Array | None = None) -> Array:
     """Whether a run of equal values has a density far above that of any other row."""
     if model.density.SUPPORT.discrete:
         return jnp.asarray(False)
-    log_densities = model.filter(y, x).log_densities[1:]
+    if log_densities is None:
+        log_densities = model.filter(y, x).log_densities
+    log_densities = log_densities[1:]
     if model.density.SUPPORT.atom is not None:
         # A probability cannot be set against a density, which has units.
         y = jnp.where(y == model.density.SUPPORT.atom, jnp.nan, y)
