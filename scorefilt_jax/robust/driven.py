@@ -29,7 +29,7 @@ from scorefilt_jax.fitting.likelihood import (
 from scorefilt_jax.robust import surprise
 from scorefilt_jax.robust.criterion import _marginal_cost, _naming_cost, outlier_cost
 from scorefilt_jax.robust.doubts import Doubt
-from scorefilt_jax.robust.penalised import SURCHARGES, Settings
+from scorefilt_jax.robust.penalised import Settings
 from scorefilt_jax.robust.result import Path, RobustFit, shifts_of
 from scorefilt_jax.robust.screen import wild_rows
 from scorefilt_jax.robust.surprise import Reference, Rows, Verdict
@@ -39,11 +39,13 @@ from scorefilt_jax.solvers.optimum import if_converged
 PILOT = -1
 # Flags can cycle, so after this many changes at one λ they may only be lifted.
 MOST_CHANGES = 8
-# The default λ² are raised by twice the log of the number of rows over this. The least then flags
-# under one good row in a series by chance, since a tail that is clipped biases a shape parameter.
-CHANCE_ROWS = 25.0
-# Beyond this surprise a flag costs more, as if outliers were spread evenly in the log of their size.
-LARGE_SURPRISE = 50.0
+# The pilot λ² is the cost of an outlier plus twice the log of the number of rows over this. It then
+# flags under one good row in a series by chance: a tail that is clipped biases a shape parameter.
+CHANCE_ROWS = 20.0
+# What the default path adds to the pilot λ².
+ABOVE_PILOT = (0.0, 2.5, 5.5, 10.0, 16.0, 25.0)
+# Added to the sum of squares of the outliers' log surprises, so that a few cannot seem all alike.
+LEAST_SCATTER = 0.1
 
 
 class Driven(Job[RobustFit]):
@@ -102,6 +104,20 @@ def with_flags(
     )
 
 
+def _sizes_cost(surprises: Array, outliers: Array, width: int) -> Array:
+    """The deviance of the flagged rows over their references, if their sizes are log-normal.
+
+    A huge outlier costs more than a small one. So does a row that is unlike the other outliers,
+    such as a real crash among typing errors.
+    """
+    sizes = jnp.log(jnp.maximum(jnp.nan_to_num(surprises) / width, 1.0))
+    count = jnp.sum(outliers, dtype=sizes.dtype)
+    total = jnp.sum(sizes, where=outliers)
+    scatter = jnp.sum((sizes - total / count) ** 2, where=outliers) + LEAST_SCATTER
+    # Two of them go to estimate the mean and the variance.
+    return width * (count + total) + jnp.maximum(count - 2, 0) * jnp.log(scatter / (count + 1))
+
+
 class _Record(NamedTuple):
     """The solution at one λ."""
 
@@ -140,10 +156,11 @@ class _Search(Task[_State, RobustFit]):
         self.job, self.series, settings, y = job, series, job.settings, series.y
         self.width, self.n = y[0].size, jnp.sum(~missing_rows(y), dtype=y.dtype)
         raised = 2 * jnp.log(jnp.maximum(self.n / CHANCE_ROWS, 1.0))
-        self.pilot = (outlier_cost(self.width) + SURCHARGES[0] + raised).astype(y.dtype)
+        self.pilot = (outlier_cost(self.width) + raised).astype(y.dtype)
         self.penalties = settings.grid(self.width).astype(y.dtype)
         if settings.squared_penalties is None and settings.share is None:
-            self.penalties += jnp.where(settings.use_bic, 0.0, raised)
+            default = self.pilot + jnp.array(ABOVE_PILOT, y.dtype)
+            self.penalties = jnp.where(settings.use_bic, self.penalties, default)
         self.final = len(self.penalties)
 
     def first(self) -> _State:
@@ -208,9 +225,8 @@ class _Search(Task[_State, RobustFit]):
     def _record(self, state: _State) -> _Record:
         (rows, reference, _), found = state.verdict, state.found
         flags = jnp.sum(rows.outliers, dtype=self.n.dtype)
-        sizes = jnp.nan_to_num(reference.surprises(rows.deviances)) / (LARGE_SURPRISE + self.width)
-        huge = self.width * jnp.sum(jnp.log(jnp.maximum(sizes, 1.0)), where=rows.outliers)
-        default = flags * outlier_cost(self.width) + _naming_cost(flags, self.n) + huge
+        surprises = reference.surprises(rows.deviances)
+        default = _sizes_cost(surprises, rows.outliers, self.width) + _naming_cost(flags, self.n)
         charge = jnp.where(self.job.settings.use_bic, flags * jnp.log(self.n), default)
         deviance = jnp.sum(jnp.where(rows.outliers, reference.typical, rows.deviances))
         criterion = deviance + charge - 2 * (0.0 if found.log_prior is None else found.log_prior)
