@@ -46,6 +46,8 @@ CHANCE_ROWS = 20.0
 ABOVE_PILOT = (0.0, 2.5, 5.5, 10.0, 16.0, 25.0)
 # Added to the sum of squares of the outliers' log surprises, so that a few cannot seem all alike.
 LEAST_SCATTER = 0.1
+# Each flag pays this too, since cutting off a tail flatters the fit of the rows that remain.
+CLIPPING_COST = 5.0
 
 
 class Driven(Job[RobustFit]):
@@ -210,6 +212,8 @@ class _Search(Task[_State, RobustFit]):
         place = jnp.where(stage == self.final, state.selected, jnp.maximum(stage, 0))
         penalty = jnp.where(stage == PILOT, self.pilot, self.penalties[place])
         may_add = state.changes < MOST_CHANGES
+        # The first fit may have kept wild rows, so what it trusts is judged once more.
+        before = before._replace(trusted=before.trusted & ((stage > PILOT) | (state.changes > 1)))
         verdict = surprise.judged(self._at(state), before, penalty, stage == PILOT, may_add)
         state = state._replace(verdict=verdict)
         changed = state._replace(
@@ -227,6 +231,7 @@ class _Search(Task[_State, RobustFit]):
         flags = jnp.sum(rows.outliers, dtype=self.n.dtype)
         surprises = reference.surprises(rows.deviances)
         default = _sizes_cost(surprises, rows.outliers, self.width) + _naming_cost(flags, self.n)
+        default += CLIPPING_COST * flags
         charge = jnp.where(self.job.settings.use_bic, flags * jnp.log(self.n), default)
         deviance = jnp.sum(jnp.where(rows.outliers, reference.typical, rows.deviances))
         criterion = deviance + charge - 2 * (0.0 if found.log_prior is None else found.log_prior)

@@ -13,10 +13,10 @@ from scorefilt_jax.densities import Density, ZeroInflated
 from scorefilt_jax.score.recursion import regressors_of
 
 # A row is wild if it lies this many spreads from the median of its block of rows. The spread is the
-# distance that holds two thirds of the block: about one standard deviation of Gaussian rows.
-BLOCK, SPREADS, HELD = 32, 10.0, 2 / 3
+# median distance, so that makes ten standard deviations of Gaussian rows.
+BLOCK, SPREADS = 32, 15.0
 # Most of a block of small counts may be equal.
-LEAST_COUNT_SPREAD = 0.5
+LEAST_COUNT_SPREAD = 1 / 3
 
 
 def wild_rows(density: Density, y: Array, x: object) -> Array:
@@ -44,18 +44,18 @@ def _distances(columns: Array, least_spread: float) -> Array:
     firsts = jnp.clip(jnp.arange(0, n, BLOCK), 0, jnp.maximum(jnp.sum(seen) - BLOCK, 0))
     rows = order.at[firsts[:, None] + jnp.arange(BLOCK)].get(mode="fill", fill_value=n)
     blocks = columns.at[rows].get(mode="fill", fill_value=jnp.nan).mT
-    medians = _quantiles(blocks, 0.5)
-    spreads = jnp.maximum(_quantiles(jnp.abs(blocks - medians[..., None]), HELD), least_spread)
+    medians = _medians(blocks)
+    spreads = jnp.maximum(_medians(jnp.abs(blocks - medians[..., None])), least_spread)
     own = jnp.maximum(jnp.cumsum(seen) - 1, 0) // BLOCK
     # A block of ties has no spread to measure by.
     distances = jnp.abs(columns - medians[own]) / jnp.where(spreads > 0, spreads, jnp.inf)[own]
     return jnp.max(jnp.nan_to_num(distances), axis=1)
 
 
-def _quantiles(blocks: Array, level: float) -> Array:
+def _medians(blocks: Array) -> Array:
     """Along the last axis, without NaN. Counting is several times faster than XLA's sort."""
     below = jnp.sum(blocks[..., None, :] < blocks[..., None], axis=-1, dtype=jnp.int32)
-    most = level * (jnp.sum(~jnp.isnan(blocks), axis=-1, keepdims=True) - 1)
+    most = jnp.sum(~jnp.isnan(blocks), axis=-1, keepdims=True) // 2
     return jnp.nanmax(jnp.where(below <= most, blocks, jnp.nan), axis=-1)
 
 

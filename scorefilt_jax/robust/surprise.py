@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from scorefilt_jax._backend import loop
-from scorefilt_jax._core.arrays import missing_rows
+from scorefilt_jax._core.arrays import extent, missing_rows
 from scorefilt_jax._core.job import Series
 from scorefilt_jax._core.protocol import Inputs, first_row
 from scorefilt_jax.robust.criterion import outlier_cost
@@ -21,8 +21,9 @@ from scorefilt_jax.score.recursion import State, density_of
 # A family that states no centre gets the likeliest of the values within this many rows.
 NEARBY = 8
 # A surprising row is real history if enough of the rows within ``REACH`` are alike: so many, and
-# more where outliers are common enough to gather by chance.
-REACH, COMPANY, COMPANY_PER_SHARE = 12, 9, 25
+# more where outliers are common enough to gather by chance. A few will do if it is ordinary
+# at the prediction that many rows on.
+REACH, COMPANY, COMPANY_PER_SHARE, FEW = 12, 9, 25, 2
 # A row is alike if it has this share of the other's surprise, and is itself rare.
 ALIKE, RARE = 1 / 16, 6.0
 MOST_WIDENINGS = 40
@@ -71,6 +72,13 @@ def gated(series: Series, limits: Array) -> Rows:
     return loop.scan(advance, model.init(first_row(x)), (y, x, limits), count=series.length)[1]
 
 
+def _deviances(series: Series, y: Array, signals: Array) -> Array:
+    def deviance(y: Array, signal: Array, x: Inputs) -> Array:
+        return -2 * density_of(series.model, x).log_density(y, signal)
+
+    return jax.vmap(deviance)(y, signals, series.x)
+
+
 def _around(seen: Array, reach: int) -> tuple[Array, Array]:
     """The numbers of the observed rows in order, with ``reach`` that are out of range on each
     side, and the place of each row among those observed."""
@@ -97,12 +105,10 @@ def centres(series: Series, signals: Array) -> Array:
 
 def measured(series: Series, rows: Rows, cut: Array) -> Reference:
     """The reference of this pass, from the rows kept whose surprise is below ``cut``."""
-    model, y, x = series[:3]
+    model, y = series[:2]
     support, centre = model.density.SUPPORT, centres(series, rows.signals)
     centre = jnp.round(centre) if support.discrete and y.ndim == 1 else centre
-    at_centre = jax.vmap(lambda y, signal, x: -2 * density_of(model, x).log_density(y, signal))(
-        jnp.where(jnp.isnan(y), jnp.nan, centre), rows.signals, x
-    )
+    at_centre = _deviances(series, jnp.where(jnp.isnan(y), jnp.nan, centre), rows.signals)
     judged = jax.vmap(model.density.is_observed)(y) & jnp.isfinite(at_centre)
     if support.atom is not None:
         # A probability cannot be set against a density, which has units.
@@ -139,12 +145,18 @@ def _calibrated(excess: Array, widths: Array, used: Array, room: Array) -> tuple
     return last[0], last[1]
 
 
-def _in_company(surprises: Array, seen: Array, share: Array) -> Array:
-    order, places = _around(seen, REACH)
-    near = surprises.at[order].get(mode="fill", fill_value=0.0)
-    n, least = len(seen), jnp.maximum(ALIKE * near[REACH:-REACH], RARE)
-    alike = sum(near[k : k + n] > least for k in range(2 * REACH + 1) if k != REACH)
-    return (alike >= COMPANY + COMPANY_PER_SHARE * share)[places]
+def _is_history(series: Series, rows: Rows, reference: Reference, share: Array) -> Array:
+    """Which rows, if surprising, are part of a real change. This ``share`` of rows are outliers."""
+    seen = ~missing_rows(series.y)
+    n, (order, places) = len(seen), _around(seen, REACH)
+    near = reference.surprises(rows.deviances).at[order].get(mode="fill", fill_value=0.0)
+    least = jnp.maximum(ALIKE * near[REACH:-REACH], RARE)
+    alike = sum(near[k : k + n] > least for k in range(2 * REACH + 1) if k != REACH)[places]
+    # A filter that catches up quickly leaves few rows alike, but then finds them ordinary.
+    later = jnp.minimum(order[places + 2 * REACH], extent(series.y) - 1)
+    hindsight = Reference(reference.typical[later], reference.dispersion)
+    ordinary = hindsight.surprises(_deviances(series, series.y, rows.signals[later])) < least[places]
+    return alike >= jnp.where(ordinary, FEW, COMPANY + COMPANY_PER_SHARE * share)
 
 
 def _heads(marked: Array, rows: Array) -> Array:
@@ -193,9 +205,9 @@ def judged(
         reference = jax.lax.cond(
             number == 0, lambda: measured(series, rows, squared_penalty), lambda: reference
         )
-        locked = rows.outliers & _in_company(reference.surprises(rows.deviances), seen, share)
+        locked = rows.outliers & _is_history(series, rows, reference, share)
         locked = _heads(locked & (number > 0), REACH * 2.0**number)
         return Verdict(rows, reference, trusted | locked), number + 1, jnp.any(locked) | (number == 0)
 
-    first = before._replace(trusted=jnp.zeros_like(seen)), 1 - jnp.int32(measures), jnp.asarray(True)
+    first = before, 1 - jnp.int32(measures), jnp.asarray(True)
     return jax.lax.while_loop(lambda carry: carry[2], again, first)[0]
