@@ -149,8 +149,9 @@ def speed(series: int, seed: int, wanted: Callable[[str], bool]) -> None:
     rows = []
     for name in filter(wanted, ("Poisson, mean 5", "gamma, shape 2", "long t, df 5, explicit")):
         (truth, n), random = DESIGNS[name], np.random.default_rng(seed)
-        model, (y, states) = _unfitted(truth), map(np.asarray, sf.simulate(truth, n, key=seed))
-        wild = spoilt(truth.density, y, states, 0.05, random)[0]
+        model, draw = _unfitted(truth), sf.simulate(truth, n, key=seed)
+        y = np.asarray(draw.y)
+        wild = spoilt(truth.density, y, draw.states, 0.05, random)[0]
         calls = (sf.fit, y), (sf.robust.fit, y), (sf.robust.fit, wild)
         times = side_by_side(*(lambda f=f, y=y, m=model: f(m, y).status for f, y in calls))
         rows.append([name, n, times[0].first, times[1].first, *(1000 * t.warm for t in times)])
@@ -162,7 +163,10 @@ PARTS = {part.__name__: part for part in (speed, simulated, real)}
 
 
 def main(
-    series: int = 20, seed: int = 0, designs: Sequence[str] = ("",), parts: Sequence[str] = (*PARTS,)
+    series: int = 20,
+    seed: int = 0,
+    designs: Sequence[str] = ("",),
+    parts: Sequence[str] = (*PARTS,),
 ) -> None:
     with warnings.catch_warnings(action="ignore", category=sf.ConvergenceWarning):
         for part in parts:

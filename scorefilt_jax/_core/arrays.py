@@ -30,6 +30,11 @@ def missing_rows(y: Any, axes: int = 1) -> Any:
     return gaps.reshape(*y.shape[:axes], -1).all(axis=-1) if y.ndim > axes else gaps
 
 
+def without_flagged(y: Any, flags: Any) -> Any:
+    """With NaN in the flagged rows. Concrete values stay on the host."""
+    return (jnp if is_traced((y, flags)) else np).where(flags, np.nan, y.T).T
+
+
 def extent(y: Array) -> Array:
     """The number of rows up to the last that holds a value."""
     seen = ~missing_rows(y)

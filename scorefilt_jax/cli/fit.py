@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 import scorefilt_jax as sf
+from scorefilt_jax._core.arrays import without_flagged
 from scorefilt_jax._host.summary import entry_names
 from scorefilt_jax.cli import options, score_model
 from scorefilt_jax.densities.marginals import moving_values
@@ -13,6 +14,9 @@ from scorefilt_jax.densities.marginals import moving_values
 
 def configure(parser: argparse.ArgumentParser) -> None:
     score_model.add_model(parser)
+    group = parser.add_argument_group("outliers")
+    group.add_argument("--robust", action="store_true", help="find outliers, and leave them out")
+    options.add_flagging(group)
     options.add_outputs(parser, "the predicted and filtered parameters", "them over the data")
     options.add_save(parser)
     options.add_input(parser)
@@ -20,23 +24,42 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     options.check_outputs(arguments, arguments.save)
-    series, fit = score_model.fit(arguments)
+    settings = options.flagging(arguments)
+    if settings and not arguments.robust:
+        raise ValueError(f"--{next(iter(settings))} is for --robust")
+    model = score_model.build(arguments)
+    series, y, x = score_model.load(arguments)
+    estimator = sf.robust.fit if arguments.robust else sf.fit
+    fit: Any = estimator(model, y, x, fixed=dict(arguments.fixed), **settings)
     options.save(arguments, fit, series)
     facts = ("log_likelihood", "converged", "message", "n_observations", "aic", "bic")
     record = {name: getattr(fit, name) for name in (*facts, "parameters", "std_errors")}
+    if arguments.robust:
+        flagged = np.flatnonzero(fit.outliers)
+        record |= {"penalty": fit.penalty, "n_outliers": len(flagged), "outliers": flagged}
     options.report(
         arguments,
         {"model": fit.model.describe(), **record, "fixed": sorted(fit.fixed)},
         fit.summary,
-        lambda: options.beside_data(series, _paths(fit)),
+        lambda: options.beside_data(series, _columns(fit, series.names)),
         lambda: sf.plots.filtered(fit, series.times, ", ".join(series.names)),
         None if fit.converged else f"the fit did not converge: {fit.message}",
     )
 
 
-def _paths(fit: Any) -> dict[str, np.ndarray]:
+def _columns(fit: Any, names: tuple[str, ...]) -> dict[str, np.ndarray]:
+    if not isinstance(fit, sf.robust.RobustFit):
+        return _paths(fit, fit.y)
+    columns = {"outlier": fit.outliers, "suspicion": fit.suspicion}
+    for kind, rows in (("fitted", fit.fitted), ("shift", fit.shifts)):
+        labels = (f"{kind}_{name}" for name in names)
+        columns |= dict(zip(labels, rows.reshape(len(rows), -1).T, strict=True))
+    return columns | _paths(fit, without_flagged(fit.y, fit.outliers))
+
+
+def _paths(fit: Any, y: np.ndarray) -> dict[str, np.ndarray]:
     """The moving parameters in natural units, before and after each row."""
-    result = sf.filter(fit.model, fit.y, fit.x)
+    result = sf.filter(fit.model, y, fit.x)
     columns: dict[str, np.ndarray] = {}
     for stage in ("predicted", "filtered"):
         for name, rows in moving_values(fit.model.density, getattr(result, stage)).items():

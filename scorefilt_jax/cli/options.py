@@ -42,6 +42,28 @@ def add_fixed(parser: Any) -> None:
     )
 
 
+def selector(text: str) -> str | float:
+    """An argument type: the name of a criterion, or a share."""
+    return text if text.isalpha() else float(text)
+
+
+def add_flagging(parser: Any) -> None:
+    """``--penalty`` and ``--select``, for commands that make a robust fit."""
+    parser.add_argument(
+        "--penalty",
+        "--lambda",
+        type=float,
+        help="flag rows beyond about this many standard deviations",
+    )
+    parser.add_argument("--select", type=selector, help="bic, or the share of outliers to aim for")
+
+
+def flagging(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Those of them that were given, as keywords for ``robust.fit``."""
+    given = vars(arguments)
+    return {name: given[name] for name in ("penalty", "select") if given[name] is not None}
+
+
 def add_input(parser: argparse.ArgumentParser) -> None:
     """The table file, and the options that say how it is written."""
     parser.add_argument("file", type=Path, metavar="FILE", help="a CSV, TSV, Parquet or xlsx file")

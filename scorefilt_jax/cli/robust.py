@@ -32,10 +32,6 @@ _BELONGS = {
 }
 
 
-def selector(text: str) -> str | float:
-    return text if text.isalpha() else float(text)
-
-
 def configure(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the model")
     group.add_argument(
@@ -54,13 +50,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the estimator")
     methods = [name for name in METHODS if name != "oracle"]
     group.add_argument("--method", choices=methods, default="penalised")
-    group.add_argument(
-        "--penalty",
-        "--lambda",
-        type=float,
-        help="flag rows beyond about this many standard deviations",
-    )
-    group.add_argument("--select", type=selector, help="bic, or the share of outliers to aim for")
+    options.add_flagging(group)
     group.add_argument(
         "--no-breaks", action="store_const", const=True, help="the state never jumps"
     )
@@ -87,7 +77,7 @@ def run(arguments: argparse.Namespace) -> None:
     series, x = options.read_with_inputs(arguments, arguments.columns, arguments.regressors or [])
     if arguments.model == "ctcrw":
         x = _gaps(series)
-    settings = {name: given[name] for name in ("penalty", "select") if given[name] is not None}
+    settings = options.flagging(arguments)
     if arguments.no_breaks:
         settings["breaks"] = False
     if arguments.no_majority_test:

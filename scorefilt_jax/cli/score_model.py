@@ -72,10 +72,3 @@ def load(arguments: argparse.Namespace) -> tuple[io.Series, np.ndarray, Any]:
     if trials:
         x = {"trials": x[:, -1]} | ({"regressors": x[:, :-1]} if arguments.regressors else {})
     return series, series.values if _is_vector(arguments) else series.values[:, 0], x
-
-
-def fit(arguments: argparse.Namespace) -> tuple[io.Series, Any]:
-    """Read the file and fit the filter."""
-    model = build(arguments)
-    series, y, x = load(arguments)
-    return series, sf.fit(model, y, x, fixed=dict(arguments.fixed))

@@ -15,7 +15,7 @@ from jax import Array
 from scorefilt_jax._backend import batching
 from scorefilt_jax._backend.derivative import no_derivative
 from scorefilt_jax._backend.jaxprs import Portable
-from scorefilt_jax._core.arrays import missing_rows
+from scorefilt_jax._core.arrays import missing_rows, without_flagged
 from scorefilt_jax._core.job import Job, Series, Task
 from scorefilt_jax._core.status import Status
 from scorefilt_jax._core.trees import blanked, member, select
@@ -84,7 +84,7 @@ class Driven(Job[RobustFit]):
 
 
 def _without(series: Series, outliers: Array) -> Series:
-    return series._replace(y=jnp.where(outliers, jnp.nan, series.y.T).T)
+    return series._replace(y=without_flagged(series.y, outliers))
 
 
 def with_flags(
@@ -95,14 +95,15 @@ def with_flags(
     if signals is None:
         signals = series.model.filter(kept.y, series.x, **series.options).signal
     fitted = surprise.centres(kept, signals)
-    known = {"model": series.model, "n_observations": jnp.sum(~missing_rows(y))}
+    fields |= {"model": series.model, "n_observations": jnp.sum(~missing_rows(y))}
+    fields.setdefault("penalty", jnp.full((), jnp.nan, y.dtype))
     return RobustFit(
         outliers=outliers,
         shifts=shifts_of(y, fitted, outliers),
         breaks=jnp.zeros_like(outliers),
         fitted=fitted,
         doubt=jnp.int32(Doubt.NONE),
-        **{"penalty": jnp.full((), jnp.nan, y.dtype)} | fields | known,
+        **fields,
     )
 
 
@@ -168,13 +169,13 @@ class _Search(Task[_State, RobustFit]):
     def first(self) -> _State:
         model, y, x = self.series[:3]
         wild = wild_rows(model.density, y, x)
-        zeros, zero = jnp.zeros(len(y), y.dtype), jnp.zeros((), y.dtype)
+        zeros, zero, no = jnp.zeros(len(y), y.dtype), jnp.zeros((), y.dtype), jnp.asarray(False)
         rows = Rows(wild, zeros, jnp.zeros((len(y), *model.density.state_shape), y.dtype))
         found = Optimum.blank(self.job.likelihood, self.series)
-        record = _Record(model.parameters(), wild, zero, zero, jnp.asarray(False))
+        record = _Record(model.parameters(), wild, zero, zero, no)
         return _State(
             found=found._replace(model=model.parameters()),
-            verdict=Verdict(rows, Reference(zeros, zero + 1), jnp.zeros_like(wild)),
+            verdict=Verdict(rows, Reference(zeros, zero + 1), jnp.zeros_like(wild), no),
             stage=jnp.int32(PILOT),
             changes=jnp.int32(0),
             is_stale=jnp.asarray(True),
@@ -202,9 +203,14 @@ class _Search(Task[_State, RobustFit]):
         beginning = Beginning(rough, blanked(~rough, state.found.hessian))
         task = self.job.likelihood.task(kept._replace(extra=beginning))
         found = task.result(task.last())
-        found = found._replace(model=found.model.parameters(), steps=found.steps + state.found.steps)
+        found = found._replace(
+            model=found.model.parameters(), steps=found.steps + state.found.steps
+        )
         failed = rough & (found.status != Status.CONVERGED)
-        return state._replace(found=found, is_stale=failed, is_thorough=~rough | failed)
+        verdict = state.verdict._replace(is_current=jnp.asarray(False))
+        return state._replace(
+            found=found, verdict=verdict, is_stale=failed, is_thorough=~rough | failed
+        )
 
     def _judged(self, state: _State) -> _State:
         """Flag the rows anew. If nothing changes, this stage is over."""
@@ -227,7 +233,7 @@ class _Search(Task[_State, RobustFit]):
         return select(jnp.any(verdict.rows.outliers != before.rows.outliers), changed, settled)
 
     def _record(self, state: _State) -> _Record:
-        (rows, reference, _), found = state.verdict, state.found
+        (rows, reference), found = state.verdict[:2], state.found
         flags = jnp.sum(rows.outliers, dtype=self.n.dtype)
         surprises = reference.surprises(rows.deviances)
         default = _sizes_cost(surprises, rows.outliers, self.width) + _naming_cost(flags, self.n)
@@ -245,7 +251,9 @@ class _Search(Task[_State, RobustFit]):
         """Back at the best solution on the path, with a thorough fit due unless it has one."""
         records, rows = state.records, state.verdict.rows
         usable = records.converged | ~jnp.any(records.converged)
-        best = jnp.argmin(jnp.where(usable, jnp.nan_to_num(records.criterion, nan=jnp.inf), jnp.inf))
+        best = jnp.argmin(
+            jnp.where(usable, jnp.nan_to_num(records.criterion, nan=jnp.inf), jnp.inf)
+        )
         outliers = records.outliers[best]
         # Of the λ that agree, the one that suits this many outliers gives the best suspicions.
         flags = jnp.sum(outliers, dtype=self.n.dtype)
@@ -265,7 +273,9 @@ class _Search(Task[_State, RobustFit]):
         """The last fit, with the status of the whole search."""
         series, rows, found = self._at(state), state.verdict.rows, state.found
         kept = _without(series, rows.outliers)
-        collapsed = has_collapsed(*kept[:3], jnp.where(rows.outliers, -jnp.inf, -rows.deviances / 2))
+        collapsed = has_collapsed(
+            *kept[:3], jnp.where(rows.outliers, -jnp.inf, -rows.deviances / 2)
+        )
         collapsed |= ~is_usable(kept, found.n_parameters)
         collapsed &= found.status != Status.NO_FINITE_START
         status = jnp.where(collapsed, Status.DEGENERATE, found.status)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from scorefilt_jax._backend.programs import Program
-from scorefilt_jax._core.arrays import is_traced, missing_rows
+from scorefilt_jax._core.arrays import is_traced, missing_rows, without_flagged
 from scorefilt_jax._core.job import Job, Series
 from scorefilt_jax._core.space import Coordinates
 from scorefilt_jax._core.trees import member
@@ -91,10 +91,6 @@ class Smoothing(Job[RobustFit]):
         return result(series, series.marks & ~missing_rows(series.y), **series.extra)
 
 
-def _without(y: Any, rows: Any) -> Any:
-    return (jnp if is_traced((y, rows)) else np).where(rows, np.nan, y.T).T
-
-
 class Classical(Method):
     """Maximum likelihood, as by ``sf.fit``, on the rows that are not marked."""
 
@@ -105,7 +101,7 @@ class Classical(Method):
 
     @staticmethod
     def _kept(series: Series) -> Series:
-        return series._replace(y=_without(series.y, series.marks), marks=None)
+        return series._replace(y=without_flagged(series.y, series.marks), marks=None)
 
     @staticmethod
     def _fitted(series: Series, fields: dict[str, Any]) -> Series:
@@ -137,7 +133,7 @@ class Oracle(Classical):
                 f"the oracle needs outliers=, true or false for each of the {len(y)} rows"
             )
         if not is_traced((series, flags)):
-            model.check_fittable(_without(y, flags.astype(bool)), x, fixed)
+            model.check_fittable(without_flagged(y, flags.astype(bool)), x, fixed)
         return series._replace(marks=flags.astype(bool))
 
 
@@ -155,7 +151,7 @@ class Huber(_OneJob):
         if is_traced(series):
             return series
         try:
-            model.check_fittable(_without(y, np.isnan(as_columns(y)).any(axis=1)), x, fixed)
+            model.check_fittable(without_flagged(y, np.isnan(as_columns(y)).any(axis=1)), x, fixed)
         except ValueError as error:
             raise ValueError(f"{name} uses only complete rows, in which {error}") from None
         if not _may_have_noise(model, Padded.of(model, y, x).x, fixed):

@@ -69,5 +69,5 @@ def _needed(wild: Array, distances: Array, regressors: Array, seen: Array) -> Ar
     lost = jnp.where(wild[:, None], squares, 0.0)
     starved = 2 * jnp.sum(lost, axis=0) > jnp.sum(squares, axis=0)
     telling = starved & (lost > jnp.mean(squares, axis=0, where=seen[:, None]))
-    sizes = jnp.log(jnp.maximum(distances, 1.0))[:, None]
+    sizes = jnp.broadcast_to(jnp.log(jnp.maximum(distances, 1.0))[:, None], telling.shape)
     return jnp.any(telling & (sizes <= jnp.mean(sizes, axis=0, where=telling) + 0.01), axis=1)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from scorefilt_jax._backend import loop
-from scorefilt_jax._core.arrays import extent, missing_rows
+from scorefilt_jax._core.arrays import missing_rows
 from scorefilt_jax._core.job import Series
 from scorefilt_jax._core.protocol import Inputs, first_row
 from scorefilt_jax.robust.criterion import outlier_cost
@@ -89,7 +89,9 @@ def _around(seen: Array, reach: int) -> tuple[Array, Array]:
 def centres(series: Series, signals: Array) -> Array:
     """The centre of each row at its prediction, shaped like y."""
     model, y, x = series[:3]
-    stated = jax.vmap(lambda signal, x: (d := density_of(model, x)).centre(d.at(signal)))(signals, x)
+    stated = jax.vmap(lambda signal, x: (d := density_of(model, x)).centre(d.at(signal)))(
+        signals, x
+    )
     if stated is not None:
         return stated
     order, places = _around(~missing_rows(y), NEARBY)
@@ -145,18 +147,21 @@ def _calibrated(excess: Array, widths: Array, used: Array, room: Array) -> tuple
     return last[0], last[1]
 
 
-def _is_history(series: Series, rows: Rows, reference: Reference, share: Array) -> Array:
-    """Which rows, if surprising, are part of a real change. This ``share`` of rows are outliers."""
-    seen = ~missing_rows(series.y)
+def _history(series: Series, rows: Rows, reference: Reference, share: Array) -> Array:
+    """The flagged rows that are part of a real change. This ``share`` of rows are outliers."""
+    seen = jnp.isfinite(reference.typical)
     n, (order, places) = len(seen), _around(seen, REACH)
     near = reference.surprises(rows.deviances).at[order].get(mode="fill", fill_value=0.0)
     least = jnp.maximum(ALIKE * near[REACH:-REACH], RARE)
-    alike = sum(near[k : k + n] > least for k in range(2 * REACH + 1) if k != REACH)[places]
+    others = [near[k : k + n] > least for k in range(2 * REACH + 1) if k != REACH]
+    alike = sum(others, jnp.zeros(n, jnp.int32))[places]
     # A filter that catches up quickly leaves few rows alike, but then finds them ordinary.
-    later = jnp.minimum(order[places + 2 * REACH], extent(series.y) - 1)
+    later = order[REACH + jnp.minimum(places + REACH, places[-1])]
     hindsight = Reference(reference.typical[later], reference.dispersion)
-    ordinary = hindsight.surprises(_deviances(series, series.y, rows.signals[later])) < least[places]
-    return alike >= jnp.where(ordinary, FEW, COMPANY + COMPANY_PER_SHARE * share)
+    ordinary = (
+        hindsight.surprises(_deviances(series, series.y, rows.signals[later])) < least[places]
+    )
+    return rows.outliers & (alike >= jnp.where(ordinary, FEW, COMPANY + COMPANY_PER_SHARE * share))
 
 
 def _heads(marked: Array, rows: Array) -> Array:
@@ -168,11 +173,17 @@ def _heads(marked: Array, rows: Array) -> Array:
 
 
 class Verdict(NamedTuple):
-    """A pass with its reference, and the surprising rows that it kept for their company."""
+    """A pass with its reference.
+
+    Attributes:
+        trusted: (n,), the surprising rows that are kept as real history.
+        is_current: Whether the pass was made with the model's present parameters.
+    """
 
     rows: Rows
     reference: Reference
     trusted: Array
+    is_current: Array
 
     def surprises(self) -> Array:
         return jnp.where(self.trusted, 0.0, self.reference.surprises(self.rows.deviances))
@@ -184,7 +195,7 @@ def judged(
     """The flags of ``series.model`` at this λ², after those of an earlier verdict.
 
     A filter that skips the first rows at a new level would skip all the rest. So flagged rows that
-    have company are trusted, and it runs again. Only the head of such a stretch is trusted at
+    look like history are trusted, and it runs again. Only the head of such a stretch is trusted at
     first, since the filter may then catch up, and tell the true outliers in the rest.
 
     Args:
@@ -194,20 +205,29 @@ def judged(
         measures: Whether to measure the reference anew, on a first pass with the earlier flags.
         may_add: Whether a row may be flagged that was not before.
     """
-    seen, held = ~missing_rows(series.y), before.rows.outliers
-    share = jnp.sum(held, dtype=series.y.dtype) / jnp.sum(seen)
+    held = before.rows.outliers
+    share = jnp.sum(held, dtype=series.y.dtype) / jnp.sum(~missing_rows(series.y))
 
-    def again(carry: tuple[Verdict, Array, Array]) -> tuple[Verdict, Array, Array]:
-        (_, reference, trusted), number, _ = carry
-        free = (number > 0) & ~trusted & (held | may_add)
-        forced = jnp.where(held & (number == 0), -jnp.inf, jnp.inf)
-        rows = gated(series, jnp.where(free, reference.limits(squared_penalty), forced))
+    def limits(verdict: Verdict) -> Array:
+        free = ~verdict.trusted & (held | may_add)
+        return jnp.where(free, verdict.reference.limits(squared_penalty), jnp.inf)
+
+    def is_open(carry: tuple[Verdict, Array]) -> Array:
+        verdict, rows = carry[0], carry[0].rows
+        return ~verdict.is_current | jnp.any((rows.deviances > limits(verdict)) != rows.outliers)
+
+    def again(carry: tuple[Verdict, Array]) -> tuple[Verdict, Array]:
+        verdict, number = carry
+        forced = jnp.where(held, -jnp.inf, jnp.inf)
+        rows = gated(series, jnp.where(number == 0, forced, limits(verdict)))
         reference = jax.lax.cond(
-            number == 0, lambda: measured(series, rows, squared_penalty), lambda: reference
+            number == 0, lambda: measured(series, rows, squared_penalty), lambda: verdict.reference
         )
-        locked = rows.outliers & _is_history(series, rows, reference, share)
-        locked = _heads(locked & (number > 0), REACH * 2.0**number)
-        return Verdict(rows, reference, trusted | locked), number + 1, jnp.any(locked) | (number == 0)
+        locked = jax.lax.cond(
+            jnp.any(rows.outliers),
+            lambda: _heads(_history(series, rows, reference, share), REACH * 2.0**number),
+            lambda: rows.outliers,
+        )
+        return Verdict(rows, reference, verdict.trusted | locked, jnp.asarray(True)), number + 1
 
-    first = before, 1 - jnp.int32(measures), jnp.asarray(True)
-    return jax.lax.while_loop(lambda carry: carry[2], again, first)[0]
+    return jax.lax.while_loop(is_open, again, (before, 1 - jnp.int32(measures)))[0]

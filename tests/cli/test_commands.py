@@ -51,6 +51,25 @@ def test_fit_reports_what_the_library_finds(command):
     assert sf.load("fit.json").y.index.tolist() == YEARS.tolist()
 
 
+def test_a_robust_fit_reports_marks_and_skips_its_outliers(command):
+    table = pd.read_csv("nile.csv")
+    table.loc[60, "flow"] *= 30
+    table.to_csv("nile.csv", index=False)
+    line, files = "fit nile.csv --column flow --density normal", "--out out.csv --plot out.svg"
+    status, out, err = command(f"{line} --robust --json {files} --save fit.json")
+    record, rows, fit = json.loads(out), pd.read_csv("out.csv"), sf.load("fit.json")
+    assert (status, err, record["outliers"]) == (0, "", [60])
+    assert rows["year"][rows["outlier"]].tolist() == fit.y.index[fit.outliers].tolist() == [1931]
+    assert rows["filtered_mean"][60] == rows["predicted_mean"][60] == rows["fitted_flow"][60]
+    assert rows["suspicion"][60] > 0.99 and rows["shift_flow"][60] > 20_000
+    assert "outliers beyond the view" in Path("out.svg").read_text()
+    assert "1, at 60" in command(f"{line} --robust")[1]
+    assert command(f"{line} --penalty 4")[::2] == (
+        1,
+        "scorefilt: error: --penalty is for --robust\n",
+    )
+
+
 def test_robust_reports_outliers_and_breaks(command):
     table = pd.read_csv("nile.csv")
     table.loc[60, "flow"] += 2000

@@ -144,6 +144,21 @@ def test_density_score_information_quantiles_and_draws(name, changes):
         assert_drawn_from(law, draws)
 
 
+@pytest.mark.parametrize("name", [name for name in FAMILIES if "inflated" not in name])
+def test_the_centre_is_the_mean_the_median_or_the_location(name):
+    density, values = build(name)
+    centre = np.asarray(density.centre(SimpleNamespace(**values)))
+    if name == "plackett-luce":
+        nodes = vector_rule(name)[0].reshape(-1, *density.row_shape)
+        known = [np.exp(CASES[name][1](nodes, **values)) @ nodes]
+    else:
+        known = [values[key] for key in ("mean", "probability", density.CENTRE) if key in values]
+    if not density.row_shape:
+        law = density.distribution(SimpleNamespace(**values))
+        known += [law.ppf(0.5), law.mean() if hasattr(law, "mean") else np.nan]
+    assert any(np.allclose(centre, value) for value in known)
+
+
 def assert_drawn_from(law, draws):
     left, right = law.cdf(np.nextafter(draws, -np.inf)), law.cdf(draws)
     uniform = np.random.default_rng(0).uniform(left, np.maximum(left, right))
