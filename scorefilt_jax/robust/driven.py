@@ -18,7 +18,7 @@ from scorefilt_jax._backend.jaxprs import Portable
 from scorefilt_jax._core.arrays import missing_rows, without_flagged
 from scorefilt_jax._core.job import Job, Series, Task
 from scorefilt_jax._core.status import Status
-from scorefilt_jax._core.trees import blanked, member, select
+from scorefilt_jax._core.trees import blanked, select
 from scorefilt_jax.fitting.likelihood import (
     Beginning,
     MaximumLikelihood,
@@ -42,8 +42,9 @@ MOST_CHANGES = 8
 # The pilot λ² is the cost of an outlier plus twice the log of the number of rows over this. It then
 # flags under one good row in a series by chance: a tail that is clipped biases a shape parameter.
 CHANCE_ROWS = 20.0
-# What the default path adds to the pilot λ².
-ABOVE_PILOT = (0.0, 2.5, 5.5, 10.0, 16.0, 25.0)
+# What the default path adds to the pilot λ², times the dispersion: where the tail is already longer
+# than the family's, real extremes may lie farther out still.
+ABOVE_PILOT = (0.0, 2.0, 4.5, 9.0, 17.0, 30.0)
 # Added to the sum of squares of the outliers' log surprises, so that a few cannot seem all alike.
 LEAST_SCATTER = 0.1
 # Each flag pays this too, since cutting off a tail flatters the fit of the rows that remain.
@@ -160,11 +161,16 @@ class _Search(Task[_State, RobustFit]):
         self.width, self.n = y[0].size, jnp.sum(~missing_rows(y), dtype=y.dtype)
         raised = 2 * jnp.log(jnp.maximum(self.n / CHANCE_ROWS, 1.0))
         self.pilot = (outlier_cost(self.width) + raised).astype(y.dtype)
-        self.penalties = settings.grid(self.width).astype(y.dtype)
-        if settings.squared_penalties is None and settings.share is None:
-            default = self.pilot + jnp.array(ABOVE_PILOT, y.dtype)
-            self.penalties = jnp.where(settings.use_bic, self.penalties, default)
-        self.final = len(self.penalties)
+        self.grid = settings.grid(self.width).astype(y.dtype)
+        self.final = len(self.grid)
+
+    def _penalties(self, state: _State) -> Array:
+        """The λ² of the path, which are settled once the pilot is."""
+        settings = self.job.settings
+        if settings.squared_penalties is not None or settings.share is not None:
+            return self.grid
+        steps = state.verdict.reference.dispersion * jnp.array(ABOVE_PILOT, self.grid.dtype)
+        return jnp.where(settings.use_bic, self.grid, self.pilot + steps)
 
     def first(self) -> _State:
         model, y, x = self.series[:3]
@@ -197,9 +203,11 @@ class _Search(Task[_State, RobustFit]):
         return self.series._replace(model=self.series.model.with_parameters(state.found.model))
 
     def _fitted(self, state: _State) -> _State:
-        """A rough fit goes on from the last. If it fails, a thorough one is due."""
+        """A rough fit goes on from the last. If it fails, a thorough one is due, as by ``fit``."""
         rough = ~state.is_thorough
-        kept = _without(self._at(state), state.verdict.rows.outliers)
+        own = select(rough, state.found.model, self.series.model.parameters())
+        series = self.series._replace(model=self.series.model.with_parameters(own))
+        kept = _without(series, state.verdict.rows.outliers)
         beginning = Beginning(rough, blanked(~rough, state.found.hessian))
         task = self.job.likelihood.task(kept._replace(extra=beginning))
         found = task.result(task.last())
@@ -216,7 +224,7 @@ class _Search(Task[_State, RobustFit]):
         """Flag the rows anew. If nothing changes, this stage is over."""
         stage, before = state.stage, state.verdict
         place = jnp.where(stage == self.final, state.selected, jnp.maximum(stage, 0))
-        penalty = jnp.where(stage == PILOT, self.pilot, self.penalties[place])
+        penalty = jnp.where(stage == PILOT, self.pilot, self._penalties(state)[place])
         may_add = state.changes < MOST_CHANGES
         # The first fit may have kept wild rows, so what it trusts is judged once more.
         before = before._replace(trusted=before.trusted & ((stage > PILOT) | (state.changes > 1)))
@@ -259,10 +267,9 @@ class _Search(Task[_State, RobustFit]):
         flags = jnp.sum(outliers, dtype=self.n.dtype)
         going = outlier_cost(self.width) + _marginal_cost(flags, self.n)
         agree = jnp.all(records.outliers == outliers, axis=1)
-        selected = jnp.argmin(jnp.where(agree, jnp.abs(self.penalties - going), jnp.inf))
+        selected = jnp.argmin(jnp.where(agree, jnp.abs(self._penalties(state) - going), jnp.inf))
         moves = jnp.any(outliers != rows.outliers)
         return state._replace(
-            found=state.found._replace(model=member(records.parameters, selected)),
             verdict=state.verdict._replace(rows=rows._replace(outliers=outliers)),
             is_stale=moves | ~state.is_thorough,
             is_thorough=jnp.asarray(True),
@@ -285,7 +292,8 @@ class _Search(Task[_State, RobustFit]):
         return with_status(found._replace(model=series.model), status)
 
     def result(self, state: _State) -> RobustFit:
-        records, rows, penalties = state.records, state.verdict.rows, jnp.sqrt(self.penalties)
+        records, rows = state.records, state.verdict.rows
+        penalties = jnp.sqrt(self._penalties(state))
         path = Path(
             penalty=penalties,
             criterion=records.criterion,
@@ -297,7 +305,7 @@ class _Search(Task[_State, RobustFit]):
             outliers=records.outliers,
             selected=state.selected,
         )
-        odds = (state.verdict.surprises() - self.penalties[state.selected]) / 2
+        odds = (state.verdict.surprises() - penalties[state.selected] ** 2) / 2
         return with_flags(
             self._at(state),
             rows.outliers,

@@ -158,9 +158,7 @@ def _history(series: Series, rows: Rows, reference: Reference, share: Array) -> 
     # A filter that catches up quickly leaves few rows alike, but then finds them ordinary.
     later = order[REACH + jnp.minimum(places + REACH, places[-1])]
     hindsight = Reference(reference.typical[later], reference.dispersion)
-    ordinary = (
-        hindsight.surprises(_deviances(series, series.y, rows.signals[later])) < least[places]
-    )
+    ordinary = hindsight.surprises(_deviances(series, series.y, rows.signals[later])) < RARE
     return rows.outliers & (alike >= jnp.where(ordinary, FEW, COMPANY + COMPANY_PER_SHARE * share))
 
 
