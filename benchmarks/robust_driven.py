@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import statsmodels.api as sm
-from arch.data import nasdaq, sp500, wti
+from arch.data import frenchdata, nasdaq, sp500, wti
 
 import scorefilt_jax as sf
 from benchmarks.harness import print_table, side_by_side
@@ -69,6 +69,8 @@ def real_series() -> dict[str, tuple[d.Density, np.ndarray]]:
         "S&P 500 range, gamma": (d.Gamma(), np.log(stocks["High"] / stocks["Low"]).to_numpy()),
         "NASDAQ range, Weibull": (d.Weibull(), np.log(shares["High"] / shares["Low"]).to_numpy()),
         "sunspots, negative binomial": (d.NegativeBinomial(), spots),
+        "monthly market, t": (d.StudentT(), frenchdata.load()["Mkt-RF"].to_numpy()),
+        "S&P 500 volume, gamma": (d.Gamma(), stocks["Volume"].to_numpy(float)),
     }
 
 
