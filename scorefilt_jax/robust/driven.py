@@ -39,9 +39,10 @@ from scorefilt_jax.solvers.optimum import if_converged
 PILOT = -1
 # Flags can cycle, so after this many changes at one λ they may only be lifted.
 MOST_CHANGES = 8
-# The pilot λ² is the cost of an outlier plus twice the log of the number of rows over this. It then
-# flags under one good row in a series by chance: a tail that is clipped biases a shape parameter.
-CHANCE_ROWS = 20.0
+# The pilot λ² is the cost of an outlier plus twice the log odds against a row looking wild. Those
+# count as at least the first number here, since a clipped tail biases a shape parameter. They count
+# as at most the rows over the second, where under one good row in a series is flagged by chance.
+LEAST_ODDS, CHANCE_ROWS = 25.0, 20.0
 # What the default path adds to the pilot λ², times the dispersion: where the tail is already longer
 # than the family's, real extremes may lie farther out still.
 ABOVE_PILOT = (0.0, 2.0, 4.5, 9.0, 17.0, 30.0)
@@ -138,6 +139,7 @@ class _State(NamedTuple):
     Attributes:
         found: The last fit, with its parameters in place of its model.
         verdict: The last judgement of the rows.
+        pilot: The first λ².
         stage: ``PILOT``, a place on the path, then one more for the selected λ, then done.
         changes: How often the flags have changed in this stage.
         is_stale: Whether the flags need a new fit.
@@ -147,6 +149,7 @@ class _State(NamedTuple):
 
     found: Optimum
     verdict: Verdict
+    pilot: Array
     stage: Array
     changes: Array
     is_stale: Array
@@ -159,10 +162,13 @@ class _Search(Task[_State, RobustFit]):
     def __init__(self, job: Driven, series: Series) -> None:
         self.job, self.series, settings, y = job, series, job.settings, series.y
         self.width, self.n = y[0].size, jnp.sum(~missing_rows(y), dtype=y.dtype)
-        raised = 2 * jnp.log(jnp.maximum(self.n / CHANCE_ROWS, 1.0))
-        self.pilot = (outlier_cost(self.width) + raised).astype(y.dtype)
         self.grid = settings.grid(self.width).astype(y.dtype)
         self.final = len(self.grid)
+
+    def _at_odds(self, odds: Array) -> Array:
+        """The λ² for these odds against a row being bad, or for the longest that n rows show."""
+        odds = jnp.clip(jnp.minimum(odds, self.n / CHANCE_ROWS), 1.0)
+        return (outlier_cost(self.width) + 2 * jnp.log(odds)).astype(self.n.dtype)
 
     def _penalties(self, state: _State) -> Array:
         """The λ² of the path, which are settled once the pilot is."""
@@ -170,7 +176,8 @@ class _Search(Task[_State, RobustFit]):
         if settings.squared_penalties is not None or settings.share is not None:
             return self.grid
         steps = state.verdict.reference.dispersion * jnp.array(ABOVE_PILOT, self.grid.dtype)
-        return jnp.where(settings.use_bic, self.grid, self.pilot + steps)
+        bases = jnp.linspace(state.pilot, self._at_odds(self.n), self.final)
+        return jnp.where(settings.use_bic, self.grid, bases + steps)
 
     def first(self) -> _State:
         model, y, x = self.series[:3]
@@ -182,6 +189,7 @@ class _Search(Task[_State, RobustFit]):
         return _State(
             found=found._replace(model=model.parameters()),
             verdict=Verdict(rows, Reference(zeros, zero + 1), jnp.zeros_like(wild), no),
+            pilot=self._at_odds(jnp.maximum(self.n / jnp.sum(wild), LEAST_ODDS)),
             stage=jnp.int32(PILOT),
             changes=jnp.int32(0),
             is_stale=jnp.asarray(True),
@@ -224,7 +232,7 @@ class _Search(Task[_State, RobustFit]):
         """Flag the rows anew. If nothing changes, this stage is over."""
         stage, before = state.stage, state.verdict
         place = jnp.where(stage == self.final, state.selected, jnp.maximum(stage, 0))
-        penalty = jnp.where(stage == PILOT, self.pilot, self._penalties(state)[place])
+        penalty = jnp.where(stage == PILOT, state.pilot, self._penalties(state)[place])
         may_add = state.changes < MOST_CHANGES
         # The first fit may have kept wild rows, so what it trusts is judged once more.
         before = before._replace(trusted=before.trusted & ((stage > PILOT) | (state.changes > 1)))
