@@ -6,7 +6,8 @@ import subprocess
 import sys
 
 SPEED = ("volatility", "score", "kalman", "robust", "batch", "rolling", "startup")
-OTHERS = ("robust_accuracy", "comparators", "tuning", "calibration", "tracks", "gpu")
+ROBUST = ("robust_real", "robust_accuracy", "robust_noise", "robust_driven")
+OTHERS = (*ROBUST, "comparators", "tuning", "calibration", "tracks", "gpu")
 # Asked in a process of its own, so that this one never holds a GPU's memory.
 DEVICE = "import jax; print(f'JAX {jax.__version__} on', *{d.device_kind for d in jax.devices()})"
 

@@ -25,7 +25,7 @@ def main() -> None:
     print_table(
         "DCRW, n = 200 with 10% outliers",
         ["robust fit (ms)", "plain statsmodels fit (ms)", "ratio", "target", "compile (s)"],
-        [[1e3 * ours.warm, 1e3 * peer.warm, ours.warm / peer.warm, "at most 3", ours.compile]],
+        [[1e3 * ours.warm, 1e3 * peer.warm, ours.warm / peer.warm, "at most 2", ours.compile]],
     )
     jobs = (functools.partial(fit, series(n)) for n in LENGTHS)
     times = [timing.warm for timing in side_by_side(*jobs, repeats=2)]

@@ -10,7 +10,7 @@ from jax.custom_batching import custom_vmap
 
 from scorefilt_jax._backend import devices, one_call
 from scorefilt_jax._backend.jaxprs import Closure, Listing, evaluate
-from scorefilt_jax._core.trees import Tree, without_gradient
+from scorefilt_jax._core.trees import Tree, select, without_gradient
 
 # An accelerator takes hardly longer over this many rows, or this much memory, than over one row.
 FREE_LANES, FREE_BYTES = 4096, 2**31
@@ -134,3 +134,21 @@ def where_wanted(function: Callable[[Array], Array], rows: Array, wanted: Array)
         return pooled(one, flat, wanted.ravel(), lanes).reshape(rows.shape), True
 
     return run(closed.constants, rows, wanted)
+
+
+@custom_vmap
+def least(value: Array) -> Array:
+    """The value; under ``vmap``, the least of the batch, on which a branch remains a branch."""
+    return value
+
+
+@least.def_vmap
+def _least_of_all(count: int, mapped: list[bool], values: Array) -> tuple[Array, bool]:
+    return least(jnp.min(values, axis=0) if mapped[0] else values), False
+
+
+def if_any(wanted: Array, function: Callable[[], Tree], otherwise: Tree) -> Tree:
+    """``function()`` if ``wanted``. Under ``vmap`` it runs only if some series wants it."""
+    return jax.lax.cond(
+        least(~wanted), lambda: otherwise, lambda: select(wanted, function(), otherwise)
+    )

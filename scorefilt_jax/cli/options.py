@@ -121,7 +121,7 @@ def save(arguments: argparse.Namespace, fit: Any, series: io.Series) -> None:
     if arguments.regressors and isinstance(x, dict):
         x = x | {"regressors": pd.DataFrame(x["regressors"], index, arguments.regressors)}
     elif arguments.regressors:
-        x = pd.DataFrame(x, index, arguments.regressors)
+        x = pd.DataFrame(np.asarray(x), index, arguments.regressors)
     sf.save(replace(fit, y=y.iloc[:, 0] if np.ndim(fit.y) == 1 else y, x=x), arguments.save)
 
 

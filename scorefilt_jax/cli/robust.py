@@ -1,6 +1,7 @@
 """``scorefilt robust``: a state-space model for columns of a table, and its outliers."""
 
 import argparse
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +29,7 @@ _BELONGS = {
     "penalty": ("method", ["penalised", "published"]),
     "select": ("method", ["penalised", "published"]),
     "no_breaks": ("method", ["penalised"]),
+    "steady_scale": ("method", ["penalised"]),
     "no_majority_test": ("method", ["penalised"]),
 }
 
@@ -55,6 +57,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--no-breaks", action="store_const", const=True, help="the state never jumps"
     )
     group.add_argument(
+        "--steady-scale", action="store_const", const=True, help="the noise keeps one size"
+    )
+    group.add_argument(
         "--no-majority-test",
         action="store_const",
         const=True,
@@ -80,12 +85,18 @@ def run(arguments: argparse.Namespace) -> None:
     settings = options.flagging(arguments)
     if arguments.no_breaks:
         settings["breaks"] = False
+    if arguments.steady_scale:
+        settings["moving_scale"] = False
     if arguments.no_majority_test:
         settings["majority_test"] = False
     y = series.values if len(series.names) > 1 else series.values[:, 0]
     fit = sf.robust.fit(
         model, y, x, method=arguments.method, fixed=dict(arguments.fixed), **settings
     )
+    if arguments.regressors:
+        import pandas as pd
+
+        fit = dataclasses.replace(fit, x=pd.DataFrame(x, columns=arguments.regressors))
     options.save(arguments, fit, series)
     facts = ("method", "log_likelihood", "converged", "message", "penalty")
     record = {
@@ -93,6 +104,9 @@ def run(arguments: argparse.Namespace) -> None:
         **{name: getattr(fit, name) for name in facts},
         "doubtful": bool(fit.doubt),
         "parameters": fit.model.parameters(),
+        "std_errors": fit.std_errors,
+        "effects": fit.effects,
+        "effect_std_errors": fit.effect_std_errors,
         "n_outliers": np.sum(fit.outliers),
         "outliers": np.flatnonzero(fit.outliers),
         "breaks": np.flatnonzero(fit.breaks),
@@ -121,4 +135,7 @@ def _results(fit: Any, names: tuple[str, ...]) -> dict[str, np.ndarray]:
     for kind, rows in (("fitted", fit.fitted), ("sd", spreads), ("shift", fit.shifts)):
         labels = (f"{kind}_{name}" for name in names)
         columns |= dict(zip(labels, rows.reshape(len(rows), -1).T, strict=True))
-    return columns
+    others = {
+        name: getattr(fit, name) for name in ("suspicion", "state_scale", "observation_scale")
+    }
+    return columns | {name: rows for name, rows in others.items() if rows is not None}

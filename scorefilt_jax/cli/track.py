@@ -3,6 +3,7 @@
 import argparse
 import sys
 from pathlib import Path
+from typing import Any
 
 import scorefilt_jax as sf
 from scorefilt_jax.cli import options
@@ -30,6 +31,18 @@ _ROLES = {
 }
 
 
+def _factor(text: str) -> tuple[str, tuple[float, ...]]:
+    source, _, bounds = text.rpartition("=")
+    return source, tuple(map(float, bounds.split(":")))
+
+
+def _factors(given: list[tuple[str, tuple[float, ...]]] | None) -> Any:
+    by_source = dict(given or ())
+    if "" in by_source and len(by_source) > 1:
+        raise ValueError("give --error-factor for all sources, or for named ones, but not both")
+    return by_source.get("", by_source or None)
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_outputs(parser, "a row for each fix (.csv, .parquet or .geojson)", "a map")
     parser.add_argument("--summary", type=Path, metavar="FILE", help="write a row for each animal")
@@ -40,6 +53,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--classical", action="store_true", help="flag nothing; move as a Gaussian")
     parser.add_argument("--progress", action="store_true", help="show a bar even in a log file")
+    parser.add_argument("--top-speed", type=float, metavar="KM/H", help="the most an animal can do")
+    parser.add_argument(
+        "--error-factor",
+        type=_factor,
+        action="append",
+        metavar="[SOURCE=]LOW[:HIGH]",
+        help="hold or bound the factor on stated errors, such as 1 or class_B=0.5:2",
+    )
+    later = parser.add_argument_group("the next steps", "With --step, these use the regular times.")
+    later.add_argument("--draws", type=Path, metavar="FILE", help="write tracks from the posterior")
+    later.add_argument("--count", type=int, default=20, help="how many of them (default: 20)")
+    later.add_argument("--travel", type=Path, metavar="FILE", help="write distance and mean speed")
+    later.add_argument("--speeds", type=Path, metavar="FILE", help="write the same for each step")
+    later.add_argument("--seed", type=int, default=0, help="of the draws (default: 0)")
     columns = parser.add_argument_group(
         "columns", 'Name those that are not recognised. "" sets a recognised one aside.'
     )
@@ -54,15 +81,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from scorefilt_jax.tracks import writing  # --help should not wait for pandas.
 
-    options.check_outputs(arguments, arguments.summary, arguments.regular)
-    for path in filter(None, (arguments.out, arguments.regular)):
-        writing.writer_for(path)
-    if arguments.summary:
-        writing.writer_for(arguments.summary, positions=False)
+    placed = arguments.out, arguments.regular, arguments.draws
+    others = arguments.summary, arguments.travel, arguments.speeds
+    options.check_outputs(arguments, *placed[1:], *others)
+    for path in filter(None, (*placed, *others)):
+        writing.writer_for(path, positions=path in placed)
     if arguments.regular and not arguments.step:
         raise ValueError("--regular needs --step, such as --step 6h")
-    if arguments.step and not arguments.regular and arguments.model == "ctcrw":
+    if arguments.step and not any((*placed[1:], *others[1:])) and arguments.model == "ctcrw":
         raise ValueError("--step needs --regular FILE, to write the regular positions to")
+    if arguments.count < 1 or arguments.seed < 0:
+        raise ValueError("--count must be 1 or more, and --seed 0 or more")
     given = vars(arguments)
     tracks = sf.tracks.fit(
         arguments.file,
@@ -70,6 +99,8 @@ def run(arguments: argparse.Namespace) -> None:
         robust=not arguments.classical,
         model=arguments.model,
         step=arguments.step,
+        top_speed=arguments.top_speed,
+        error_factors=_factors(arguments.error_factor),
         crs=arguments.crs,
         date_order=arguments.date_order,
         time_unit=arguments.time_unit,
@@ -82,6 +113,12 @@ def run(arguments: argparse.Namespace) -> None:
         tracks.write(arguments.regular, regular=True)
     if arguments.summary:
         writing.write_table(arguments.summary, tracks.animals)
+    drawing = {"regular": arguments.step is not None, "key": arguments.seed}
+    if arguments.draws:
+        writing.write_table(arguments.draws, tracks.draw(arguments.count, **drawing))
+    for path, by_step in ((arguments.travel, False), (arguments.speeds, True)):
+        if path:
+            writing.write_table(path, tracks.travel(by_step=by_step, **drawing))
     if arguments.plot:
         sf.plots.save(sf.plots.track_map(tracks), arguments.plot)
     if not tracks.converged:

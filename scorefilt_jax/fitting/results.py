@@ -292,6 +292,10 @@ class Fit:
     def _title(self) -> str:
         return self._one_model.describe()
 
+    def _more_estimates(self) -> list[list[str]]:
+        """Rows for a summary's table, after those of the parameters."""
+        return []
+
     def _facts(self) -> list[tuple[str, str]]:
         """What a summary says besides the status and the estimates."""
         return summaries.facts_of_likelihood(self)

@@ -25,6 +25,7 @@ def of_one(fit: "Fit", sandwich: bool) -> Summary:
                 "fixed" if name in fit.fixed else f"{errors[name][index]:.4g}".replace("nan", "-")
             )
             rows.append([label, f"{values[index]:.7g}", error])
+    rows += fit._more_estimates()
     facts = [
         ("Status", fit.message if fit.converged else f"NOT CONVERGED: {fit.message}"),
         ("Observations", str(fit.n_observations)),

@@ -43,15 +43,12 @@ class Origin(NamedTuple):
 
     @classmethod
     def of(cls, data: Source, state: State, future_x: Inputs, horizon: int) -> Self:
-        """``state`` is that after the series, or ``None`` to find it by filtering."""
+        """``state`` is that after the series, a robust fit's ``Past``, or ``None`` to filter."""
         rows, capacity, steps = Padded.of(data.model, data.y, data.x), horizon, None
         if rows.length is not None:
             capacity, steps = sizes.size_class(horizon, _SHORTEST_HORIZON), np.int32(horizon)
             future_x = sizes.padded_inputs(future_x, capacity)
-        y: Numbers = rows.y if state is None else None
-        future, known = _origin(
-            data.model, y, rows.x, rows.options, state, future_x, capacity, steps
-        )
+        future, known = _origin(data.model, rows, state, future_x, capacity, steps)
         return cls(future, host.fetched(known).take(slice(horizon)), horizon, capacity)
 
     def paths(self, key: Array | int, count: int) -> Paths:
@@ -83,18 +80,14 @@ class Origin(NamedTuple):
 
 @Program
 def _origin(
-    model: Model,
-    y: Numbers,
-    x: Inputs,
-    padding: dict[str, Array],
-    state: State,
-    future_x: Inputs,
-    capacity: int,
-    horizon: Numbers | None,
+    model: Model, rows: Padded, state: State, future_x: Inputs, capacity: int, horizon: Numbers
 ) -> tuple[Future, Marginals]:
-    future = model.future(
-        model.last_state(y, x, **padding) if state is None else state, x, future_x
-    )
+    if state is None:
+        future = model.future(model.last_state(rows.y, rows.x, **rows.options), rows.x, future_x)
+    elif hasattr(state, "future"):
+        future = state.future(model, rows, future_x)
+    else:
+        future = model.future(state, rows.x, future_x)
     return future, future.known(capacity, horizon)
 
 

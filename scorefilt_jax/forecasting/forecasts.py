@@ -236,6 +236,7 @@ def forecast(
     Kalman models, online filters, robust fits and score filters with a moving Gaussian mean are
     exact at every step. A Bellman model integrates over its Gaussian state. Other models are exact
     one step ahead, and simulated after that. The robust ones forecast rows that are not outliers.
+    If a robust fit's last rows are flagged or follow a break, both stories are weighed.
 
     It works under ``jit``, ``vmap`` and ``grad``, where a fit that did not converge, or a filter
     that diverges, gives NaN.
@@ -266,7 +267,7 @@ def forecast(
     if data.robust is not None:
         from scorefilt_jax.forecasting import robust_fits  # which loads the Kalman models
 
-        state = robust_fits.last_state(data.robust)
+        data, state = robust_fits.start_of(data)
     origin = Origin.of(data, state, inputs, horizon)
     known, kind, sound = origin.known, origin.known.kind, origin.known.usable.all() & data.converged
     if not is_traced(sound) and not sound:

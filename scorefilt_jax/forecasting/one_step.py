@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -44,9 +45,20 @@ class Source(NamedTuple):
     robust: Any = None
     converged: Array | bool = True
 
+    def cut(
+        self, firsts: np.ndarray, ends: np.ndarray
+    ) -> tuple[list[Numbers], list[Inputs] | None]:
+        """The y and x of these windows."""
+
+        def part(span: slice) -> Inputs:
+            return jax.tree.map(lambda column: column[span], self.x)
+
+        spans = list(map(slice, firsts, ends))
+        return [self.y[span] for span in spans], None if self.x is None else list(map(part, spans))
+
 
 def is_robust(fit: object) -> bool:
-    """The robust estimators are a layer beside this one, so their results are known by shape."""
+    """By its shape, so that a classical forecast need not load the robust estimators."""
     return getattr(fit, "outliers", None) is not None
 
 

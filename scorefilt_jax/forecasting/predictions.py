@@ -165,7 +165,7 @@ def predictive(source: Any, y: Any = None, x: Any = None) -> Predictive:
     """The one-step predictive distributions along a series, at fixed parameters.
 
     For a fit's own series the parameters have seen every row; ``rolling`` gives the same out of
-    sample. A robust fit's outliers are treated as missing, and its breaks as known.
+    sample. A robust fit's outliers are treated as missing, and its breaks and scales as known.
 
     It works under ``jit``, ``vmap`` and ``grad``, where a fit that did not converge gives NaN.
 

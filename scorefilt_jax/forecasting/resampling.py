@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -91,8 +92,11 @@ def bootstrap(
     Σ w[t] · log p(y[t] | earlier rows), where w[t] counts the draws of row t. The filter runs over
     the real series, since splicing blocks together would break its memory at every join.
 
+    For a robust fit, ``"parametric"`` draws with its scales and breaks, puts its outliers back, and
+    repeats the whole search. ``"block"`` takes the flags, breaks and scales as known.
+
     Args:
-        fit: A converged result of ``fit``. Its fixed parameters, constraints, prior and
+        fit: A converged fit or robust fit. Its options, fixed parameters, constraints, prior and
             ``certified`` hold in every refit.
         replications: The number of refits.
         method: ``"parametric"`` or ``"block"``.
@@ -105,9 +109,13 @@ def bootstrap(
     Returns:
         The estimates. If any refit fails, a ``ConvergenceWarning`` counts the failures.
     """
-    if type(fit) is not Fit:
-        raise TypeError(f"bootstrap takes a result of fit, not a {type(fit).__name__}")
-    model, y, x = one_step.source_of(fit, None, None)[:3]
+    if not isinstance(fit, Fit):
+        raise TypeError(f"bootstrap takes a fit or a robust fit, not a {type(fit).__name__}")
+    data = one_step.source_of(fit, None, None)
+    model, y, x = data[:3]
+    refit: Callable[..., Fit] = functools.partial(fit_many, certified=fit.certified)
+    if data.robust is not None:
+        from scorefilt_jax.forecasting import robust_fits, robust_refits
     count = checks.whole(replications, "replications", 2, max(checks.MOST_VALUES // y.size, 2))
     constraints = fit.constraints if constraints is None else constraints
     if constraints is None:
@@ -123,10 +131,12 @@ def bootstrap(
         raise ValueError('a fit with certified=True needs method="parametric"')
     ys: Any
     if method == "parametric" and block_length is None:
-        ys, xs = (
-            _simulated(model, y, x, count, checks.random_key(key)),
-            None if x is None else [x] * count,
-        )
+        draw = functools.partial(_simulated, y=y, count=count, key=checks.random_key(key))
+        if data.robust is None:
+            ys = draw(model, x=x)
+        else:
+            ys, refit = robust_refits.replicated(data, draw)
+        xs = None if x is None else [x] * count
         described: str = method
     elif method == "block":
         length = round(len(y) ** (1 / 3)) if block_length is None else block_length
@@ -134,6 +144,8 @@ def bootstrap(
         weights = _block_weights(checks.generator(key), count, len(y), length).astype(y.dtype)
         # A fit's inputs are a flat dict, so the model's own go in beside the weights.
         named = x if isinstance(x, dict) else {} if x is None else {_INPUTS: x}
+        if data.robust is not None:
+            y, named = robust_fits.kept_rows(data), named | robust_refits.story_inputs(data, _TOLD)
         model, ys, xs = _Weighted(model), [y] * count, [named | {_WEIGHTS: w} for w in weights]
         constraints, described = _for_wrapper(constraints), f"blocks of {length} rows"
         prior = prior and functools.partial(_of_wrapped, prior)
@@ -143,14 +155,13 @@ def bootstrap(
             f"but it is {method!r}"
         )
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        fits = fit_many(
+        fits = refit(
             model,
             ys,
             xs,
             fixed=fit.fixed,
             constraints=constraints,
             prior=prior,
-            certified=fit.certified,
             progress=progress,
         )
     if not fits.converged.all():
@@ -197,11 +208,12 @@ def _block_weights(generator: np.random.Generator, count: int, n: int, length: i
     return np.stack([one() for _ in range(count)])
 
 
-_WEIGHTS, _INPUTS = "bootstrap weights", "bootstrap inputs"
+_WEIGHTS, _INPUTS, _TOLD = "bootstrap weights", "bootstrap inputs", "bootstrap story: "
 
 
 def _own_inputs(x: dict[str, Array]) -> Any:
-    return x.get(_INPUTS, {name: rows for name, rows in x.items() if name != _WEIGHTS} or None)
+    own = {name: rows for name, rows in x.items() if not name.startswith((_WEIGHTS, _TOLD))}
+    return x.get(_INPUTS, own or None)
 
 
 def _check_unchanged(prior: Prior, fit: Fit) -> None:
@@ -234,6 +246,10 @@ class _Weighted(Model):
         return jnp.sum(x[_WEIGHTS] * self.filter(y, x).log_densities)
 
     def filter(self, y: Array, x: Any = None) -> Any:
+        if told := {name[len(_TOLD) :]: rows for name, rows in x.items() if name.startswith(_TOLD)}:
+            from scorefilt_jax.forecasting.robust_refits import filter_as_told
+
+            return filter_as_told(self.model, y, _own_inputs(x), told)
         return self.model.filter(y, _own_inputs(x))
 
     def simulate(self, n: int, key: Array, x: Any = None) -> Simulation:

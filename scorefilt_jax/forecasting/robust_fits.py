@@ -1,51 +1,110 @@
-"""What a robust fit adds to its linear Gaussian model: its outliers, its breaks, its last state."""
+"""What a robust fit adds to its model: outliers, breaks, scales, and two stories for its end."""
 
-from typing import Any, cast
+from typing import NamedTuple, Self, cast
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from scorefilt_jax._backend import sizes
 from scorefilt_jax._backend.host import Numbers, numbers
 from scorefilt_jax._backend.programs import Program
+from scorefilt_jax._core.arrays import without_flagged
+from scorefilt_jax._core.model import Model
 from scorefilt_jax._core.protocol import Inputs
+from scorefilt_jax._core.trees import member
 from scorefilt_jax._host.verbs import Padded
+from scorefilt_jax.densities.gaussian_mixture import GaussianMixture
+from scorefilt_jax.densities.marginals import Marginals
 from scorefilt_jax.forecasting.one_step import Rows, Source, predict_rows
-from scorefilt_jax.kalman import State, StateSpaceModel, System
+from scorefilt_jax.kalman import State, StateSpaceModel
+from scorefilt_jax.kalman.future import GaussianFuture
+from scorefilt_jax.kalman.model import Given, as_columns
+from scorefilt_jax.robust import RobustFit
+from scorefilt_jax.robust.ending import Endings, endings
+from scorefilt_jax.robust.story import Story
 
 
-def last_state(fit: Any) -> State:
-    mean, covariance = (numbers().asarray(rows)[-1] for rows in (fit.smoothed, fit.covariance))
-    return State(mean, covariance, covariance[:, :0])
+def kept_rows(data: Source) -> Numbers:
+    """The series with its outliers missing."""
+    return without_flagged(data.y, numbers().asarray(data.robust.outliers))
 
 
 def predictions(data: Source) -> tuple[Numbers, Rows]:
-    """The series with its outliers missing, and the predictions of its rows given its breaks."""
-    xp = numbers()
-    y = xp.where(xp.asarray(data.robust.outliers), xp.nan, data.y.T).T
-    rows, added = Padded.of(data.model, y, data.x), data.robust.break_covariance
-    if added is not None:
-        added = sizes.padded_inputs(xp.asarray(added), len(rows.y))
-    model = cast(StateSpaceModel, data.model)
-    return y, _given_breaks(model, rows.y, rows.x, added, rows.length)
-
-
-class _Given(StateSpaceModel):
-    """A system that is already worked out, as a model."""
-
-    matrices: System
-
-    def system(self, x: Inputs = None) -> System:
-        return self.matrices
+    """The rows that are kept, and their predictions given the breaks and scales."""
+    rows = Padded.of(data.model, data.y, data.x)
+    return kept_rows(data), predict_given(data.model, rows, data.robust.story(len(rows.y)))
 
 
 @Program
-def _given_breaks(
-    model: StateSpaceModel, y: Array, x: Inputs, added: Array | None, length: Numbers
-) -> Rows:
-    system = model.system(x)
-    if added is not None:
-        noise = jnp.broadcast_to(system.state_covariance, added.shape) + added
-        varying = system.varying | {"state_covariance"}
-        system = system.replace(state_covariance=noise, varying=varying)
-    return predict_rows(_Given(system), y, None, length=length)
+def predict_given(model: Model, rows: Padded, story: Story) -> Rows:
+    y = without_flagged(rows.y, story.outliers)
+    if not isinstance(model, StateSpaceModel):
+        return predict_rows(model, y, rows.x, **rows.options)
+    return predict_rows(Given(story.system(model.system(rows.x))), y, None, **rows.options)
+
+
+class EitherFuture(GaussianFuture):
+    """From one of two states, which lie along a leading axis and have these ``weights``."""
+
+    weights: Array
+
+    def _from(self, state: State) -> GaussianFuture:
+        return GaussianFuture(self.model, state, self.rows, self.system)
+
+    def known(self, count: int, length: Array | None) -> Marginals:
+        both = jax.vmap(lambda state: self._from(state).known(count, length))(self.state)
+        return GaussianMixture.of(both, self.weights)
+
+    def start(self, key: Array) -> Array:
+        which = jax.random.bernoulli(jax.random.fold_in(key, 1), self.weights[1]).astype(int)
+        return self._from(member(self.state, which)).start(key)
+
+
+class Past(NamedTuple):
+    """What a fit by the default estimator makes of its series."""
+
+    story: Story
+    shifts: Numbers
+    may_break: Numbers
+
+    @classmethod
+    def of(cls, fit: RobustFit, capacity: int) -> Self:
+        shifts = sizes.padded_inputs(as_columns(numbers().asarray(fit.shifts)), capacity)
+        return cls(fit.story(capacity), shifts, np.asarray(fit.options.get("breaks", True)))
+
+    def endings(self, model: StateSpaceModel, y: Array, x: Inputs) -> Endings:
+        ones = jnp.ones(len(y), y.dtype)
+        # Fits saved before there were scales have none.
+        story = Story(*(ones if rows is None else rows for rows in self.story))
+        found = endings(
+            model.system(x), model.break_directions(x), as_columns(y), story, self.shifts
+        )
+        return found._replace(weights=jnp.where(self.may_break, found.weights, jnp.eye(2)[0]))
+
+    def future(self, model: StateSpaceModel, rows: Padded, future_x: Inputs) -> EitherFuture:
+        """The noise keeps the scales of the last row."""
+        (stories, weights), system = self.endings(model, rows.y, rows.x), model.system(rows.x)
+
+        def last_state(story: Story) -> State:
+            kept = without_flagged(rows.y, story.outliers)
+            return Given(story.system(system)).last_state(kept, None, **rows.options)
+
+        plain = model.future(jax.vmap(last_state)(stories), rows.x, future_x)
+        last = self.story.factors[-1].astype(rows.y.dtype)
+        factors = dict(zip(("state_covariance", "observation_covariance"), last, strict=True))
+        ahead = {name: factors.get(name, 1) * matrices for name, matrices in plain.rows.items()}
+        scaled = {name: factor * getattr(plain.system, name) for name, factor in factors.items()}
+        return EitherFuture(model, plain.state, ahead, plain.system.replace(**scaled), weights)
+
+
+def start_of(data: Source) -> tuple[Source, State | Past | None]:
+    """What a forecast starts from, as ``Origin.of`` takes it."""
+    fit = cast(RobustFit, data.robust)
+    if not isinstance(data.model, StateSpaceModel):
+        return data._replace(y=kept_rows(data)), None
+    if fit.break_covariance is not None:
+        return data, Past.of(fit, len(Padded.of(data.model, data.y, data.x).y))
+    mean, covariance = (numbers().asarray(rows)[-1] for rows in (fit.smoothed, fit.covariance))
+    return data, State(mean, covariance, covariance[:, :0])

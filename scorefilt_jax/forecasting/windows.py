@@ -1,6 +1,8 @@
 """Refits on rolling or expanding windows, and the out-of-sample predictions that they make."""
 
+import functools
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -86,6 +88,7 @@ def rolling(
     prior: Prior | None = None,
     certified: bool = False,
     max_steps: int = 200,
+    robust: bool | Mapping[str, Any] = False,
 ) -> Rolling:
     """Refit a model on moving windows, as a batch, and predict each later row one step ahead.
 
@@ -107,6 +110,8 @@ def rolling(
         prior: As for ``fit``.
         certified: As for ``fit``.
         max_steps: As for ``fit``.
+        robust: Refit by ``robust.fit``; a dict gives its options. Between refits the parameters are
+            held, and the outliers, breaks and scales are found again before each row.
 
     Returns:
         The refits and their predictions. If any refit fails, a ``ConvergenceWarning`` says so.
@@ -127,11 +132,23 @@ def rolling(
     prepare = Preparer(fixed, constraints, prior)
     job = job_for(prepare(model, y, x), prepare, certified, "all", max_steps)
     try:
-        batch = Batch.of(prepare, model, *_cut(data, firsts, origins))
+        batch = Batch.of(prepare, model, *data.cut(firsts, origins))
     except ValueError as error:
         raise ValueError(str(error).replace("no series", "no window")) from None
-    stride = int(np.clip(FRESH_SHARE * window / refit_every, 1, LONGEST_STRIDE))
-    best = refits.in_sequence(job, batch.series, stride if warm_start else 1)
+    best: Any
+    if robust is False:
+        stride = int(np.clip(FRESH_SHARE * window / refit_every, 1, LONGEST_STRIDE))
+        best = refits.in_sequence(job, batch.series, stride if warm_start else 1)
+        predict = functools.partial(_predict, best.model)
+    else:
+        if certified:
+            raise ValueError("a robust fit cannot be certified; drop one of the two")
+        from scorefilt_jax.forecasting import robust_refits
+
+        options = {} if robust is True else dict(robust)
+        search = {"fixed": fixed, "constraints": constraints, "prior": prior}
+        best = robust_refits.quietly(model, *data.cut(firsts, origins), **search, **options)
+        predict = functools.partial(robust_refits.predict, best)
     status = np.asarray(best.status)
     converged = status == Status.CONVERGED
     errors = {int(i): Status(status[i]).message for i in np.flatnonzero(~converged)}
@@ -145,7 +162,7 @@ def rolling(
             raise ValueError(message)
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
 
-    rows = _predict(best.model, converged, data, firsts, origins, refit_every)
+    rows = predict(converged, data, firsts, origins, refit_every)
     past = Labels.of(y)
     labels = past if past.index is None else replace(past, index=past.index[window:])
     return Rolling(
@@ -161,15 +178,6 @@ def rolling(
     )
 
 
-def _cut(data: one_step.Source, firsts: np.ndarray, ends: np.ndarray) -> tuple[list, list | None]:
-    def part(rows: Any, span: slice) -> Any:
-        return jax.tree.map(lambda column: column[span], rows)
-
-    spans = list(map(slice, firsts, ends))
-    xs = None if data.x is None else [part(data.x, span) for span in spans]
-    return [data.y[span] for span in spans], xs
-
-
 def _predict(
     models: Model,
     converged: np.ndarray,
@@ -179,7 +187,7 @@ def _predict(
     block: int,
 ) -> one_step.Rows:
     """The rows that follow each window, end to end; NaN after a refit that failed."""
-    ys, xs = _cut(data, firsts, origins + block)
+    ys, xs = data.cut(firsts, origins + block)
     series: list[Series | None] = [None] * len(ys)
     for i in np.flatnonzero(converged):
         end = np.int32(origins[i] - firsts[i])

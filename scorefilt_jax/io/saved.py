@@ -124,7 +124,8 @@ def resume(fit: Fit, y: Any, x: Any = None) -> Any:
             raise ValueError(f"y must hold only new rows, but the fit runs to {indexes[0][-1]}")
         y = Labels(index, Labels.of(fit.y).columns).attach(y, like_data=True)
     if isinstance(fit, robust.RobustFit):
-        return robust.fit(model, y, x, fixed=list(model.parameters()))
+        options = fit.options if fit.method == "penalised" else {}
+        return robust.fit(model, y, x, fixed=list(model.parameters()), **options)
     return verbs.filter(model, y, x)
 
 

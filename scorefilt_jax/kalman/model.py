@@ -1,7 +1,7 @@
 """What all linear Gaussian models share: the filter, smoother, simulator and checks."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
 import equinox as eqx
@@ -177,6 +177,10 @@ class StateSpaceModel(Model):
         that shift together. By default each state may shift alone."""
         return jnp.eye(self.system(x).n_states)[:, :, None]
 
+    def effects(self, names: Sequence[str]) -> dict[str, int]:
+        """The states that are regression effects, by name, given those of the columns of x."""
+        return {}
+
     def centred(self, y: Array) -> Array:
         """``y`` as (n, p), moved near zero if that changes nothing but the rounding error."""
         y = as_columns(jnp.asarray(y))
@@ -284,6 +288,18 @@ class StateSpaceModel(Model):
 
     def is_degenerate(self, y: Array, x: Any) -> Array:
         return jnp.any(implied_step_variance(self.system(x)) < collapse_floor(as_columns(y)))
+
+
+class Given(StateSpaceModel):
+    """A system that is already worked out, as a model."""
+
+    matrices: System
+
+    def system(self, x: Inputs = None) -> System:
+        return self.matrices
+
+    def takes_padding(self, x: Any) -> bool:
+        return False
 
 
 @Program

@@ -30,12 +30,12 @@ class Sweep(NamedTuple):
 def _start(system: System) -> tuple[Array, Array]:
     diffuse = system.diffuse
     # Any variance along a diffuse direction leaves the results as they are. Without one, a
-    # first row that has no observation noise would have no variance at all.
+    # first row with little or no observation noise would lose every digit.
     transition, _, noise = system.at(0)[:3]
     reach = diagonal(sandwich(diffuse.T, noise + sandwich(transition, noise)))
-    exact = jnp.any(diagonal(system.observation_covariance) == 0)
-    spread = jax.lax.stop_gradient(jnp.where(exact, reach, 0.0))
-    covariance = system.initial_covariance + matmul(diffuse * spread, diffuse.T)
+    covariance = system.initial_covariance + matmul(
+        diffuse * jax.lax.stop_gradient(reach), diffuse.T
+    )
     return jnp.concatenate([system.initial_mean[:, None], diffuse], axis=1), covariance
 
 

@@ -1,5 +1,6 @@
 """Regression whose coefficients follow random walks."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import equinox as eqx
@@ -63,6 +64,9 @@ class Regression(StateSpaceModel):
 
     def ignores_origin(self) -> bool:
         return self.intercept
+
+    def effects(self, names: Sequence[str]) -> dict[str, int]:
+        return {name: i for i, name in enumerate([*["intercept"] * self.intercept, *names])}
 
     def check_fittable(self, y: np.ndarray, x: Any, fixed: frozenset[str]) -> None:
         super().check_fittable(y, x, fixed)

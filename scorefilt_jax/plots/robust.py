@@ -35,7 +35,7 @@ def robust_fit(
     axes: Sequence[Axes] | None = None,
 ) -> Any:
     """``robust_track`` for a movement model in a plane, and otherwise ``robust_series``."""
-    if _single(fit).model.PLANAR and np.shape(fit.y)[1:] == (2,):
+    if getattr(_single(fit).model, "PLANAR", False) and np.shape(fit.y)[1:] == (2,):
         return robust_track(fit, names, axes)
     return robust_series(fit, times, names, axes)
 
@@ -80,13 +80,15 @@ def robust_series(
 ) -> Any:
     """Draw each series with its smoothed signal, a band for that signal, outliers and breaks.
 
-    An outlier far from the rest is drawn as a cross at the edge of the view.
+    An outlier far from the rest is drawn as a cross at the edge of the view. A scale that moves
+    gets a panel below. A score-driven filter has its one-step centre, and no band.
 
     Args:
         fit: A robust fit to at most 12 series.
         times: The horizontal axis; by default the data's pandas index, or the row numbers.
         names: Those of the series; by default, the data's own.
-        axes: Axes to draw in, one for each series, in place of a new figure.
+        axes: Axes to draw in, in place of a new figure: one for each series, and to see the scales
+            one more.
         level: The probability of the band.
     """
     y, fitted, outliers, breaks = _rows(fit)
@@ -95,23 +97,51 @@ def robust_series(
     if y.shape[1] > MOST_PANELS:
         raise ValueError(f"a figure holds {MOST_PANELS} series, but this fit has {y.shape[1]}")
     times = time_axis(fit.y, times)
-    variances = np.diagonal(np.asarray(fit.fitted_covariance), axis1=1, axis2=2)
-    margins = special.ndtri((1 + level) / 2) * np.sqrt(np.maximum(variances, 0))
-    panels = _panels(axes, y.shape[1], sharex=True)
-    for j, (panel, name) in enumerate(zip(panels, _names(fit, names, y.shape[1]), strict=True)):
+    count, moving = y.shape[1], _moving_scales(fit)
+    with_scales = bool(moving) if axes is None else len(axes) == count + 1
+    heights = [1.0] * count + [0.5] * with_scales
+    size = 8, 1 + 2.6 * sum(heights)
+    panels = _panels(axes, len(heights), sharex=True, size=size, height_ratios=heights)
+    for j, (panel, name) in enumerate(zip(panels, _names(fit, names, count), strict=False)):
         shown, beyond = _in_view(y[:, [j]], fitted[:, [j]], outliers)
-        low, high = fitted[:, j] - margins[:, j], fitted[:, j] + margins[:, j]
         panel.plot(times, shown, ".", color=DATA, markersize=4 if len(y) < 1000 else 1.5)
-        panel.plot(times, fitted[:, j], color=ESTIMATE, linewidth=1.2, label="smoothed")
-        band = f"{100 * level:g}% band"
-        panel.fill_between(times, low, high, color=ESTIMATE, alpha=0.25, linewidth=0, label=band)
+        line = "predicted" if fit.smoothed is None else "smoothed"
+        panel.plot(times, fitted[:, j], color=ESTIMATE, linewidth=1.2, label=line)
+        if fit.fitted_covariance is not None:
+            deviations = np.sqrt(np.maximum(np.asarray(fit.fitted_covariance)[:, j, j], 0))
+            low, high = fitted[:, j] + np.outer(
+                [-1, 1], special.ndtri((1 + level) / 2) * deviations
+            )
+            band = f"{100 * level:g}% band"
+            panel.fill_between(times, low, high, color=ESTIMATE, alpha=0.25, lw=0, label=band)
         _mark_outliers(panel, times, shown[:, 0], outliers, beyond)
         if breaks.any():
             where = panel.get_xaxis_transform()
             panel.vlines(times[breaks], 0, 1, BREAK, "dashed", label="breaks", transform=where)
         panel.set_ylabel(name)
+    if with_scales:
+        _draw_scales(panels[-1], times, moving or {"steady": np.ones(len(y))})
+    panels[-1].set_xlabel(literal(getattr(Labels.of(fit.y).index, "name", None) or ""))
     _caption(panels[0], fit)
     return panels[0].figure
+
+
+def _moving_scales(fit: RobustFit) -> dict[str, np.ndarray]:
+    if fit.state_scale is None:
+        return {}
+    state, rows = np.asarray(fit.state_scale), np.asarray(fit.observation_scale)
+    named = {"state noise": state, "observation noise": rows}
+    named = {"both noises": state} if np.array_equal(state, rows) else named
+    return {name: scale for name, scale in named.items() if np.any(scale != 1)}
+
+
+def _draw_scales(panel: Axes, times: np.ndarray, scales: dict[str, np.ndarray]) -> None:
+    for (name, scale), colour in zip(scales.items(), (COLOURS[3], COLOURS[1]), strict=False):
+        panel.plot(times, scale, color=colour, linewidth=1.2, label=name)
+    panel.set_yscale("log", base=2)
+    panel.yaxis.set_major_formatter("{x:.3g}")
+    panel.set_ylabel("scale")
+    panel.legend(fontsize="small", frameon=False)
 
 
 def robust_path(fit: RobustFit, axes: Sequence[Axes] | None = None) -> Any:

@@ -11,12 +11,16 @@ from jax import Array
 
 from scorefilt_jax.robust.evidence import Events, Point, Problem, repeat_deviances
 
-# A typical outlier lies this many standard deviations from its prediction.
-TYPICAL_SHIFT = 7.0
+# Before any are seen, outliers lie this many standard deviations out. That counts as two rows.
+TYPICAL_SHIFT, TYPICAL_WEIGHT = 7.0, 2.0
+# No outlier counts as nearer than this share of the typical squared distance.
+NEAREST = 1 / 3
 # The likelihood pays for the size of a break; this pays for fitting that size.
 BREAK_SIZE_COST = 2.0
 # -2 log of the chance that a run of outliers goes on.
 REPEAT_COST = 2.0
+# The correlation, at some lag, of flags that are no accident.
+PATTERN = 0.3
 
 
 class Prices(NamedTuple):
@@ -25,20 +29,17 @@ class Prices(NamedTuple):
     outliers: Array
     breaks: Array
 
-    def of_rows(self, events: Events) -> Array:
-        flags = jnp.where(events.outliers, self.outliers, 0.0)
-        return flags + self.breaks * jnp.sum(events.breaks, axis=1)
-
     def objective(self, point: Point) -> Array:
-        return point.deviance + jnp.sum(self.of_rows(point.events))
+        flags = jnp.sum(self.outliers, where=point.events.outliers)
+        return point.deviance + flags + self.breaks * jnp.sum(point.events.breaks)
 
 
-def outlier_cost(width: Array | int) -> Array:
-    """The mean deviance of an outlier with ``width`` coordinates, over its reference log det 2πV.
+def outlier_cost(width: Array | int, distance: Array | float = TYPICAL_SHIFT**2) -> Array:
+    """The deviance, over log det 2πV, of an outlier at this squared distance.
 
-    Its covariance is τ²V, with τ² = 1 + TYPICAL_SHIFT² / width, which gives width (1 + log τ²).
+    Its covariance is τ²V, with the τ² that suits it, so a huge shift costs more than a small one.
     """
-    return width * (1 + jnp.log1p(TYPICAL_SHIFT**2 / jnp.maximum(width, 1)))
+    return width * (1 + jnp.log1p(distance / jnp.maximum(width, 1)))
 
 
 def row_reference(problem: Problem, spreads: Array) -> Array:
@@ -51,66 +52,90 @@ def _counts(problem: Problem, events: Events) -> tuple[Array, Array]:
     return jnp.sum(events.outliers, dtype=dtype), jnp.sum(events.breaks, dtype=dtype)
 
 
-def _naming_cost(chosen: Array, places: Array) -> Array:
+def naming_cost(chosen: Array, places: Array) -> Array:
     """Twice the log of the number of ways to choose, by Stirling's series."""
     sizes = jnp.stack([places, chosen, places - chosen, jnp.zeros_like(places)]) + 1
     factorials = (sizes - 0.5) * jnp.log(sizes) + 1 / (12 * sizes)
     return 2 * jnp.tensordot(jnp.array([1, -1, -1, 1], sizes.dtype), factorials, 1)
 
 
-def _marginal_cost(chosen: Array, places: Array) -> Array:
+def marginal_cost(chosen: Array, places: Array) -> Array:
     return 2 * jnp.log(jnp.maximum((places - chosen) / jnp.maximum(chosen, 1), 1.0))
 
 
-def going_rates(problem: Problem, events: Events) -> tuple[Array, Array]:
+def _typical_distance(problem: Problem, point: Point) -> Array:
+    """The geometric mean among the flagged rows; no further than is usual."""
+    flagged, usual = point.events.outliers, TYPICAL_SHIFT**2
+    logs = jnp.sum(jnp.log(jnp.clip(point.distances / usual, NEAREST, 1.0)), where=flagged)
+    return usual * jnp.exp(logs / (jnp.sum(flagged) + TYPICAL_WEIGHT))
+
+
+def going_rates(problem: Problem, point: Point) -> Array:
     """The λ² and the price of a break at which the objective is tangent to the criterion."""
-    flags, breaks = _counts(problem, events)
-    n = problem.n_observed
-    return (
-        outlier_cost(problem.y.shape[1]) + _marginal_cost(flags, n),
-        BREAK_SIZE_COST + _marginal_cost(breaks, n * len(problem.directions)),
-    )
+    flags, breaks = _counts(problem, point.events)
+    n, typical = problem.n_observed, _typical_distance(problem, point)
+    flag = outlier_cost(problem.y.shape[1], typical) + marginal_cost(flags, n)
+    return jnp.stack([flag, BREAK_SIZE_COST + marginal_cost(breaks, n * len(problem.directions))])
 
 
-def run_savings(problem: Problem, point: Point, reference: Array) -> Array:
-    """What each flagged row saves (n,) by repeating the shift above it; zero if that is no help.
+class Criteria(NamedTuple):
+    """What a solution costs.
 
-    Without this, a run of outliers with one cause would look dearer than a break.
-    """
-    fresh = reference + outlier_cost(problem.y.shape[1])
-    saving = fresh - repeat_deviances(problem, point) - REPEAT_COST
-    return jnp.where(saving > 0, saving, 0.0)
-
-
-class Charges(NamedTuple):
-    """What each criterion adds to ``unit_free_deviance``.
-
-    ``given`` is the default criterion with a given λ² for each flag. ``bic`` is Schwarz's,
-    counting one parameter for each flagged row and each break.
+    Attributes:
+        default: The default criterion.
+        given: The same, with a given λ² in place of the cost of a typical outlier.
+        bic: Schwarz's, counting one parameter for each flagged row and each break.
+        rows: (n,), each row's share of the first, at the given prices for naming its events.
     """
 
     default: Array
     given: Array
     bic: Array
+    rows: Array
 
 
-def charges(problem: Problem, events: Events, savings: Array, penalty: Array) -> Charges:
-    flags, breaks = _counts(problem, events)
-    n = problem.n_observed
-    # A row that continues a run needs no naming.
-    named = jnp.stack([flags - jnp.sum(savings > 0), breaks])
-    naming = _naming_cost(named, jnp.stack([n, n * len(problem.directions)]))
-    common = breaks * BREAK_SIZE_COST + naming[1] - jnp.sum(savings)
-    return Charges(
-        common + flags * outlier_cost(problem.y.shape[1]) + naming[0],
-        common + flags * penalty,
-        (flags + breaks) * jnp.log(n),
+def criteria(problem: Problem, point: Point, rates: Array) -> Criteria:
+    """For a solution that was found at the λ² and price of a break in ``rates``."""
+    (flags, breaks), flagged = _counts(problem, point.events), point.events.outliers
+    n, typical = problem.n_observed, _typical_distance(problem, point)
+    fresh = point.spreads + outlier_cost(problem.widths, jnp.maximum(point.distances, typical))
+    surcharge = rates[0] - outlier_cost(problem.y.shape[1], typical)
+    # Outliers with one cause repeat a shift, in a run or at any distance. Without the first story,
+    # a run would look dearer than a break.
+    again, adjoins = repeat_deviances(problem, point)
+    savings = fresh - again
+    repeats = flagged & (savings > REPEAT_COST)
+    in_run = repeats & adjoins
+    alike, run = jnp.sum(repeats, dtype=n.dtype), jnp.sum(in_run, dtype=n.dtype)
+    singly, runs, lengths, causes, broken = naming_cost(
+        jnp.stack([flags, flags - run, run, alike, breaks]),
+        jnp.stack([n, n, flags, flags, n * len(problem.directions)]),
+    )
+    by_runs = jnp.maximum(jnp.sum(savings, where=in_run) - lengths, 0.0)
+    by_cause = jnp.maximum(jnp.sum(savings, where=repeats) - causes, 0.0)
+    naming = jnp.minimum(singly - by_cause, runs + lengths - jnp.sum(savings, where=in_run))
+
+    common = point.deviance + point.scales.cost
+    others = common + jnp.sum(fresh, where=flagged) + breaks * BREAK_SIZE_COST + broken
+    spreads = jnp.sum(row_reference(problem, point.spreads), where=flagged)
+    rows = jnp.where(in_run, again + REPEAT_COST, fresh + surcharge)
+    rows = jnp.where(flagged, rows, 0.0) + rates[1] * jnp.sum(point.events.breaks, axis=1)
+    return Criteria(
+        others + naming,
+        others + flags * surcharge - jnp.maximum(by_runs, by_cause),
+        common + spreads + (flags + breaks) * jnp.log(n),
+        point.row_deviances + rows,
     )
 
 
-def unit_free_deviance(point: Point, reference: Array) -> Array:
-    """The deviance, with each flagged row's reference in place of its own term."""
-    return point.deviance + jnp.sum(jnp.where(point.events.outliers, reference, 0.0))
+def is_patterned(problem: Problem, events: Events) -> Array:
+    """Whether the flags come in stretches or recur, as a changing scale or a season makes them."""
+    seen = problem.widths > 0
+    flags = jnp.where(seen, events.outliers - jnp.sum(events.outliers) / problem.n_observed, 0.0)
+    spectrum = jnp.fft.rfft(flags.astype(problem.y.dtype), 2 * len(flags))
+    sums = jnp.fft.irfft(spectrum * spectrum.conj())[: len(flags)]
+    chance = jnp.maximum(PATTERN, 3.5 / jnp.sqrt(problem.n_observed))
+    return jnp.max(sums[1:], initial=0.0) > chance * sums[0]
 
 
 def is_crowded(problem: Problem, events: Events) -> Array:

@@ -14,11 +14,11 @@ from scorefilt_jax._core.status import Status
 from scorefilt_jax._core.trees import select
 from scorefilt_jax.kalman.passes import Smoothed
 from scorefilt_jax.robust import moves
-from scorefilt_jax.robust.criterion import Prices, is_crowded
+from scorefilt_jax.robust.criterion import Prices, is_crowded, row_reference
 from scorefilt_jax.robust.evidence import Events, Point, Problem, evaluate
+from scorefilt_jax.robust.scales import Scales
 from scorefilt_jax.solvers import minimiser
 from scorefilt_jax.solvers.minimiser import Hessian
-from scorefilt_jax.solvers.optimum import newton_step
 
 # The events may change once the parameters are within this much deviance of their optimum.
 NEARLY_FITTED = 1.0
@@ -29,25 +29,27 @@ NEGLIGIBLE = 1e-3
 class Rules(NamedTuple):
     """What one descent may change (``allowed`` is (n, 1 + kinds)), and when it stops.
 
-    An infinite ``tolerance`` holds the parameters still. With ``verify`` the Hessian is measured.
-    A descent that ``settles`` only takes Newton steps and resizes the breaks, until neither moves
-    by more than the tolerance: its result is then a smooth function of the data.
+    ``rates`` are λ² and the price of a break. An infinite ``tolerance`` holds the parameters still.
+    With ``verify`` the Hessian is measured.
     """
 
-    prices: Prices
+    rates: Array
     allowed: Array
-    flexibility: Array
     tolerance: Array
     limit: Array
-    verify: Array | bool = False
-    settles: Array | bool = False
+    verify: Array
 
 
 class Descent(NamedTuple):
-    """The best point so far, the smoother's results at the last trial, and the next trial."""
+    """The best point so far, the smoother's results at the last trial, and the next trial.
+
+    The ``rates`` are those of its rules. The first pass sets the ``reference`` of each row's price.
+    """
 
     point: Point
     smoothed: Smoothed
+    rates: Array
+    reference: Array
     search: minimiser.Search
     events: Events
     changed: Array
@@ -64,11 +66,6 @@ def rough_hessian(problem: Problem, vector: Array) -> Hessian:
     return Hessian.uniform(vector, problem.n_observed / 4)
 
 
-def settling_step(point: Point, hessian: Hessian, anchor: Array) -> tuple[Array, Array]:
-    """The next parameters and sizes of the breaks."""
-    return newton_step(point.vector, point.gradient / 2, hessian, anchor), moves.best_sizes(point)
-
-
 def pick(condition: Array, if_true: Any, if_false: Any) -> Any:
     """One of two pytrees. A ``where`` would compile a kernel for each leaf."""
     return jax.lax.cond(condition, lambda: if_true, lambda: if_false)
@@ -83,11 +80,11 @@ def blank(problem: Problem, vector: Array) -> tuple[Point, Smoothed]:
     shapes = (m,), (m, m), (p,), (p, p), (m,), (m, m)
     smoothed = Smoothed(*(jnp.zeros((n, *shape), dtype) for shape in shapes))
     evidence = rows, rows, rows, sizes[..., 0], sizes, smoothed.mean
-    return Point(vector, events, worst, worst, vector, no, *evidence), smoothed
+    return Point(vector, events, Scales.steady(rows), worst, worst, vector, no, *evidence), smoothed
 
 
 def descend(
-    problem: Problem, vector: Array, events: Events, hessian: Hessian, rules: Rules
+    problem: Problem, vector: Array, events: Events, scales: Scales, hessian: Hessian, rules: Rules
 ) -> Descent:
     """Lower the objective from the given parameters and events until nothing helps."""
     # The minimiser's costs are half of deviances.
@@ -95,7 +92,8 @@ def descend(
 
     def search_on(state: Descent, trial: Point) -> Descent:
         first, flipped = state.passes == 0, jnp.any(state.changed)
-        fell = rules.prices.objective(trial) < rules.prices.objective(state.point)
+        prices = Prices(rules.rates[0] + state.reference, rules.rates[1])
+        fell = prices.objective(trial) < prices.objective(state.point)
         kept = flipped & ~fell
         # With other events the objective is another, and only the Hessian carries over.
         anew = minimiser.init(state.point.vector, state.search.hessian)
@@ -112,7 +110,7 @@ def descend(
         ask = fitted | kept | ((2 * search.gain < NEARLY_FITTED) & ~state.settled)
         events, changed = jax.lax.cond(
             ask,
-            lambda: moves.flip(problem, point, rules.prices, allowed, kept),
+            lambda: moves.flip(problem, point, prices, allowed, kept),
             lambda: (point.events, jnp.zeros_like(allowed)),
         )
         flips = jnp.any(changed)
@@ -136,32 +134,15 @@ def descend(
             status=statuses[jnp.argmax(ended)].astype(jnp.int32),
         )
 
-    def settle_on(state: Descent, trial: Point) -> Descent:
-        is_sound = (state.passes == 0) | (trial.deviance < state.point.deviance + 1)
-        following, sizes = settling_step(trial, hessian, vector)
-        before = trial.events.sizes
-        moved = jnp.any(jnp.abs(following - trial.vector) > rules.tolerance)
-        moved |= jnp.any(
-            jnp.abs(sizes - before)[..., 0, 0] > 100 * rules.tolerance * sizes[..., 0, 0]
-        )
-        return state._replace(
-            point=pick(is_sound, trial, state.point),
-            search=state.search._replace(trial=following),
-            events=trial.events._replace(sizes=sizes),
-            done=~(is_sound & moved) | (state.passes + 1 >= rules.limit),
-        )
-
     def turn(state: Descent) -> Descent:
-        trial, smoothed = evaluate(problem, state.search.trial, state.events, rules.flexibility)
-        if rules.settles is False:
-            state = search_on(state, trial)
-        else:
-            state = jax.lax.cond(rules.settles, settle_on, search_on, state, trial)
+        trial, smoothed = evaluate(problem, state.search.trial, state.events, scales)
+        first = state.passes == 0
+        reference = jnp.where(first, row_reference(problem, trial.spreads), state.reference)
+        state = search_on(state._replace(reference=reference), trial)
         return state._replace(smoothed=smoothed, passes=state.passes + 1)
 
     no, zero = jnp.asarray(False), jnp.zeros((), jnp.int32)
-    search, unchanged = minimiser.init(vector, hessian), jnp.zeros_like(rules.allowed)
-    state = Descent(
-        *blank(problem, vector), search, events, unchanged, rules.allowed, no, no, zero, no, zero
-    )
+    point, smoothed = blank(problem, vector)
+    known = point, smoothed, rules.rates, point.spreads, minimiser.init(vector, hessian), events
+    state = Descent(*known, jnp.zeros_like(rules.allowed), rules.allowed, no, no, zero, no, zero)
     return jax.lax.while_loop(lambda state: ~state.done, turn, state)

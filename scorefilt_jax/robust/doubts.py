@@ -6,13 +6,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from scorefilt_jax.robust.evidence import Point, Problem
-from scorefilt_jax.robust.majority import Finding
 
 MANY = 0.4
-# The first fit has rough parameters, so a mixture gains more on it by chance.
-LEAD_AT_FIRST = 1.5
-# Noise whose closest part has over this share of the whole variance is Gaussian enough.
-SHARP = 0.5
+# A story in which most rows are bad raises a doubt if it trails by less than this for each row.
+CLOSE_BEHIND = 0.5
+# So does a kurtosis this many standard errors below the Gaussian one.
+HUMPED = 3.0
 # The mean squared distance of a kept value is 1; this much more, and beyond chance, is too much.
 EXCESS_SCATTER, CHANCE = 0.15, 4.0
 
@@ -38,26 +37,30 @@ _MESSAGES = {
     Doubt.NONE: "",
     Doubt.NEARLY_HALF: "40% of the rows or more look like outliers, so some of those kept may "
     "be bad too",
-    Doubt.MIXED_NOISE: "the noise is not Gaussian: some of the rows kept fit far more closely "
-    "than the rest. If only those are good, the rest are outliers taken for noise; check the "
-    "fitted noise variance against what the instrument allows",
+    Doubt.MIXED_NOISE: "the noise is not Gaussian: the rows kept fall into groups. If only one "
+    "group is good, the rest are outliers taken for noise; check the fitted noise variance against "
+    "what the instrument allows, and whether the model lacks a season",
     Doubt.EXCESS_SCATTER: "the rows kept scatter more than the model allows: a variance is held "
     "too low, or many of them are outliers",
 }
 
 
-def doubt(problem: Problem, point: Point, first: Finding, last: Finding) -> Array:
-    """The first ``Doubt`` that applies, given the examinations before and after the search."""
+def doubt(problem: Problem, point: Point, behind: Array) -> Array:
+    """The first ``Doubt`` that applies, if the story of a bad majority is so far ``behind``."""
     flagged = point.events.outliers
-    wide = jnp.maximum(jnp.sum(flagged), jnp.sum(first.wide) * (first.lead > LEAD_AT_FIRST))
     kept = ~flagged & (problem.widths > 0) & jnp.isfinite(point.distances)
     values = jnp.sum(problem.widths, where=kept)
     excess = jnp.sum(point.distances, where=kept) - values
     allowed = jnp.maximum(EXCESS_SCATTER * values, CHANCE * jnp.sqrt(values))
+    # Noise with two humps has a kurtosis far below the Gaussian one; heavy tails raise it.
+    count = jnp.sum(kept, dtype=values.dtype)
+    p, mean = values / count, jnp.mean(point.distances, where=kept)
+    kurtosis = jnp.mean((p * point.distances / mean) ** 2, where=kept) / (p * (p + 2))
+    humped = kurtosis < 1 - HUMPED * jnp.sqrt(8 / (p * (p + 2) * count))
     signs = {
-        Doubt.NONE: problem.exempt,
-        Doubt.MIXED_NOISE: jnp.any(last.wide) & (last.lead > 1) & (last.closest < SHARP),
-        Doubt.NEARLY_HALF: wide >= MANY * problem.n_observed,
+        Doubt.NONE: False,
+        Doubt.NEARLY_HALF: jnp.sum(flagged) >= MANY * problem.n_observed,
+        Doubt.MIXED_NOISE: (behind < CLOSE_BEHIND * problem.n_observed) | humped,
         Doubt.EXCESS_SCATTER: excess > allowed,
     }
-    return jnp.array(list(signs), jnp.int32)[jnp.argmax(jnp.stack(list(signs.values())))]
+    return jnp.array(list(signs), jnp.int32)[jnp.argmax(jnp.array(list(signs.values())))]

@@ -27,7 +27,7 @@ from scorefilt_jax.fitting.likelihood import (
     with_status,
 )
 from scorefilt_jax.robust import surprise
-from scorefilt_jax.robust.criterion import _marginal_cost, _naming_cost, outlier_cost
+from scorefilt_jax.robust.criterion import marginal_cost, naming_cost, outlier_cost
 from scorefilt_jax.robust.doubts import Doubt
 from scorefilt_jax.robust.penalised import Settings
 from scorefilt_jax.robust.result import Path, RobustFit, shifts_of
@@ -252,7 +252,7 @@ class _Search(Task[_State, RobustFit]):
         (rows, reference), found = state.verdict[:2], state.found
         flags = jnp.sum(rows.outliers, dtype=self.n.dtype)
         surprises = reference.surprises(rows.deviances)
-        default = _sizes_cost(surprises, rows.outliers, self.width) + _naming_cost(flags, self.n)
+        default = _sizes_cost(surprises, rows.outliers, self.width) + naming_cost(flags, self.n)
         default += CLIPPING_COST * flags
         charge = jnp.where(self.job.settings.use_bic, flags * jnp.log(self.n), default)
         deviance = jnp.sum(jnp.where(rows.outliers, reference.typical, rows.deviances))
@@ -273,7 +273,7 @@ class _Search(Task[_State, RobustFit]):
         outliers = records.outliers[best]
         # Of the λ that agree, the one that suits this many outliers gives the best suspicions.
         flags = jnp.sum(outliers, dtype=self.n.dtype)
-        going = outlier_cost(self.width) + _marginal_cost(flags, self.n)
+        going = outlier_cost(self.width) + marginal_cost(flags, self.n)
         agree = jnp.all(records.outliers == outliers, axis=1)
         selected = jnp.argmin(jnp.where(agree, jnp.abs(self._penalties(state) - going), jnp.inf))
         moves = jnp.any(outliers != rows.outliers)

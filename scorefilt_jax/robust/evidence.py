@@ -7,12 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from scorefilt_jax._core.arrays import without_flagged
 from scorefilt_jax._core.linalg import inverse_root, matmul, sandwich, total
 from scorefilt_jax._core.space import Coordinates
 from scorefilt_jax._core.special import LOG_TWO_PI
 from scorefilt_jax.kalman import passes
 from scorefilt_jax.kalman.starts import implied_step_variance
 from scorefilt_jax.kalman.system import System, observed_part
+from scorefilt_jax.robust.scales import Scales, Shocks
+from scorefilt_jax.robust.story import with_breaks, with_scales
 
 BARRIER_STIFFNESS = 5.0
 
@@ -27,15 +30,18 @@ class Events(NamedTuple):
     def breaks(self) -> Array:
         return self.sizes[..., 0, 0] > 0
 
+    def differ(self, other: "Events") -> Array:
+        return jnp.any(self.outliers != other.outliers) | jnp.any(self.breaks != other.breaks)
+
 
 class Problem(NamedTuple):
     """One series and how to search it.
 
     Breaks of kinds that are ``rivals`` (kinds, kinds) fall on one row or ``spacing`` rows apart.
     ``floor`` (p,) is the step variance that counts as collapsed, and ``resolution`` (p,) the
-    least one that the rounding of the data allows. ``prior`` gives a deviance for the free
-    parameters, which counts as part of the barrier. An ``exempt`` series is never taken
-    to have a majority of outliers. The rows from ``length`` on are padding.
+    least one that the rounding of the data allows: overall, and in a ``quiet`` stretch. ``prior``
+    gives a deviance for the free parameters, which counts as part of the barrier. Rows that are
+    ``kept`` (n,) are never flagged, and those from ``length`` on are padding.
     """
 
     coordinates: Coordinates
@@ -46,8 +52,9 @@ class Problem(NamedTuple):
     spacing: int
     floor: Array
     resolution: Array
+    quiet: Array
+    kept: Array
     prior: Callable[[Array], Array] | None = None
-    exempt: Array | bool = False
     length: Array | None = None
 
     @property
@@ -66,7 +73,7 @@ class Problem(NamedTuple):
 
 
 class Point(NamedTuple):
-    """Free parameters and events, with their deviance (-2 log-likelihood) and its gradient.
+    """Free parameters, events and scales, with their deviance (-2 log-likelihood) and its gradient.
 
     The deviance includes the ``barrier`` that keeps the noise above the data's resolution.
     ``row_deviances`` sum to the rest. ``distances`` are the squared Mahalanobis distances of
@@ -77,6 +84,7 @@ class Point(NamedTuple):
 
     vector: Array
     events: Events
+    scales: Scales
     deviance: Array
     barrier: Array
     gradient: Array
@@ -106,17 +114,6 @@ def break_covariance(directions: Array, sizes: Array) -> Array:
     )
 
 
-def with_breaks(system: System, extra: Array) -> System:
-    return system.replace(
-        state_covariance=system.state_covariance + extra,
-        varying=system.varying | {"state_covariance"},
-    )
-
-
-def without_rows(y: Array, outliers: Array) -> Array:
-    return jnp.where(outliers[:, None], jnp.nan, y)
-
-
 def _distance(matrix: Array, vector: Array) -> tuple[Array, Array]:
     """``vector.T @ inv(matrix) @ vector`` and the log determinant of the matrix."""
     root, log_determinant = inverse_root(matrix)
@@ -139,12 +136,13 @@ def _judge(
     return distance, jnp.where(flagged, log_determinant, -log_determinant)
 
 
-def repeat_deviances(problem: Problem, point: Point) -> Array:
-    """The deviance (n,) of each flagged row if it repeats the shift of a flagged row just above.
+def repeat_deviances(problem: Problem, point: Point) -> tuple[Array, Array]:
+    """The deviance (n,) of each flagged row if it repeats the shift of the last flagged row.
 
-    It is infinite for all other rows.
+    It is infinite for all other rows. The second result says whether that row is just above.
     """
     system = problem.coordinates.to_model(point.vector).system(problem.x)
+    system = with_scales(system, jnp.exp(point.scales.logs))
 
     def residual(y: Array, mean: Array, row: dict) -> tuple[Array, Array, Array]:
         matrices = system.matrices(row)
@@ -153,17 +151,41 @@ def repeat_deviances(problem: Problem, point: Point) -> Array:
         return target - matmul(observation, mean), noise, movement
 
     errors, noise, movement = jax.vmap(residual)(problem.y, point.means, system.per_row())
-    covariances = noise + jnp.roll(noise, 1, axis=0) + movement
-    distances, spreads = jax.vmap(_distance)(covariances, errors - jnp.roll(errors, 1, axis=0))
     whole = point.events.outliers & (problem.widths == problem.y.shape[1])
-    follows = whole & jnp.roll(whole, 1) & (jnp.arange(len(whole)) > 0)
-    return jnp.where(follows, distances + spreads + LOG_TWO_PI * problem.widths, jnp.inf)
+    rows = jnp.arange(len(whole), dtype=jnp.int32)
+    last = jnp.roll(jax.lax.cummax(jnp.where(whole, rows, -1)), 1).at[0].set(-1)
+    adjoins = last == rows - 1
+    # Rows that lie apart have smoothing errors of their own, of about a step each.
+    covariances = noise + noise[last] + movement + ~adjoins[:, None, None] * movement[last]
+    distances, spreads = jax.vmap(_distance)(covariances, errors - errors[last])
+    deviances = distances + spreads + LOG_TWO_PI * problem.widths
+    return jnp.where(whole & (last >= 0), deviances, jnp.inf), adjoins
+
+
+def shocks(problem: Problem, point: Point, smoothed: passes.Smoothed) -> Shocks:
+    """From the slopes (rᵀQr − tr NQ) / 2 and (uᵀHu − tr DH) / 2 of the log-likelihood."""
+    system = problem.coordinates.to_model(point.vector).system(problem.x)
+    factors = jnp.exp(point.scales.logs)
+
+    def traces(score: Array, precision: Array, noise: Array) -> Array:
+        both = jnp.stack([score[:, :, None] * score[:, None], precision])
+        return jnp.sum(both * noise, axis=(2, 3))
+
+    state = traces(smoothed.state_score, smoothed.state_precision, system.state_covariance)
+    error = traces(smoothed.error_score, smoothed.error_precision, system.observation_covariance)
+    squares, revealed = factors * jnp.stack([state * (jnp.arange(len(factors)) > 0), error], axis=2)
+    shown = revealed > jnp.finfo(revealed.dtype).eps
+    sizes = factors * jnp.maximum(squares, 0.0) / jnp.where(shown, revealed, 1.0)
+    # Rounding hides small changes, which must not pass for none.
+    hidden = jnp.max(problem.quiet / implied_step_variance(system))
+    sizes, revealed = jnp.where(shown, sizes + hidden, 1.0), jnp.where(shown, revealed, 0.0)
+    return Shocks(sizes, revealed, problem.y.shape[1], problem.length)
 
 
 def evaluate(
-    problem: Problem, vector: Array, events: Events, flexibility: Array
+    problem: Problem, vector: Array, events: Events, scales: Scales
 ) -> tuple[Point, passes.Smoothed]:
-    """Run the filter and smoother once, with the state noise multiplied by ``flexibility``."""
+    """Run the filter and smoother once."""
 
     def build(vector: Array) -> tuple[tuple[System, Array], Array]:
         system = problem.coordinates.to_model(vector).system(problem.x)
@@ -173,14 +195,14 @@ def evaluate(
         barrier = BARRIER_STIFFNESS * problem.n_observed * jnp.sum(depth**2)
         if problem.prior is not None:
             barrier += problem.prior(vector)
-        system = system.replace(state_covariance=flexibility * system.state_covariance)
+        system = with_scales(system, jnp.exp(scales.logs))
         if len(problem.directions):
             system = with_breaks(system, break_covariance(problem.directions, events.sizes))
         return (system.looking_ahead(), barrier), jnp.any(variance < problem.floor)
 
     built, pull_back, collapsed = jax.vjp(build, vector, has_aux=True)
     system, barrier = built
-    sweep = passes.sweep(system, without_rows(problem.y, events.outliers), problem.length)
+    sweep = passes.sweep(system, without_flagged(problem.y, events.outliers), problem.length)
     gradient = -2 * pull_back((sweep.system_gradient, jnp.full_like(barrier, -0.5)))[0]
     valid = sweep.identified & jnp.isfinite(sweep.log_likelihood + jnp.sum(gradient))
 
@@ -190,6 +212,7 @@ def evaluate(
     point = Point(
         vector,
         events,
+        scales,
         jnp.where(valid, barrier - 2 * sweep.log_likelihood, jnp.inf),
         barrier,
         gradient,

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from scorefilt_jax._core.arrays import is_traced
 from scorefilt_jax._core.job import Series
 from scorefilt_jax._core.model import Fixed, SearchSpace
 from scorefilt_jax._core.status import Status
@@ -41,6 +42,15 @@ def _method(name: str, model: Any, prior: Prior | None, options: dict[str, Any])
     return METHODS[name](**options)
 
 
+def _kept(method: Method, options: dict[str, Any]) -> dict[str, Any]:
+    """The options that suit any series, as plain values that a file can hold."""
+    given = {
+        name: v for name, v in options.items() if name != method.marked_by and not is_traced(v)
+    }
+    plain = {name: np.asarray(value).tolist() for name, value in given.items()}
+    return {name: tuple(v) if isinstance(v, list) else v for name, v in plain.items()}
+
+
 class _Preparer(Preparer):
     def __call__(self, model: Any, y: Any, x: Any, method: Method | None = None) -> Series:
         if not isinstance(model, StateSpaceModel | ScoreFilter):
@@ -70,8 +80,9 @@ def fit(
     """Estimate a model's parameters, and find its outliers and breaks.
 
     The default method lets each row be shifted, y[t] = Z state[t] + shift[t] + noise, and lets
-    the state jump, and pays a penalty for each. It minimises ``objective`` at several values of
-    λ and selects one. Its answer does not depend on the units or origin of the data.
+    the state jump, and pays a penalty for each. The size of the noise moves with time if the data
+    show it. It minimises ``objective`` at several values of λ and selects one.
+    Its answer does not depend on the units or origin of the data.
 
     A score-driven filter pays the same penalty to skip a row, whose log density is measured
     against that of a typical row. It has no breaks, and follows a lasting change by itself.
@@ -104,6 +115,11 @@ def fit(
             ``break_spacing``: The fewest rows from one break to the next of its kind; 10 by
             default, so that a shorter excursion counts as a run of outliers.
 
+            ``moving_scale``: Whether the size of the noise may change with time; true by default.
+            ``"state"`` or ``"observation"`` lets only that noise change.
+
+            ``keep``: True for each row that must not be flagged.
+
             ``majority_test``: Whether to refuse or doubt a fit whose noise looks like a
             close-fitting minority among outliers; true by default.
 
@@ -119,7 +135,9 @@ def fit(
     series = prepare(model, y, x, chosen)
     found = chosen.one(prepare.search(series.model), series, progress)
     record = prepare.record(series.model, y, x)
-    result = dataclasses.replace(found, method=method, **record).presented()
+    result = dataclasses.replace(
+        found, method=method, options=_kept(chosen, options), **record
+    ).presented()
     result.warn()
     return result
 
@@ -150,7 +168,8 @@ def fit_many(
         prior: As in ``fit``.
         chunk_size: The most series to hold on a device at once; by default, what fits memory.
         progress: As in ``fit``.
-        **options: As in ``fit``. The oracle's ``outliers`` has an entry for each series.
+        **options: As in ``fit``. ``keep`` and the oracle's ``outliers`` have an entry for each
+            series.
 
     Returns:
         The fits, each with its own ``status``. One ``ConvergenceWarning`` reports any failures,
@@ -158,16 +177,16 @@ def fit_many(
     """
     chosen, prepare = _method(method, model, prior, options), _Preparer(fixed, constraints, prior)
     each = [chosen] * len(split_series(ys))
-    if isinstance(chosen, Oracle):
-        flags = [] if chosen.outliers is None else split_series(chosen.outliers, names_of(ys))
+    if (name := chosen.marked_by or "") in options or isinstance(chosen, Oracle):
+        flags = [] if options.get(name) is None else split_series(options[name], names_of(ys))
         if len(flags) != len(each):
-            raise ValueError(
-                f"the oracle needs outliers=, with flags for each of {len(each)} series"
-            )
-        each = [Oracle(rows) for rows in flags]
+            raise ValueError(f"{name}= needs flags for each of {len(each)} series")
+        each = [type(chosen)(**options | {name: rows}) for rows in flags]
     batch, record = prepare.batch(model, ys, x, each)
     found = chosen.many(prepare.search(batch.first.model), batch.series, chunk_size, progress)
     found.status[list(batch.errors)] = Status.BAD_DATA
-    fits = dataclasses.replace(found, method=method, **record).presented()
+    fits = dataclasses.replace(
+        found, method=method, options=_kept(chosen, options), **record
+    ).presented()
     fits.warn()
     return fits

@@ -35,6 +35,8 @@ class Method(abc.ABC):
 
     takes_prior: ClassVar[bool] = True
     takes_score_filters: ClassVar[bool] = False
+    # The option that is true or false for each row, if there is one.
+    marked_by: ClassVar[str | None] = None
 
     def prepare(self, series: Series, fixed: frozenset[str]) -> Series:
         """A checked series as this method wants it; a ``ValueError`` if it will not do."""
@@ -47,6 +49,13 @@ class Method(abc.ABC):
     @abc.abstractmethod
     def many(self, search: Search, batch: Sequence[Series | None], *options: Any) -> RobustFit:
         """The same with a leading axis. The options are those of ``driver.run_many``."""
+
+
+def _marks(given: Any, series: Series, demand: str) -> Any:
+    flags, n = given if is_traced(given) else np.asarray(given), len(series.y)
+    if flags.shape != (n,) or not (is_traced(flags) or np.isin(flags, (0, 1)).all()):
+        raise ValueError(f"{demand} true or false for each of the {n} rows")
+    return flags.astype(bool)
 
 
 class _OneJob(Method):
@@ -65,8 +74,20 @@ class Default(_OneJob):
 
     takes_score_filters = True
 
-    def __init__(self, **options: Any) -> None:
-        self.options = options
+    marked_by = "keep"
+
+    def __init__(self, keep: Any = None, **options: Any) -> None:
+        self.keep, self.options = keep, options
+
+    def prepare(self, series: Series, fixed: frozenset[str]) -> Series:
+        if not isinstance(series.model, ScoreFilter):
+            none = np.zeros(len(series.y), bool)
+            return series._replace(
+                marks=_marks(none if self.keep is None else self.keep, series, "keep must be")
+            )
+        if self.keep is not None:
+            raise ValueError("keep= is for linear Gaussian models")
+        return series
 
     def job(self, search: Search, series: Series) -> Job[RobustFit]:
         settings = Settings(
@@ -78,7 +99,7 @@ class Default(_OneJob):
             if name not in ("select", "penalty") and value is not False:
                 raise ValueError(
                     f"{name}= is for linear Gaussian models; the robust fit of a score-driven "
-                    "filter has no breaks and no majority test, and takes select= and penalty="
+                    "filter has no breaks, scales or majority test, and takes select= and penalty="
                 )
         return driven.Driven(settings, search["prior"])
 
@@ -123,18 +144,16 @@ class Classical(Method):
 class Oracle(Classical):
     """Maximum likelihood without the true ``outliers``."""
 
+    marked_by = "outliers"
+
     outliers: Any = None
 
     def prepare(self, series: Series, fixed: frozenset[str]) -> Series:
         model, y, x = series[:3]
-        flags = self.outliers if is_traced(self.outliers) else np.asarray(self.outliers)
-        if flags.shape != (len(y),) or not (is_traced(flags) or np.isin(flags, (0, 1)).all()):
-            raise ValueError(
-                f"the oracle needs outliers=, true or false for each of the {len(y)} rows"
-            )
+        flags = _marks(self.outliers, series, "the oracle needs outliers=,")
         if not is_traced((series, flags)):
-            model.check_fittable(without_flagged(y, flags.astype(bool)), x, fixed)
-        return series._replace(marks=flags.astype(bool))
+            model.check_fittable(without_flagged(y, flags), x, fixed)
+        return series._replace(marks=flags)
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,16 @@ from jax import Array
 from scorefilt_jax._core.linalg import inverse_root, matmul, total
 from scorefilt_jax.robust.criterion import Prices
 from scorefilt_jax.robust.evidence import Events, Point, Problem
+from scorefilt_jax.robust.scales import Shocks
 
 # Changes this many rows apart barely affect each other's gain.
 INDEPENDENT = 4
 # After this many rows on which two solutions agree, their filters agree too.
 FORGOTTEN = 10
-# A gross outlier's squared distance is this many times the largest among ordinary rows.
-GROSS = 5.0
+# A spike's squared distance is this many times the geometric mean of those so many rows around.
+SPIKE, AROUND = 40.0, 7
+# Fewer rows than this always hold some that line up.
+FEWEST_KEPT = 25
 SMALLEST_GAIN = 1e-3
 SMALLEST_RESIZING_GAIN = 0.2
 
@@ -99,7 +102,7 @@ def flip(
     each = jax.vmap(jax.vmap(_break_move, (0, 0, 0, None)), (0, 0, 0, None))
     break_gains, sizes = each(point.scores, point.precisions, point.events.sizes, prices.breaks)
     gains = jnp.concatenate([jnp.where(outliers, -excess, excess)[:, None], break_gains], axis=1)
-    gains = jnp.where(allowed & (gains > SMALLEST_GAIN), gains, 0.0)
+    gains = jnp.where(allowed & (gains > SMALLEST_GAIN) & jnp.isfinite(gains), gains, 0.0)
     if problem.spacing > 1 and breaks.size:
 
         def among_rivals(values: Array) -> Array:
@@ -121,16 +124,47 @@ def flip(
     return Events(outliers ^ changed[:, 0], sizes), changed
 
 
-def trim(problem: Problem, point: Point, flaggable: Array, share: Array, gross: Array) -> Events:
-    """Flag the ``share`` of rows furthest from their predictions, and no breaks.
+def edges(problem: Problem, point: Point, shocks: Shocks, price: Array) -> Array:
+    """The steps (n,) into or out of a lively period that would be breaks on its quieter side."""
+    scales, revealed = point.scales, shocks.revealed[:, 0]
+    sizes = jnp.maximum(shocks.sizes[:, 0] * jnp.exp(-scales.quiet), 1.0)
+    gains = revealed * (sizes - 1 - jnp.log(sizes))
+    seen, reach = jnp.cumsum(problem.widths > 0), max(problem.spacing - 1, 1)
+    # Near an end one side says nothing.
+    judged = (seen > FORGOTTEN) & (seen <= problem.n_observed - FORGOTTEN) & ~point.events.outliers
+    judged &= jnp.any(scales.logs[:, 0] != 0) & ~scales.is_erratic & (len(problem.directions) > 0)
+    broken = jnp.any(point.events.breaks, axis=1)
+    claims = jnp.where(broken, jnp.inf, jnp.where(judged, gains, 0.0))
+    return _peaks(claims, reach) & (claims > price) & ~broken
 
-    With ``gross``, flag only those that are flagged already and lie far beyond all the rest.
+
+def trim(problem: Problem, point: Point, share: Array, least: Array) -> Events:
+    """Flag the ``share`` of rows furthest from their predictions, if past ``least``; no breaks.
+
+    A share under a half is raised to a fifth more rows than are flagged already.
     """
-    distances = jnp.where(flaggable & (point.distances > 0), point.distances / problem.widths, 0.0)
-    kept = len(distances) - 1 - jnp.floor(share * problem.n_observed).astype(int)
-    limit = jnp.sort(distances)[kept] * jnp.where(gross, GROSS, 1.0)
-    outliers = (distances > limit) & (point.events.outliers | ~gross)
+    judged = (point.distances > 0) & jnp.isfinite(point.spreads)
+    distances = jnp.where(judged, point.distances / problem.widths, 0.0)
+    n = problem.n_observed
+    wanted = jnp.maximum(share * n, 1.2 * jnp.sum(point.events.outliers) * (share < 0.5))
+    count = jnp.minimum(wanted, jnp.maximum(n - FEWEST_KEPT, 0.45 * n))
+    kept = len(distances) - 1 - jnp.floor(count).astype(int)
+    outliers = (distances > jnp.sort(distances)[kept]) & (point.distances > least)
     return Events(outliers, jnp.zeros_like(point.events.sizes))
+
+
+def despike(point: Point) -> Events:
+    """Also flag each row that stands far out from the rows around it, whatever their scale."""
+    judged = (point.distances > 0) & jnp.isfinite(point.spreads)
+    logs = jnp.log(jnp.where(judged, point.distances, 1.0))
+    sums, counts = (
+        jax.lax.reduce_window(values, 0.0, jax.lax.add, (2 * AROUND + 1,), (1,), "SAME")
+        for values in (logs, judged.astype(logs.dtype))
+    )
+    flagged = point.events.outliers
+    peaks = _peaks(jnp.where(judged & ~flagged, logs, -jnp.inf), 2)
+    spikes = peaks & (logs > sums / counts + jnp.log(SPIKE))
+    return point.events._replace(outliers=flagged | spikes)
 
 
 def _trouble(events: Events) -> Array:
@@ -139,9 +173,9 @@ def _trouble(events: Events) -> Array:
     return (events.outliers & close) | jnp.any(events.breaks, axis=1)
 
 
-def widen(events: Events, flaggable: Array) -> Events:
+def widen(problem: Problem, events: Events) -> Events:
     """Flag all around each troubled place, so that rows return from the outside inwards."""
-    around = _window(_trouble(events), INDEPENDENT, INDEPENDENT) & flaggable
+    around = _window(_trouble(events), INDEPENDENT, INDEPENDENT) & (problem.widths > 0)
     return Events(events.outliers | around, jnp.zeros_like(events.sizes))
 
 

@@ -1,62 +1,73 @@
-"""The stages of the search, as a table that one compiled loop works through."""
+"""The search as a list of descents: start, descend, follow the path, select.
+
+One compiled loop works through the list, so that the filter is compiled only once.
+"""
 
 import enum
 import math
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
+from jax.typing import ArrayLike
+
+from scorefilt_jax.robust.scales import BOTH, EITHER, JUMPY, OWN, ROWS, STATE, UNCHANGED, Form
 
 
 class Begin(enum.IntEnum):
-    """The events that a stage begins with."""
+    """The events that a descent begins with."""
 
     NONE = 0
     LAST = 1
     BEST = 2
     CHOSEN = 3
     TRIMMED = 4
-    WIDENED = 5
-    CLEARED = 6
-    CROSSED = 7
+    DESPIKED = 5
+    WIDENED = 6
+    CLEARED = 7
+    CROSSED = 8
 
 
 class Then(enum.IntEnum):
-    """What becomes of a stage's result, besides being the next stage's ``LAST``."""
+    """What becomes of a descent's result, besides being the next one's ``LAST``."""
 
     NOTHING = 0
-    REFERENCE = 1
-    COMPETE = 2
+    COMPETE = 1
+    SCREEN = 2
     EXAMINE = 3
-    PATH = 4
+    SELECT = 4
     FINISH = 5
     SETTLE = 6
     REPORT = 7
+    PERTURB = 8
 
 
-# A stage takes its parameters from one of these, or from the starting values that follow them.
+# A descent takes its parameters from one of these, or from the starting values that follow them.
 LAST, BEST, CHOSEN, START = range(4)
-HELD, ROUGH, CLOSE, EXACT = math.inf, 0.1, 1e-3, 1e-7
-SETTLED = 1e-10
+HELD, LOOSE, ROUGH, CLOSE, EXACT = math.inf, 1.0, 0.1, 1e-3, 1e-7
+# While wild rows may not be flagged yet, the scales take the residuals to have these heavy tails.
+WARY_DEGREES = 3.0
 
 
 class Stage(NamedTuple):
     """One descent.
 
     Attributes:
-        parameters: Where they begin.
+        parameters: Where they and the scales begin.
         begin: Where the events begin.
         then: What to do with the result.
         tolerance: The deviance within which the parameters count as fitted.
         flags: Whether flags may change.
         breaks: Whether breaks may change.
-        surcharge: λ² less the cost of an outlier's value; NaN for the best solution's going rate.
+        rescale: How to estimate the scales first, from the last descent.
+        surcharge: λ² less the cost of an outlier's value; NaN for the going rate.
         discount: The share of its price that a break pays.
-        flexibility: A factor on the state noise. A stiff smoother exposes runs of outliers.
+        stiffness: A divisor of the state noise.
         share: The share of rows to trim.
-        gross: Whether to trim only those of them that are flagged and far beyond the rest.
-        suspects: Whether to trim the suspects instead, if they are some but under half the rows.
-        unsure: The same, for the rows of a wider component that ordinary noise could explain.
+        least: The squared distance within which no row is trimmed, as a multiple of λ².
+        reach: How far from the first starting values the free parameters may begin.
         limit: The most passes of the filter.
+        skips: The stages to pass over after this one, if it has nothing new to try.
     """
 
     parameters: Any
@@ -65,14 +76,19 @@ class Stage(NamedTuple):
     tolerance: Any = HELD
     flags: Any = False
     breaks: Any = False
+    rescale: Form = UNCHANGED
     surcharge: Any = math.nan
     discount: Any = 1.0
-    flexibility: Any = 1.0
+    stiffness: Any = 1.0
     share: Any = 0.3
-    gross: Any = False
-    suspects: Any = False
-    unsure: Any = False
+    least: Any = 0.0
+    reach: Any = math.inf
     limit: Any = 200
+    skips: Any = 0
+
+    @property
+    def rescales(self) -> Any:
+        return self.rescale.degrees != UNCHANGED.degrees
 
 
 def _free(parameters: int, begin: Begin, then: Then = Then.COMPETE, **options: Any) -> Stage:
@@ -80,61 +96,106 @@ def _free(parameters: int, begin: Begin, then: Then = Then.COMPETE, **options: A
     return Stage(parameters, begin, then, **options)
 
 
-_MERGE = [_free(BEST, Begin.LAST, Then.NOTHING, tolerance=HELD), _free(BEST, Begin.CROSSED)]
+def _trimmed(share: float, **options: Any) -> Stage:
+    return Stage(LAST, Begin.TRIMMED, tolerance=LOOSE, share=share, **options)
 
 
-def _first_fit() -> list[Stage]:
-    """Remove gross outliers, fit to the closest 70% of rows, then let good rows back in.
+def _if_new(first: Stage, *rest: Stage) -> list[Stage]:
+    return [first._replace(skips=len(rest)), *rest]
 
-    If the Gaussian fit to all but the gross outliers leaves suspects, they are the rows to trim.
-    """
+
+# Where the loser of a contest is the better in some stretch, the winner takes that stretch over.
+_MERGE = _if_new(_free(BEST, Begin.LAST, Then.NOTHING, tolerance=HELD), _free(BEST, Begin.CROSSED))
+# Parameters fitted to the rests alone may leave no movement to scale up, so none may be extreme.
+_LONE_FLAGS = Stage(BEST, Begin.CLEARED, reach=3.0), Stage(LAST, Begin.DESPIKED)
+
+
+def _lively(form: Form, opening: tuple[Stage, ...], degrees: ArrayLike) -> list[Stage]:
+    early = form._replace(degrees=degrees)
     return [
-        Stage(START, Begin.NONE, Then.REFERENCE),
-        Stage(LAST, Begin.NONE, flags=True, surcharge=0.0, limit=8),
-        Stage(LAST, Begin.TRIMMED, Then.EXAMINE, 1.0, breaks=True, share=0.2, gross=True, limit=30),
-        Stage(LAST, Begin.TRIMMED, tolerance=1.0, suspects=True),
-        Stage(LAST, Begin.TRIMMED, tolerance=1.0, suspects=True),
-        Stage(LAST, Begin.NONE, Then.REFERENCE),
-        _free(LAST, Begin.LAST, surcharge=3.0, breaks=False),
-        Stage(BEST, Begin.NONE, Then.REFERENCE),
-        _free(BEST, Begin.BEST),
+        *opening,
+        *_if_new(
+            Stage(LAST, Begin.LAST, tolerance=LOOSE, rescale=early),
+            *[_free(LAST, Begin.LAST, Then.NOTHING, rescale=early)] * 2,
+            _free(LAST, Begin.LAST, rescale=form),
+        ),
     ]
 
 
-def _improvements() -> list[Stage]:
-    return [
-        Stage(BEST, Begin.BEST, flexibility=0.01),
-        Stage(BEST, Begin.TRIMMED, flexibility=0.01),
-        Stage(BEST, Begin.TRIMMED, flexibility=0.01),
-        Stage(BEST, Begin.LAST, tolerance=1.0),
-        _free(LAST, Begin.LAST),
-        *_MERGE,
-        Stage(BEST, Begin.CLEARED, tolerance=ROUGH, breaks=True, discount=0.5),
-        _free(LAST, Begin.LAST),
-        *_MERGE,
-        Stage(BEST, Begin.WIDENED, flags=True),
-        *_MERGE,
-        Stage(BEST, Begin.NONE, Then.REFERENCE),
-    ]
+def starts(n_values: int) -> dict[str, list[Stage]]:
+    """The starts in their order. Each descends, and competes with the best so far."""
+    return {
+        # Remove gross outliers, fit to the closest 70% of rows, then let good rows back in.
+        "trimmed": [
+            Stage(START, Begin.NONE, flags=True, surcharge=0.0, limit=8),
+            _trimmed(0.3),
+            _free(LAST, Begin.LAST, surcharge=3.0, breaks=False),
+            _free(BEST, Begin.BEST),
+        ],
+        # If the closest fifth of the rows win few others back, most may be bad.
+        "minority": [
+            Stage(BEST, Begin.BEST),
+            _trimmed(0.6),
+            _trimmed(0.8),
+            *_if_new(
+                _trimmed(0.9, least=1.0, surcharge=2.0, then=Then.SCREEN),
+                _free(LAST, Begin.LAST, Then.EXAMINE, surcharge=2.0, breaks=False),
+                _free(BEST, Begin.BEST),
+            ),
+        ],
+        # A stiff smoother exposes runs of outliers.
+        "stiff": [
+            Stage(BEST, Begin.BEST, stiffness=100.0),
+            Stage(BEST, Begin.TRIMMED, stiffness=100.0),
+            Stage(BEST, Begin.TRIMMED, tolerance=LOOSE),
+            _free(LAST, Begin.LAST),
+            *_MERGE,
+        ],
+        "breaks first": [
+            Stage(BEST, Begin.CLEARED, tolerance=ROUGH, breaks=True, discount=0.5),
+            _free(LAST, Begin.LAST),
+            *_MERGE,
+        ],
+        "widened": _if_new(Stage(BEST, Begin.WIDENED, flags=True), *_MERGE),
+        # A flagged stretch may be a lively one, so only lone flags are kept from the scales.
+        "lively": [
+            *_LONE_FLAGS,
+            *_if_new(
+                Stage(LAST, Begin.LAST, rescale=EITHER._replace(degrees=WARY_DEGREES)),
+                *_lively(BOTH, _LONE_FLAGS, WARY_DEGREES),
+                *_lively(STATE, _LONE_FLAGS, WARY_DEGREES),
+                *_lively(ROWS, _LONE_FLAGS, WARY_DEGREES),
+            ),
+        ],
+        # The last starting values put most of the noise in the state.
+        "jumpy": _lively(JUMPY, (Stage(START + n_values - 1, Begin.NONE),), JUMPY.degrees),
+        "values": [_free(START + i, Begin.BEST, limit=30) for i in range(1, n_values)],
+        "rescaled": [
+            Stage(BEST, Begin.BEST),
+            *_if_new(
+                _free(LAST, Begin.LAST, Then.NOTHING, rescale=OWN),
+                _free(LAST, Begin.LAST, rescale=OWN),
+            ),
+        ],
+    }
 
 
-def plan(n_starts: int, n_penalties: int) -> Stage:
-    """The whole search: each field is an array with an entry for each stage."""
-    stages = [
-        *_first_fit(),
-        _free(START, Begin.NONE),
-        *_MERGE,
-        Stage(BEST, Begin.BEST),
-        Stage(LAST, Begin.TRIMMED, tolerance=1.0, share=0.45, unsure=True),
-        Stage(LAST, Begin.TRIMMED, tolerance=1.0, share=0.45, unsure=True),
-        _free(LAST, Begin.LAST),
-        *_MERGE,
-        Stage(BEST, Begin.NONE, Then.REFERENCE),
-        *_improvements(),
-        *(_free(START + i, Begin.BEST, limit=30) for i in range(1, n_starts)),
-        *[_free(BEST, Begin.BEST, Then.PATH, tolerance=CLOSE, limit=1000)] * n_penalties,
-        _free(CHOSEN, Begin.CHOSEN, Then.FINISH, tolerance=EXACT, limit=1000),
-        Stage(CHOSEN, Begin.CHOSEN, Then.SETTLE, SETTLED, limit=50),
-        Stage(CHOSEN, Begin.CHOSEN, Then.REPORT),
-    ]
-    return Stage(*map(np.array, zip(*stages, strict=True)))
+def path(n_penalties: int) -> list[Stage]:
+    return [_free(BEST, Begin.BEST, Then.SELECT, tolerance=CLOSE, limit=1000)] * n_penalties
+
+
+# The selected fit is made exact, and its smoother run at the estimates and a standard error away.
+ENDING = [
+    _free(CHOSEN, Begin.CHOSEN, Then.FINISH, tolerance=EXACT, limit=1000),
+    *(Stage(CHOSEN, Begin.CHOSEN, then) for then in (Then.SETTLE, Then.REPORT, Then.PERTURB)),
+]
+
+
+def table(stages: list[Stage]) -> Stage:
+    """Each field as an array with an entry for each stage."""
+    return jax.tree.map(lambda *column: np.array(column), *stages)
+
+
+def plan(n_values: int, n_penalties: int) -> Stage:
+    opening = [stage for start in starts(n_values).values() for stage in start]
+    return table([*opening, *path(n_penalties), *ENDING])

@@ -278,7 +278,8 @@ class Published(Method):
         return series._replace(model=model, marks=flags[: len(series.y)], extra=fields), path
 
     def one(self, search: Search, series: Series, progress: bool | None) -> RobustFit:
-        fitted, path = self._selected(search, series)
+        with driver.best_device(None, [series]):
+            fitted, path = self._selected(search, series)
         if (status := Status(fitted.extra["status"])) in (Status.HALF_FLAGGED, Status.NO_GRID):
             raise ValueError(f"the published method has no fit to select: {status.message}")
         fit = driver.run(Smoothing(), fitted)

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from scorefilt_jax._backend import sizes
-from scorefilt_jax._core.arrays import is_traced, missing_rows
+from scorefilt_jax._core.arrays import is_traced, missing_rows, without_flagged
 from scorefilt_jax._core.job import Series
 from scorefilt_jax._core.model import Model
 from scorefilt_jax._host.labels import Labels
@@ -20,15 +20,16 @@ from scorefilt_jax._host.records import aside, pytree
 from scorefilt_jax._host.verbs import Padded
 from scorefilt_jax.fitting.results import Fit, Numbers
 from scorefilt_jax.kalman import passes
-from scorefilt_jax.kalman.model import smooth_system
+from scorefilt_jax.kalman.model import StateSpaceModel, smooth_system
 from scorefilt_jax.robust.doubts import Doubt, DoubtWarning
-from scorefilt_jax.robust.evidence import with_breaks, without_rows
+from scorefilt_jax.robust.story import Story
 
 LISTED_ROWS = 12
 _LIKE_DATA = ("shifts", "fitted")
 _PER_ROW = (
     *("outliers", "breaks", "state_shifts", "fitted_covariance", "smoothed", "covariance"),
-    *("reference", "break_covariance", "suspicion", "state_scale", "observation_scale"),
+    *("reference", "break_covariance", "state_scale", "observation_scale"),
+    *("distances", "suspicion"),
     *_LIKE_DATA,
 )
 
@@ -66,15 +67,16 @@ class Path(eqx.Module):
 class RobustFit(Fit):
     """A ``Fit`` to n rows of p series, with m states, and the rows that it singled out.
 
-    Its log-likelihood is that of the rows that are not flagged, given the breaks, so ``aic`` and
-    ``bic`` compare only fits with the same flags. Its standard errors take those as known. In a
+    Its log-likelihood is that of the rows that are not flagged, given the breaks and scales, so
+    ``aic`` and ``bic`` compare only fits with the same flags. Its standard errors take all those
+    as known. The default estimator's covariances allow for the uncertainty of its estimates. In a
     batch, the rows past the end of a series are NaN or false.
 
     Attributes:
         outliers: (n,), whether each row is flagged, and so left out of the fit.
         shifts: Shaped like y: y less ``fitted`` where flagged and observed, and otherwise zero.
-        suspicion: (n,), the probability that each row is an outlier, given the others; NaN where
-            a row is missing.
+        distances: (n,), how many standard deviations each row lies from what the others predict.
+        suspicion: (n,), the probability that it is an outlier. Both are NaN for a missing row.
         state_scale: (n,), the factor on the standard deviation of the state's noise in the step to
             each row. It is 1 throughout unless the data show that it moves.
         observation_scale: (n,), the same for the observation noise.
@@ -91,6 +93,7 @@ class RobustFit(Fit):
         break_covariance: (n, m, m), what its breaks add to the state noise.
         doubt: Why a converged fit of the default estimator may be wrong, as a ``Doubt``; 0 if
             nothing suggests so.
+        options: Those of the estimator that were given, which refits repeat.
     """
 
     outliers: Numbers
@@ -107,14 +110,49 @@ class RobustFit(Fit):
     reference: Numbers = None
     break_covariance: Numbers = None
     doubt: Numbers = Doubt.NONE
+    distances: Numbers = None
     suspicion: Numbers = None
     state_scale: Numbers = None
     observation_scale: Numbers = None
+    options: dict[str, Any] = aside(default_factory=dict)
 
     _kind = "robust fit"
 
     def _per_row(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _PER_ROW if getattr(self, name) is not None}
+
+    def _effect_states(self) -> dict[str, int]:
+        if (
+            not isinstance(self.model, StateSpaceModel)
+            or self.x is None
+            or isinstance(self.x, dict)
+        ):
+            return {}
+        if self.is_batch:
+            raise TypeError("effects are those of one fit; take it from the batch, as fits[i]")
+        names = Labels.of(self.x).columns
+        if names is None:
+            names = [f"x[{j}]" for j in range(np.size(self.x) // len(self.x))]
+        return self.model.effects(list(map(str, names)))
+
+    @property
+    def effects(self) -> dict[str, Numbers]:
+        """Each regression effect by name. One that drifts is given at the last row."""
+        states = self._arrays.asarray(self.smoothed)
+        return {name: states[-1, i] for name, i in self._effect_states().items()}
+
+    @property
+    def effect_std_errors(self) -> dict[str, Numbers]:
+        """The standard errors of ``effects``."""
+        spread = self._arrays.asarray(self.covariance)
+        return {name: spread[-1, i, i] ** 0.5 for name, i in self._effect_states().items()}
+
+    def _more_estimates(self) -> list[list[str]]:
+        errors = self.effect_std_errors
+        return [
+            [f"effect of {name}, last row", f"{value:.7g}", f"{errors[name]:.4g}"]
+            for name, value in self.effects.items()
+        ]
 
     def presented(self) -> Self:
         """Concrete results without their padding; those of one series with its pandas labels."""
@@ -177,22 +215,34 @@ class RobustFit(Fit):
             ("Breaks", _listing(self.breaks)),
             ("Log-likelihood", f"{self.log_likelihood:.3f} (rows that are not flagged)"),
         ]
+        scales = {"state": self.state_scale, "observation": self.observation_scale}
+        if self.state_scale is not None:
+            ranges = [
+                f"{name} noise {np.min(scale):.3g} to {np.max(scale):.3g} times the typical"
+                for name, scale in scales.items()
+                if np.any(scale != 1)
+            ]
+            facts.insert(2, ("Scale", "; ".join(ranges) or "steady"))
+        if self.smoothed is None:
+            del facts[1]  # A score-driven filter has no breaks.
         return [*facts, ("Penalty", f"{self.penalty:.3f}")] if np.isfinite(self.penalty) else facts
 
-    def _given_to_scores(self, capacity: int) -> Any:
-        given = self.outliers, self.break_covariance
-        return (
-            given
-            if is_traced(given)
-            else sizes.padded_inputs(jax.tree.map(np.asarray, given), capacity)
-        )
+    def story(self, capacity: int) -> Story:
+        """The flags, breaks and scales, as plain arrays with this many rows."""
+        given = Story(*(getattr(self, name) for name in Story._fields))
+        plain = given if is_traced(given) else jax.tree.map(np.asarray, given)
+        return sizes.padded_inputs(plain, capacity)
+
+    _given_to_scores = story
 
     @staticmethod
-    def _log_densities(model: Any, rows: Padded, given: Any) -> Array:
-        system = model.system(rows.x)
-        system = system if given[1] is None else with_breaks(system, given[1])
-        kept = without_rows(model.centred(rows.y), given[0])
-        return -passes.sweep(system.looking_ahead(), kept, **rows.options).row_deviances / 2
+    def _log_densities(model: Any, rows: Padded, given: Story) -> Array:
+        if not isinstance(model, StateSpaceModel):
+            kept = rows._replace(y=without_flagged(rows.y, given.outliers))
+            return Fit._log_densities(model, kept, None)
+        system = given.system(model.system(rows.x)).looking_ahead()
+        kept = without_flagged(model.centred(rows.y), given.outliers)
+        return -passes.sweep(system, kept, **rows.options).row_deviances / 2
 
 
 # A batch of robust fits is the same class.
@@ -230,8 +280,7 @@ def without_errors(model: Model, y: Any, fixed: frozenset[str] = frozenset()) ->
 def assemble(series: Series, outliers: Array, **fields: Any) -> RobustFit:
     """The result of an estimator that finds no breaks: smooth with ``outliers`` left out."""
     model, y, x = series[:3]
-    kept = jnp.where(outliers.reshape(-1, *(1,) * (y.ndim - 1)), jnp.nan, y)
-    result = smooth_system(model.system(x), kept, series.length)
+    result = smooth_system(model.system(x), without_flagged(y, outliers), series.length)
     found = {
         "model": model,
         "log_likelihood": result.log_likelihood,

@@ -3,8 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from scorefilt_jax.kalman.starts import implied_step_variance, previous_observed
-from scorefilt_jax.robust.evidence import Problem
+from scorefilt_jax.kalman.starts import previous_observed
 
 # A series in which this share of values repeat the one before has been rounded.
 TIED_SHARE = 0.1
@@ -13,13 +12,12 @@ GAUSSIAN_RATIO = 4.48
 # It is an outlier's past these multiples of that quartile, and of a common step of the rounding.
 # Even exponential changes reach only 6 and 44.
 PAST_QUARTILE, PAST_STEP = 15.0, 45.0
-# Gaussian changes with this multiple of the least variance would be ties in under a tenth of rows.
-SMOOTH_NOISE = 64.0
 
 
-def resolution(y: Array) -> Array:
-    """The least step variance (p,) to allow; zero unless a series often repeats its last value.
+def resolution(y: Array) -> tuple[Array, Array]:
+    """The least step variance (p,) to allow: overall, and in a quiet stretch.
 
+    The first is zero unless a series often repeats its last value.
     With ties, flagging every change would fit the rest exactly, and beat any honest fit. This
     floor keeps the typical change within two standard deviations. A series that mostly holds
     one value gets none: there the exact fit is the truth, and is reported as degenerate.
@@ -38,10 +36,5 @@ def resolution(y: Array) -> Array:
     observed = jnp.sum(~jnp.isnan(y), axis=0)
     rounded = jnp.sum(changes == 0, axis=0) > TIED_SHARE * observed
     still = 2 * jnp.sum(y == jnp.nanmedian(y, axis=0), axis=0) > observed
-    return jnp.where(rounded & ~still, typical / 4, 0.0)
-
-
-def shows_rounding(problem: Problem, vector: Array) -> Array:
-    """Whether a fit's noise is so near the resolution that rounding gives it several peaks."""
-    variance = implied_step_variance(problem.coordinates.to_model(vector).system(problem.x))
-    return jnp.any(variance < SMOOTH_NOISE * problem.resolution)
+    overall = jnp.where(rounded & ~still, typical / 4, 0.0)
+    return overall, jnp.maximum(overall, jnp.nan_to_num(least) / 4)

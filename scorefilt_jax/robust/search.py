@@ -4,255 +4,147 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from scorefilt_jax._core.status import Status
+from scorefilt_jax._backend import batching
 from scorefilt_jax._core.trees import member, select
-from scorefilt_jax.kalman.passes import Smoothed
-from scorefilt_jax.robust import criterion, majority, moves
-from scorefilt_jax.robust.descent import Descent, Rules, blank, descend, pick, rough_hessian
-from scorefilt_jax.robust.evidence import Events, Point, Problem
-from scorefilt_jax.robust.majority import Finding
-from scorefilt_jax.robust.plan import START, Stage, Then, plan
-from scorefilt_jax.robust.rounding import shows_rounding
-from scorefilt_jax.solvers.minimiser import Hessian
-
-# Fits on the path whose scores are this close are the same fit; the smaller λ is reported.
-TIE = 0.01
-
-
-class Solution(NamedTuple):
-    """A descent's result, with the λ² and price of a break that it ran under."""
-
-    point: Point
-    hessian: Hessian
-    rates: Array
-    run_savings: Array
-    charge: Array
-    status: Array
-
-
-class Record(NamedTuple):
-    """What the path keeps of a solution."""
-
-    vector: Array
-    outliers: Array
-    n_breaks: Array
-    deviance: Array
-    criterion: Array
-    status: Array
-
-
-class Search(NamedTuple):
-    """The last stage's solution, the best so far, and the one ``selected`` from the path.
-
-    ``findings`` are those on the noise of the first fit, and of the chosen one. ``records`` has
-    an entry for each penalty.
-    """
-
-    last: Solution
-    best: Solution
-    chosen: Solution
-    selected: Array
-    score: Array
-    reference: Array
-    findings: tuple[Finding, Finding]
-    smoothed: Smoothed
-    records: Record
-    stage: Array
-    passes: Array
-
-    @property
-    def suspects(self) -> Array:
-        return self.findings[0].suspects
-
-
-def _is_sound(solution: Solution) -> Array:
-    """Whether the deviance is one that another solution's can be compared with."""
-    return (solution.status != Status.DEGENERATE) & (solution.status != Status.NO_FINITE_START)
-
-
-def _is_eligible(problem: Problem, solution: Solution, state: Search) -> Array:
-    """A solution must flag under half the rows, and may not give suspects back to the noise."""
-
-    def keeps(solution: Solution) -> Array:
-        flagged = solution.point.events.outliers & state.suspects
-        return 2 * jnp.sum(flagged) >= jnp.sum(state.suspects)
-
-    crowded = criterion.is_crowded(problem, solution.point.events)
-    return _is_sound(solution) & ~crowded & (keeps(solution) | ~keeps(state.best))
-
-
-def _wins(problem: Problem, new: Solution, state: Search) -> Array:
-    """Whether a solution is better than the best so far."""
-
-    def rank(solution: Solution) -> Array:
-        value = criterion.unit_free_deviance(solution.point, state.reference) + solution.charge
-        return jnp.where(_is_sound(solution) & ~jnp.isnan(value), value, jnp.inf)
-
-    return _is_eligible(problem, new, state) & (rank(new) < rank(state.best) - moves.SMALLEST_GAIN)
-
-
-def _begin(problem: Problem, state: Search, stage: Stage, rates: Array, flaggable: Array) -> Events:
-    last, best = state.last.point, state.best.point
-    prices = criterion.Prices(rates[0] + state.reference, rates[1])
-    naming = rates[0] - criterion.outlier_cost(problem.y.shape[1])
-
-    def costs(solution: Solution) -> Array:
-        savings = solution.run_savings + naming * (solution.run_savings > 0)
-        return solution.point.row_deviances + prices.of_rows(solution.point.events) - savings
-
-    def trimmed() -> Events:
-        events = moves.trim(problem, last, flaggable, stage.share, stage.gross)
-        first = state.findings[0]
-        count, wanted = jnp.sum(first.wide), jnp.where(first.sure, stage.suspects, stage.unsure)
-        usable = wanted & (first.lead > 1) & (count > 0) & (2 * count < problem.n_observed)
-        return events._replace(outliers=jnp.where(usable, first.wide, events.outliers))
-
-    options = [
-        problem.no_events,
-        lambda: last.events,
-        lambda: best.events,
-        lambda: state.chosen.point.events,
-        trimmed,
-        lambda: moves.widen(best.events, flaggable),
-        lambda: moves.clear(best.events),
-        lambda: moves.cross(
-            problem, best.events, last.events, costs(state.best) - costs(state.last)
-        ),
-    ]
-    return jax.lax.switch(stage.begin, options)
-
-
-def _rates(problem: Problem, state: Search, stage: Stage, penalty: Array) -> Array:
-    flag, split = criterion.going_rates(problem, state.best.point.events)
-    set_rate = criterion.outlier_cost(problem.y.shape[1]) + stage.surcharge
-    flag = jnp.where(jnp.isnan(penalty), flag, penalty)
-    rates = jnp.stack([jnp.where(jnp.isnan(set_rate), flag, set_rate), stage.discount * split])
-    return jnp.where(stage.then >= Then.FINISH, state.chosen.rates, rates)
-
-
-def _run(problem: Problem, starts: Array, state: Search, stage: Stage, rates: Array) -> Descent:
-    prices = criterion.Prices(rates[0] + state.reference, rates[1])
-    observed = problem.widths > 0
-    flaggable = observed & jnp.isfinite(state.reference)
-    breakable = stage.breaks & observed & (jnp.arange(len(observed)) > jnp.argmax(observed))
-    columns = [stage.flags & flaggable, *[breakable] * len(problem.directions)]
-    settles = stage.then == Then.SETTLE
-    # Newton's steps lead nowhere from a point that is no minimum.
-    limit = jnp.where(settles & (state.chosen.status != Status.CONVERGED), 1, stage.limit)
-    modes = stage.then == Then.FINISH, settles
-    rules = Rules(prices, jnp.stack(columns, 1), stage.flexibility, stage.tolerance, limit, *modes)
-
-    known = state.last, state.best, state.chosen
-    vector = jnp.concatenate([jnp.stack([s.point.vector for s in known]), starts])[stage.parameters]
-    hessians = *(solution.hessian for solution in known), rough_hessian(problem, vector)
-    hessian = member(
-        jax.tree.map(lambda *h: jnp.stack(h), *hessians), jnp.minimum(stage.parameters, START)
-    )
-    return descend(problem, vector, _begin(problem, state, stage, rates, flaggable), hessian, rules)
-
-
-def _record(solution: Solution, value: Array) -> Record:
-    point = solution.point
-    n_breaks = jnp.sum(jnp.any(point.events.breaks, axis=1))
-    deviance = point.deviance - point.barrier
-    return Record(point.vector, point.events.outliers, n_breaks, deviance, value, solution.status)
+from scorefilt_jax.robust import criterion, evidence, moves
+from scorefilt_jax.robust.contest import Contest, Search, Selection
+from scorefilt_jax.robust.descent import Rules, descend, pick, rough_hessian
+from scorefilt_jax.robust.evidence import Events, Problem
+from scorefilt_jax.robust.plan import BEST, CHOSEN, START, Stage, Then, plan
+from scorefilt_jax.robust.scales import Ladder, Scales
+from scorefilt_jax.solvers.minimiser import FLAT, Hessian
+from scorefilt_jax.solvers.optimum import newton_step
 
 
 class Stages(NamedTuple):
-    """Find a good solution, follow it to each λ² in ``penalties``, and select one.
+    """Find a good solution, follow it to each λ², and select one.
 
     Attributes:
         problem: The series, which may have been centred.
         y: The series as given, for the smoother's final results.
-        starts: Starting values of the free parameters, a row each.
-        penalties: The values of λ². A single one also guides the search itself.
-        use_bic: Whether BIC selects, in place of the default criterion.
-        share: Unless NaN, the share of outliers to come closest to.
+        values: Starting values of the free parameters, a row each.
+        selection: The values of λ², and how to choose.
+        may_move: (2,), whether the scales of the state's noise and of the rows' may move.
     """
 
     problem: Problem
     y: Array
-    starts: Array
-    penalties: Array
-    use_bic: Array
-    share: Array
+    values: Array
+    selection: Selection
+    may_move: Array
 
     @property
     def plan(self) -> Stage:
-        return plan(len(self.starts), len(self.penalties))
+        return plan(len(self.values), len(self.selection.penalties))
 
     def first(self) -> Search:
-        problem, start = self.problem, self.starts[0]
-        nan, zero = jnp.asarray(jnp.nan, self.y.dtype), jnp.int32(0)
-        point, smoothed = blank(problem, start)
-        hessian, rates = rough_hessian(problem, start), jnp.zeros(2, self.y.dtype)
-        status = jnp.int32(Status.NO_FINITE_START)
-        nothing = Solution(point, hessian, rates, point.spreads, nan, status)
-        records = jax.vmap(lambda _: _record(nothing, nan))(self.penalties)
-        known = nothing, nothing, nothing
-        findings = (Finding.blank(problem),) * 2
-        return Search(*known, zero, nan, point.spreads, findings, smoothed, records, zero, zero)
+        return Search.first(self.problem, self.values[0], self.selection.penalties)
 
     def is_done(self, state: Search) -> Array:
-        return state.stage == len(self.plan.then)
+        return state.stage >= len(self.plan.then)
 
     def advance(self, state: Search) -> Search:
-        """Run the next stage."""
-        problem, penalties, stages = self.problem, self.penalties, self.plan
-        stage = member(jax.tree.map(jnp.asarray, stages), state.stage)
-        place = jnp.maximum(state.stage - int(np.argmax(stages.then == Then.PATH)), 0)
-        given = penalties[0] if len(penalties) == 1 else jnp.asarray(jnp.nan, self.y.dtype)
-        data = jnp.where(stage.then == Then.REPORT, self.y, problem.y)
-        penalty = jnp.where(stage.then == Then.PATH, penalties[place], given)
-        rates = _rates(problem, state, stage, penalty)
-        end = _run(problem._replace(y=data), self.starts, state, stage, rates)
-        point, reference = end.point, state.reference
-        savings = criterion.run_savings(problem, point, reference)
-        charges = criterion.charges(problem, point.events, savings, given)
-        charge = charges.given if len(penalties) == 1 else charges.default
-        refers, settles = stage.then == Then.REFERENCE, stage.then == Then.SETTLE
-        status = jnp.where(settles, state.chosen.status, end.status)
-        new = Solution(point, end.search.hessian, rates, savings, charge, status)
+        """Run the next descent. In a batch, series that are ahead wait, so all take one branch."""
+        problem, stages, index = self.problem, self.plan, batching.least(state.stage)
+        stage = member(jax.tree.map(jnp.asarray, stages), index)
+        place = jnp.maximum(index - jnp.argmax(stages.then == Then.SELECT), 0).astype(jnp.int32)
+        rates, scales = self._rates(state, stage, place), self._scales(state, stage)
+        events, (vector, hessian) = self._events(state, stage, rates), self._values(state, stage)
 
-        examines, finishes = stage.then == Then.EXAMINE, stage.then == Then.FINISH
-        finding = jax.lax.cond(
-            (examines | finishes) & ~problem.exempt & ~shows_rounding(problem, point.vector),
-            lambda: majority.examine(problem, end, self.starts[0], only_gaussian=finishes),
-            lambda: Finding.blank(problem),
+        is_new = jnp.where(stage.rescales, scales.move, events.differ(state.best.point.events))
+        is_due = state.stage == index
+        tried = is_due & (is_new | (stage.skips == 0) | (stage.then == Then.SCREEN))
+        limits = stage.tolerance, jnp.where(tried, stage.limit, 1), stage.then == Then.FINISH
+        rules = Rules(rates, self._allowed(stage, scales), *limits)
+        data = jnp.where(stage.then >= Then.REPORT, self.y, problem.y)
+        end = descend(problem._replace(y=data), vector, events, scales, hessian, rules)
+
+        contest = Contest(problem, self.selection, stage, place, end)
+        after, settling = contest.choose(contest.compete(state, tried))
+        after, perturbing = contest.report(after)
+        again, gives_up = settling | perturbing, ~tried | contest.is_hopeless(state)
+        after = after._replace(
+            stage=(index + ~again + gives_up * stage.skips).astype(jnp.int32),
+            repeats=jnp.where(again, state.repeats + 1, 0),
+            passes=state.passes + end.passes,
         )
-        wins = (stage.then == Then.COMPETE) & _wins(problem, new, state)
-        # The loser of a contest carries on, as it may be the better in places.
-        last = pick(wins, state.best, pick(refers | examines, state.last, new))
+        return pick(is_due, after, state)
 
-        value = criterion.unit_free_deviance(point, reference)
-        value += jnp.where(self.use_bic, charges.bic, charges.default)
-        miss = jnp.abs(jnp.sum(point.events.outliers) - self.share * problem.n_observed)
-        score = jnp.where(jnp.isnan(self.share), value, miss)
-        score = jnp.where(_is_eligible(problem, new, state), score, jnp.inf)
-        selected = (stage.then == Then.PATH) & ((place == 0) | (score < state.score - TIE))
-        slot = jnp.where(settles, state.selected, jnp.where(stage.then == Then.PATH, place, -1))
-        written = jnp.arange(len(penalties)) == slot
-        return Search(
-            last,
-            pick(wins, new, state.best),
-            pick(selected | finishes | settles, new, state.chosen),
-            jnp.where(selected, place, state.selected),
-            jnp.where(selected, score, state.score),
-            jnp.where(refers, criterion.row_reference(problem, point.spreads), reference),
-            (
-                pick(examines, finding, state.findings[0]),
-                pick(finishes, finding, state.findings[1]),
-            ),
-            end.smoothed,
-            jax.vmap(select, (0, None, 0))(written, _record(new, value), state.records),
-            state.stage + 1,
-            state.passes + end.passes,
+    def _allowed(self, stage: Stage, scales: Scales) -> Array:
+        observed = self.problem.widths > 0
+        later = observed & (jnp.arange(len(observed)) > jnp.argmax(observed))
+        breakable = stage.breaks & ~scales.is_erratic & later
+        flaggable = stage.flags & observed & ~self.problem.kept
+        return jnp.stack([flaggable, *[breakable] * len(self.problem.directions)], 1)
+
+    def _rates(self, state: Search, stage: Stage, place: Array) -> Array:
+        """λ² and the price of a break."""
+        penalties = self.selection.penalties
+        # Under a moving scale, the flags of a steady fit are no guide to how many rows are bad.
+        guide = pick(stage.rescales, state.last.point, state.best.point)
+        flag, split = criterion.going_rates(self.problem, guide)
+        flag = jnp.where(
+            (stage.then == Then.SELECT) | (len(penalties) == 1), penalties[place], flag
         )
+        set_rate = criterion.outlier_cost(self.y.shape[1]) + stage.surcharge
+        rates = jnp.stack([jnp.where(jnp.isnan(set_rate), flag, set_rate), stage.discount * split])
+        return jnp.where(stage.parameters == CHOSEN, state.chosen.rates, rates)
 
-    def status(self, state: Search) -> Array:
-        outliers = state.chosen.point.events.outliers
-        outvoted = majority.is_outvoted(self.problem, state.suspects, outliers)
-        return jnp.where(outvoted, Status.TOO_MANY_OUTLIERS, state.chosen.status)
+    def _events(self, state: Search, stage: Stage, rates: Array) -> Events:
+        problem, (last, best, chosen) = self.problem, (known.point for known in state[:3])
+        savings = state.best.row_costs - state.last.row_costs
+        options = [
+            problem.no_events,
+            lambda: last.events,
+            lambda: best.events,
+            lambda: chosen.events,
+            lambda: moves.trim(problem, last, stage.share, stage.least * rates[0]),
+            lambda: moves.despike(last),
+            lambda: moves.widen(problem, best.events),
+            lambda: moves.clear(best.events),
+            lambda: moves.cross(problem, best.events, last.events, savings),
+            lambda: chosen.events._replace(sizes=moves.best_sizes(chosen)),
+        ]
+        which = jnp.where(stage.then == Then.SETTLE, len(options) - 1, stage.begin)
+        events = jax.lax.switch(which, options)
+        return events._replace(outliers=events.outliers & ~problem.kept)
+
+    def _values(self, state: Search, stage: Stage) -> tuple[Array, Hessian]:
+        known, (point, hessian) = state[:3], state.chosen[:2]
+        vectors = jnp.concatenate([jnp.stack([s.point.vector for s in known]), self.values])
+        vector = jnp.clip(
+            vectors[stage.parameters], *(self.values[0] + side * stage.reach for side in (-1, 1))
+        )
+        step = newton_step(vector, point.gradient / 2, hessian, vector)
+        vector = jnp.where(stage.then == Then.SETTLE, step, vector)
+        if len(vector):
+            # One standard error along each axis in turn; less if the data say little.
+            errors = hessian.axes * jax.lax.rsqrt(jnp.maximum(hessian.curvatures, 1.0))
+            error = (errors * (hessian.curvatures > FLAT))[:, state.repeats]
+            vector = jnp.where(stage.then == Then.PERTURB, vector + error, vector)
+        hessians = *(solution.hessian for solution in known), rough_hessian(self.problem, vector)
+        stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *hessians)
+        return vector, member(stacked, jnp.minimum(stage.parameters, START))
+
+    def _scales(self, state: Search, stage: Stage) -> Scales:
+        source = jnp.where(stage.parameters >= START, BEST, stage.parameters)
+        scales = jax.lax.switch(source, [lambda s=s: s.point.scales for s in state[:3]])
+        settles = stage.then == Then.SETTLE
+
+        def estimated() -> Scales:
+            asked = jax.tree.map(lambda a, b: a.astype(b.dtype), stage.rescale, scales.form)
+            form = select(jnp.any(asked.chains), asked, scales.form)
+            form = form._replace(
+                chains=form.chains & jnp.append(self.may_move, self.may_move.all())
+            )
+            ladder = Ladder.of(
+                evidence.shocks(self.problem, state.last.point, state.smoothed), form
+            )
+            rates = jax.lax.cond(settles, lambda: scales.rates, ladder.best_rates)
+            steady = Scales.steady(self.y)
+            return batching.if_any(jnp.any(rates > 0), lambda: ladder.smooth(rates), steady)
+
+        scales = batching.if_any((stage.rescales) | (settles & scales.move), estimated, scales)
+        return scales._replace(logs=scales.logs.at[:, 0].add(-jnp.log(stage.stiffness)))

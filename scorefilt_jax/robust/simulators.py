@@ -16,13 +16,25 @@ import numpy as np
 from jax import Array
 
 from scorefilt_jax._core.arrays import as_parameter, is_traced
-from scorefilt_jax.kalman import DCRW, LocalLevel, Seasonal, StateSpaceModel
-from scorefilt_jax.kalman.model import as_columns, signal
+from scorefilt_jax.kalman import DCRW, Autoregression, LocalLevel, Seasonal, StateSpaceModel
+from scorefilt_jax.kalman.model import Given, as_columns, signal
+from scorefilt_jax.robust.story import with_scales
 
-__all__ = ["DESIGNS", "Sample", "Study", "contaminate", "draw", "levels", "study", "track"]
+__all__ = [
+    "DESIGNS",
+    "Sample",
+    "Study",
+    "contaminate",
+    "draw",
+    "levels",
+    "lively",
+    "study",
+    "track",
+]
 
 PERSISTENCE, STATE_VARIANCE, OBSERVATION_VARIANCE, SEASONAL_VARIANCE = 0.8, 0.1, 0.4, 0.01
 KINDS = ("fixed", "multi-level", "cluster")
+PATHS, NOISES = ("jumps", "grows", "wanders"), ("state", "observation", "both")
 TEST_LENGTH = 20
 
 
@@ -35,6 +47,8 @@ class Sample(eqx.Module):
         signal: (n, p), those without their noise.
         outliers: (n,), the rows that were shifted and are not wholly missing.
         model: The model behind the series, with its true parameters.
+        scales: (n, 2), the factors on the standard deviations of the state's noise and of the
+            observations'; ``None`` if they are steady.
     """
 
     y: Array
@@ -42,6 +56,7 @@ class Sample(eqx.Module):
     signal: Array
     outliers: Array
     model: Any
+    scales: Array | None = None
 
     def error(self, fitted: Any) -> Array:
         """The root mean square distance of ``fitted`` from the signal, over all rows."""
@@ -63,9 +78,8 @@ class Sample(eqx.Module):
 
     def rows(self, span: slice) -> "Sample":
         """The part in ``span``."""
-        return Sample(
-            self.y[span], self.clean[span], self.signal[span], self.outliers[span], self.model
-        )
+        per_row = replace(self, model=None)
+        return replace(jax.tree.map(lambda rows: rows[span], per_row), model=self.model)
 
 
 class Study(NamedTuple):
@@ -189,6 +203,52 @@ def levels(
         pattern = 3 * jax.random.normal(pattern_key, (period, 1 if shared else width))
         sample = sample.moved((pattern - pattern.mean(axis=0))[np.arange(n) % period])
     return contaminate(outlier_key, sample, share, length)
+
+
+def _log_variances(key: Array, n: int, path: str) -> Array:
+    time = jnp.arange(n) / n
+    if path == "jumps":
+        return np.log(10) * (time >= 0.5)
+    if path == "grows":
+        return np.log(100) * time
+    if path != "wanders":
+        raise ValueError(f"path must be one of {', '.join(PATHS)}, but it is {path!r}")
+    wander = Autoregression(coefficients=[0.97], state_variance=1 - 0.97**2)
+    return wander.simulate(n, key).y
+
+
+def lively(
+    key: Array,
+    n: int = 200,
+    share: Any = 0.1,
+    length: Any = 5.0,
+    *,
+    path: str = "jumps",
+    noises: str = "both",
+    planar: bool = False,
+) -> Sample:
+    """A contaminated local level, or a track if ``planar``, whose noise changes in size.
+
+    Args:
+        key: A JAX random key.
+        n: The number of rows.
+        share: That of outliers.
+        length: That of their shifts, times the larger of the two scales.
+        path: The variance ``"jumps"`` tenfold halfway, ``"grows"`` a hundredfold, or ``"wanders"``:
+            its log is an autoregression with coefficient 0.97 and variance 1.
+        noises: Which of them change: ``"state"``, ``"observation"`` or ``"both"``.
+        planar: Whether to draw from the DCRW of ``track``, not the model of ``levels``.
+    """
+    if noises not in NOISES:
+        raise ValueError(f"noises must be one of {', '.join(NOISES)}, but it is {noises!r}")
+    path_key, signal_key, outlier_key = jax.random.split(key, 3)
+    changing = np.array([noises != "observation", noises != "state"])
+    scales = jnp.exp(_log_variances(path_key, n, path)[:, None] * changing / 2)
+    variances = STATE_VARIANCE, OBSERVATION_VARIANCE
+    model = DCRW(PERSISTENCE, *variances) if planar else LocalLevel(*variances)
+    sample = draw(signal_key, Given(with_scales(model.system(), scales**2)), n)
+    sample = replace(sample, model=model, scales=scales)
+    return contaminate(outlier_key, sample, share, length * scales.max(axis=1, keepdims=True))
 
 
 def _then(change: Callable[..., Sample], share: float = 0.1, length: float = 5.0) -> Any:

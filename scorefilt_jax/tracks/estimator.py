@@ -1,229 +1,69 @@
-"""The penalised mean-shift estimator for animals, which rest, forage and fly by turns.
+"""The robust estimator as a track uses it: only the movement's scale moves, and nothing breaks."""
 
-Under Gaussian movement every flight looks like error. So outliers are first proposed under that
-model, then the steps get a mobility of their own, and a fix stays flagged only if the animal at
-its most active could not explain it. Where the movement proves steady, the first answer stands.
-"""
+from typing import NamedTuple
 
-import enum
-import math
-from typing import Any, NamedTuple
-
-import jax
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core.constraints import Positive
-from scorefilt_jax._core.job import Job, Series
-from scorefilt_jax._core.space import Coordinates
-from scorefilt_jax._core.trees import select
+from scorefilt_jax._core.constraints import Interval, Positive
+from scorefilt_jax._core.job import Job, Series, Task
+from scorefilt_jax._core.model import SearchSpace
 from scorefilt_jax.kalman import CTCRW
-from scorefilt_jax.robust.criterion import Prices, going_rates, is_crowded
-from scorefilt_jax.robust.descent import Rules, blank, descend, rough_hessian
-from scorefilt_jax.robust.evidence import Problem
-from scorefilt_jax.solvers.minimiser import Hessian
-from scorefilt_jax.tracks import mobility as movement
+from scorefilt_jax.robust import RobustFit, Settings
+from scorefilt_jax.robust.contest import Search
+from scorefilt_jax.robust.penalised import Penalised
 
-HELD, ROUGH, EXACT = math.inf, 1.0, 1e-6
-ROUNDS = 6
-# The log of each error factor has a Student's t prior: about 0 if the error was stated, and
-# otherwise a wider one about a guess from the steps.
-PRIOR_DEGREES, VAGUE_SPREAD = 3.0, 3.0
+PRIOR_DEGREES = 3.0
+# A device's errors have heavy tails, which a lower λ would cut off.
+PENALTIES = (3.6, 4.0, 4.5)
 
 
-class Then(enum.IntEnum):
-    """What follows a stage's descent."""
-
-    NOTHING = 0
-    REWEIGH = 1
-    SET_ASIDE = 2
-    DECIDE = 3
-
-
-class Stage(NamedTuple):
-    """One descent on the penalised objective.
+class Beliefs(NamedTuple):
+    """What is known of one animal before its fit: the ``extra`` of its series.
 
     Attributes:
-        tolerance: The deviance within which the parameters count as fitted.
-        flags: Whether flags may change.
-        penalty: λ²; NaN for the rate that suits the present share of outliers.
-        active: Whether every step has at least the animal's active mobility.
-        start: Unless negative, the starting values to try in place of the present parameters.
-        limit: The most passes of the filter.
-        then: What follows.
-        may_stop: Whether to go straight to the decision if the movement looks steady.
+        lowest: The least that each error variance may be multiplied by.
+        highest: The most.
+        centres: Those of Student's t priors on the logs of these factors, then of the timescale.
+            NaN stands for a guess from the steps.
+        spreads: The scales of those priors.
+        in_bouts: Whether the movement's scale may move.
     """
 
-    tolerance: Any = HELD
-    flags: Any = False
-    penalty: Any = math.nan
-    active: Any = False
-    start: Any = -1
-    limit: Any = 40
-    then: Any = Then.NOTHING
-    may_stop: Any = False
+    lowest: np.ndarray
+    highest: np.ndarray
+    centres: np.ndarray
+    spreads: np.ndarray
+    in_bouts: np.ndarray | np.bool_ = np.True_
 
 
-def _plan() -> Stage:
-    steady = [
-        Stage(),
-        Stage(flags=True, penalty=16.0, limit=10),
-        *[Stage(ROUGH, flags=True)] * 3,
-        *(Stage(ROUGH / 10, start=start) for start in range(3)),
-        *[Stage(ROUGH / 10, flags=True)] * 2,
-        Stage(then=Then.SET_ASIDE),
-    ]
-    bouts = [
-        *[Stage(then=Then.REWEIGH)] * 2,
-        Stage(then=Then.REWEIGH, may_stop=True),
-        Stage(active=True),
-        Stage(flags=True, active=True),
-        Stage(ROUGH),
-    ]
-    end = [Stage(then=Then.REWEIGH), Stage(then=Then.DECIDE), Stage(EXACT, limit=300), Stage()]
-    opening = [stage._replace(may_stop=False) for stage in bouts]
-    return Stage(*map(np.array, zip(*steady, *opening, *bouts * (ROUNDS - 1), *end, strict=True)))
+class TrackFit(Job[RobustFit]):
+    """The ``marks`` of a series are the fixes to keep."""
 
+    def _estimator(self, series: Series) -> Penalised:
+        beliefs, guesses = series.extra, series.model.starts(series.y, series.x, frozenset())
+        rules: SearchSpace = {
+            # Far below the usual gap, all timescales give the same Brownian motion.
+            "timescale": Positive(jnp.min(guesses["timescale"]) / 100),
+            "observation_variance": Interval(beliefs.lowest, beliefs.highest),
+        }
+        guess = jnp.append(guesses["observation_variance"][0], guesses["timescale"][0])
+        centres = jnp.where(jnp.isnan(beliefs.centres), jnp.log(guess), beliefs.centres)
 
-class Solution(NamedTuple):
-    """Free parameters, flags and mobility, with what the last descent learnt about them."""
+        def prior(model: CTCRW) -> Array:
+            # Fixes far more precise than the steps between them say next to nothing of their error.
+            logs = jnp.log(jnp.append(model.observation_variance, model.timescale))
+            squares = ((logs - centres) / beliefs.spreads) ** 2
+            return -(PRIOR_DEGREES + 1) / 2 * jnp.sum(jnp.log1p(squares / PRIOR_DEGREES))
 
-    vector: Array
-    outliers: Array
-    mobility: Array
-    active: Array
-    hessian: Hessian
-    deviance: Array
-    spreads: Array
+        settings = Settings(penalty=PENALTIES, breaks=False, majority_test=False, constraints=rules)
+        may_move = beliefs.in_bouts & np.array([True, False])
+        return Penalised(eqx.tree_at(lambda own: own.may_move, settings, may_move), prior)
 
+    def task(self, series: Series) -> Task[Search, RobustFit]:
+        return self._estimator(series).task(series)
 
-class Estimate(NamedTuple):
-    """The result for one track: the smoothed states are (n, 4), their covariance (n, 4, 4)."""
-
-    model: CTCRW
-    outliers: Array
-    mobility: Array
-    smoothed: Array
-    covariance: Array
-    log_likelihood: Array
-    status: Array
-
-
-def estimate(series: Series, robust: Array, stated: Array) -> Estimate:
-    """Fit one prepared track. Unless ``robust``, this is the classical Gaussian fit.
-
-    ``stated`` says for each part of the error whether its size was given, or is a mere unit.
-    """
-    model, y, x, length = series[:4]
-    guesses = model.starts(y, x, frozenset())
-    # Far below the usual gap, all timescales give the same Brownian motion.
-    timescales = Positive(jnp.min(guesses["timescale"]) / 100)
-    coordinates = Coordinates(model, model.search_space(y, x) | {"timescale": timescales})
-    starts = coordinates.start_vectors(guesses)
-    factors = coordinates.slices["observation_variance"]
-
-    def prior(vector: Array) -> Array:
-        # Fixes far more precise than the steps between them say next to nothing of their error,
-        # and maximum likelihood would then call them exact.
-        logs = vector[factors]
-        off = jnp.where(stated, logs, (logs - starts[0, factors]) / VAGUE_SPREAD)
-        return (PRIOR_DEGREES + 1) * jnp.sum(jnp.log1p(off**2 / PRIOR_DEGREES))
-
-    no_limit = jnp.zeros(2, y.dtype)
-    no_breaks = jnp.zeros((0, 4, 2), y.dtype), jnp.zeros((0, 0), bool), 1
-    problem = Problem(coordinates, y, x, *no_breaks, no_limit, no_limit, prior, length=length)
-    observed = problem.widths > 0
-    fresh = rough_hessian(problem, starts[0])
-
-    def stands(now: Solution, steady: Solution) -> Array:
-        """Whether the answer under Gaussian movement is the one to keep."""
-        crowded = is_crowded(problem, problem.no_events()._replace(outliers=steady.outliers))
-        enough = movement.is_steady(now.mobility, now.active) | ~jnp.isfinite(now.deviance)
-        return (enough & ~crowded) | ~robust
-
-    def advance(carry: Any, stage: Stage) -> tuple[Any, Array]:
-        now, steady, _ = carry
-        inputs = x | {"mobility": jnp.maximum(now.mobility, stage.active * now.active)}
-        events = problem.no_events()._replace(outliers=now.outliers)
-        rate = jnp.where(jnp.isnan(stage.penalty), going_rates(problem, events)[0], stage.penalty)
-        allowed = (stage.flags & robust & observed)[:, None]
-        prices, one = Prices(rate + now.spreads, rate), jnp.ones_like(rate)
-        anew = stage.start >= 0
-        end = descend(
-            problem._replace(x=inputs),
-            jnp.where(anew, starts[stage.start], now.vector),
-            events,
-            select(anew, fresh, now.hessian),
-            Rules(prices, allowed, one, stage.tolerance, stage.limit),
-        )
-        point = end.point
-        found = now._replace(
-            vector=point.vector,
-            outliers=point.events.outliers,
-            hessian=end.search.hessian,
-            deviance=point.deviance,
-            spreads=point.spreads,
-        )
-        now = select(anew & ~(found.deviance < now.deviance), now, found)
-
-        def reweighed() -> tuple[Solution, Solution]:
-            noise = coordinates.to_model(now.vector).system(inputs).state_covariance
-            mobility = movement.reweigh(now.mobility, noise, end.smoothed)
-            active = movement.active_level(mobility, observed)
-            return now._replace(mobility=mobility, active=active), steady
-
-        def set_aside() -> tuple[Solution, Solution]:
-            flags = now.outliers
-            doubtful = jnp.where(
-                is_crowded(problem, point.events),
-                jnp.roll(flags, 1) | jnp.roll(flags, -1),
-                movement.trips(flags, y - end.smoothed.mean[:, :2]),
-            )
-            # Parameters fitted to the rests alone may leave no movement to scale up.
-            restarted = now._replace(vector=starts[0], hessian=fresh)
-            released = restarted._replace(outliers=flags & ~doubtful)
-            return select(jnp.any(flags & doubtful), released, now), now
-
-        def decided() -> tuple[Solution, Solution]:
-            return select(stands(now, steady), steady, now), steady
-
-        branches = [lambda: (now, steady), reweighed, set_aside, decided]
-        return (*jax.lax.switch(stage.then, branches), end.smoothed), end.status
-
-    point, smoothed = blank(problem, starts[0])
-    ones = jnp.ones(len(y), y.dtype)
-    first = Solution(starts[0], point.events.outliers, ones, ones[0], fresh, point.deviance, ones)
-    plan = _plan()
-    stages, decision = jax.tree.map(jnp.asarray, plan), int(np.argmax(plan.then == Then.DECIDE))
-
-    def turn(state: Any) -> Any:
-        index, carry, status = state
-        stage = jax.tree.map(lambda field: field[index], stages)
-        carry, ending = advance(carry, stage)
-        skips = stage.may_stop & stands(*carry[:2])
-        status = jnp.where(stage.tolerance == EXACT, ending, status)
-        return jnp.where(skips, decision, index + 1), carry, status
-
-    _, (last, _, smoothed), status = jax.lax.while_loop(
-        lambda state: state[0] < len(plan.then), turn, (0, (first, first, smoothed), jnp.int32(0))
-    )
-    return Estimate(
-        coordinates.to_model(last.vector),
-        last.outliers,
-        last.mobility,
-        smoothed.mean,
-        smoothed.covariance,
-        (prior(last.vector) - last.deviance) / 2,
-        status,
-    )
-
-
-class TrackFit(Job[Estimate]):
-    """``estimate`` with its options."""
-
-    robust: Array | np.ndarray
-    stated: Array | np.ndarray
-
-    def __call__(self, series: Series) -> Estimate:
-        return estimate(series, jnp.asarray(self.robust), jnp.asarray(self.stated))
+    def __call__(self, series: Series) -> RobustFit:
+        return self._estimator(series)(series)

@@ -8,6 +8,7 @@ import pandas as pd
 from scorefilt_jax._host.summary import Summary
 from scorefilt_jax.io.writing import PathLike
 from scorefilt_jax.robust import RobustFit
+from scorefilt_jax.tracks.analysis import Posterior
 from scorefilt_jax.tracks.writing import write_table
 
 
@@ -20,7 +21,9 @@ class Tracks:
             ``lon`` and ``lat``, ``outlier``, ``shift_km`` from the observed position, the
             uncertainty (``sd_east_km``, ``sd_north_km``, ``correlation``, and ``radius95_km``, the
             longer half-axis of the 95% ellipse), ``observed_lon``, ``observed_lat``, and in
-            ``unused`` why the row was left out of the fit. The input's other columns follow.
+            ``unused`` why the row was left out of the fit. Then its residual east and north and in
+            standard deviations (``residual_sd``), its ``suspicion``, the ``activity`` of the step
+            that leads to it, and the input's other columns.
         animals: A row for each animal, with its counts, status and estimates.
         regular: The positions at each multiple of the step, in UTC; ``None`` without a step.
         fits: The fit of each animal by id, in its own plane, in kilometres and hours.
@@ -34,6 +37,7 @@ class Tracks:
     fits: dict[str, RobustFit]
     columns: dict[str, str]
     times: np.ndarray
+    _posterior: Posterior
 
     @property
     def converged(self) -> bool:
@@ -75,7 +79,47 @@ class Tracks:
             if animal.get("doubt"):
                 notes.append(f"IN DOUBT, {name}: {animal['doubt']}.")
             rows.append([name, *(str(animal[key]) for key in header[1:4]), *figures])
+        bounded = self.animals["at_bounds"].str.split(", ").explode()
+        notes += [
+            f"At a bound in {count} of {len(self.fits)} fits: the {name}."
+            for name, count in bounded[bounded != ""].value_counts().items()
+        ]
         return Summary.build("Animal tracks", facts, header, rows, notes)
+
+    def draw(self, count: int = 20, *, regular: bool = False, key: int = 0) -> pd.DataFrame:
+        """Tracks from the posterior, for multiple imputation.
+
+        The columns are ``id``, ``draw``, ``time``, ``lon`` and ``lat``. Each track has its own draw
+        of the parameters. The flags and the activity are taken as known.
+
+        Args:
+            count: The number of tracks for each animal.
+            regular: Whether to draw at the regular times, in place of those of the fixes.
+            key: A seed.
+        """
+        return self._posterior.draw(count, key, regular)
+
+    def travel(
+        self,
+        level: float = 0.95,
+        *,
+        by_step: bool = False,
+        regular: bool = False,
+        count: int = 199,
+        key: int = 0,
+    ) -> pd.DataFrame:
+        """Each animal's distance travelled and mean speed, as the median and interval over draws.
+
+        The distance is along straight lines between the true positions at the times of the fixes.
+
+        Args:
+            level: The probability of the intervals.
+            by_step: Whether to give a row for each step, in place of one for each animal.
+            regular: Whether to use the regular times, in place of those of the fixes.
+            count: The number of draws.
+            key: A seed.
+        """
+        return self._posterior.travel(level, count, key, regular, by_step)
 
     def write(self, path: PathLike, regular: bool = False) -> None:
         """Write ``fixes``, or the ``regular`` positions, atomically.

@@ -1,28 +1,33 @@
-"""Fit a movement model to every animal, and say where each was at any time."""
+"""Fit a movement model to every animal."""
 
+import dataclasses
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 
 from scorefilt_jax import robust
-from scorefilt_jax._core.status import ConvergenceWarning, Status
+from scorefilt_jax._core.job import Series
+from scorefilt_jax._core.status import ConvergenceWarning
+from scorefilt_jax._core.trees import member
 from scorefilt_jax._host import driver, verbs
-from scorefilt_jax._host.batch import Batch, take
+from scorefilt_jax._host.batch import Batch
 from scorefilt_jax.kalman import CTCRW, DCRW
-from scorefilt_jax.robust.result import without_errors
-from scorefilt_jax.tracks.animal import Animal, gaps
-from scorefilt_jax.tracks.estimator import Estimate, TrackFit
+from scorefilt_jax.tracks import draws, factors, plausibility, speeds
+from scorefilt_jax.tracks.animal import ELLIPSE_PARTS, Animal
+from scorefilt_jax.tracks.between import Course, Positions
+from scorefilt_jax.tracks.estimator import Beliefs, TrackFit
 
 # The parts of the error are padded to this many, so that most files find their code compiled.
 FEWEST_PARTS = 8
+# What the animals share is learnt from so many of them, and from so many fixes of each.
+PILOTS, PILOT_FIXES = 6, 2048
+# Steps within this many times an Argos ellipse show its errors, which mimic bouts of activity.
+CLEAR_STEP = 3.0
 # So high that no row is flagged: the robust estimator then gives the classical fit.
 NO_FLAGS = 1e12
-
-Positions = tuple[np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,103 +37,185 @@ class Smoothed:
     Attributes:
         fit: The fit in the plane.
         places: The row of the fit that holds each of the animal's fixes, or -1 if none does.
-        at: The positions (k, 2) and their covariances (k, 2, 2) at times within the track.
+        at_rows: The positions (n, 2) and their covariances (n, 2, 2) at the rows of the fit.
+        at: The same at times within the track.
+        draw: Given times, a count, a generator and whether to widen: that many tracks (k, 2).
+        doubt: Why the fit may be wrong, or nothing.
+        at_bounds: The parameters that ended at a bound.
     """
 
     fit: robust.RobustFit
     places: np.ndarray
+    at_rows: Positions
     at: Callable[[np.ndarray], Positions]
+    draw: Callable[[np.ndarray, int, np.random.Generator, bool], Iterator[np.ndarray]]
+    doubt: str
+    at_bounds: tuple[str, ...] = ()
+
+
+def _too_fast(
+    animals: list[Animal], is_robust: bool, top_speed: float | None
+) -> tuple[float, list[np.ndarray]]:
+    """The top speed, given or guessed, and each animal's fixes that it rules out."""
+    reach = top_speed or speeds.top_speed_of(animals)
+    return reach, [speeds.too_fast(a, reach, top_speed is not None) & is_robust for a in animals]
 
 
 def in_continuous_time(
-    animals: list[Animal], is_robust: bool, progress: bool
+    animals: list[Animal],
+    is_robust: bool,
+    top_speed: float | None,
+    error_factors: factors.Choices,
+    progress: bool,
 ) -> list[Smoothed | str]:
     """The CTCRW fit of each animal, or why it has none."""
     names = sorted({name for animal in animals for name in animal.parts})
     names += [""] * (FEWEST_PARTS - len(names))
-    ys, xs = zip(*((animal.y, animal.inputs(names)) for animal in animals), strict=True)
-    batch = Batch.of(verbs.prepare, CTCRW(), ys, xs)
-    job = TrackFit(np.asarray(is_robust), np.array(names) != "unknown")
-    found = driver.run_many(job, batch.series, progress=progress)
-    return [
-        batch.errors.get(index) or _continuous_result(animal, names, found, index)
-        for index, animal in enumerate(animals)
-    ]
+    bounds = factors.bounds_for(names, error_factors)
+    reach, dropped = _too_fast(animals, is_robust, top_speed)
+    ys = [np.where(rows[:, None], np.nan, a.y) for a, rows in zip(animals, dropped, strict=True)]
+    batch = Batch.of(verbs.prepare, CTCRW(), ys, [animal.inputs(names) for animal in animals])
+
+    kept = [a.keep | speeds.beyond_doubt(a, reach) | (not is_robust) for a in animals]
+
+    def fitted(chosen: Iterable[int], beliefs: Beliefs, most: int | None) -> robust.RobustFit:
+        def series(index: int, whole: Series) -> Series:
+            y, x, marks = member((whole.y, whole.x, kept[index]), slice(most))
+            own = beliefs._replace(in_bouts=np.asarray(is_robust and _shows_bouts(animals[index])))
+            return Series(whole.model, y, x, extra=own, marks=marks)
+
+        work = [(whole := batch.series[i]) and series(i, whole) for i in chosen]
+        return driver.run_many(TrackFit(), work, progress=progress)
+
+    beliefs = factors.before_any_fit(names, bounds)
+    if len(pilots := _pilots(animals, batch)) > 1:
+        first = fitted(pilots, beliefs, PILOT_FIXES)
+        if (good := first.converged).any():
+            estimates = first.model.observation_variance[good], first.model.timescale[good]
+            beliefs = factors.pooled(beliefs, names, [animals[i] for i in pilots[good]], *estimates)
+    found = dict(enumerate(fitted(range(len(animals)), beliefs, None)))
+
+    # An animal that moves in bouts may dart anywhere within its reach.
+    for index, animal in enumerate(animals):
+        if found[index].converged and np.any(found[index].state_scale != 1):
+            kept[index] |= speeds.within_reach(animal, reach)
+    if again := [i for i, rows in enumerate(kept) if np.any(found[i].outliers[: len(rows)] & rows)]:
+        found |= dict(zip(again, fitted(again, beliefs, None), strict=True))
+
+    def outcome(index: int, animal: Animal) -> Smoothed | str:
+        if not (fit := found[index]).converged:
+            fault = plausibility.fault(animal, dropped[index], top_speed) if is_robust else ""
+            return fault or batch.errors.get(index) or fit.status.message
+        own = [names.index(name) for name in sorted(animal.parts)]
+        floor = speeds.suspicion(animal, reach) * is_robust
+        fit = _own_fit(animal, fit, own, dropped[index], floor)
+        course, limits = Course(animal, fit), bounds[:, own]
+
+        def draw(times: np.ndarray, *options: Any) -> Iterator[np.ndarray]:
+            y, x, places = course.rows(times, widened=options[-1])
+            return (track[places] for track in draws.positions(fit, y, x, *options[:-1]))
+
+        fault = plausibility.fault(animal, fit.outliers, top_speed) if is_robust else ""
+        return fault or Smoothed(
+            fit,
+            np.arange(len(animal.y)),
+            course.at_fixes,
+            course.at,
+            draw,
+            plausibility.doubt(animal, fit.outliers, top_speed),
+            plausibility.at_bounds(animal, fit.model, limits),
+        )
+
+    return [outcome(*pair) for pair in enumerate(animals)]
 
 
-def _continuous_result(
-    animal: Animal, names: list[str], found: Estimate, index: int
-) -> Smoothed | str:
-    status, n = Status(int(found.status[index])), len(animal.y)
-    if status != Status.CONVERGED:
-        return status.message
-    model = take(found.model, index)
-    own = [names.index(name) for name in sorted(animal.parts)]
-    factors = np.asarray(model.observation_variance)[own]
-    outliers, mobility, states, covariance = (rows[index, :n] for rows in found[1:5])
-    model = model.with_parameters({"observation_variance": factors})
-    fit = robust.RobustFit(
-        **without_errors(model, animal.y),
-        model=model,
-        outliers=outliers,
-        shifts=np.where(outliers[:, None], animal.y - states[:, :2], 0.0),
-        breaks=np.zeros(n, dtype=bool),
-        state_shifts=np.zeros((n, 4)),
-        fitted=states[:, :2],
-        fitted_covariance=covariance[:, :2, :2],
-        smoothed=states,
-        covariance=covariance,
-        log_likelihood=float(found.log_likelihood[index]),
-        status=status,
+def _shows_bouts(animal: Animal) -> bool:
+    if 2 * animal.count(ELLIPSE_PARTS[0]) < len(animal.y):
+        return True
+    squares = np.sum(np.diff(animal.y, axis=0) ** 2, axis=1)
+    return bool(np.median(squares) > CLEAR_STEP**2 * np.median(animal.variances))
+
+
+def _pilots(animals: list[Animal], batch: Batch) -> np.ndarray:
+    """The animals with the most fixes, whatever their order in the file."""
+    usable = [i for i in range(len(animals)) if i not in batch.errors]
+    usable.sort(key=lambda i: (-len(animals[i].y), animals[i].time[0], *animals[i].y[0]))
+    return np.array(usable[:PILOTS], int)
+
+
+def _with_dropped(fit: robust.RobustFit, y: np.ndarray, dropped: np.ndarray) -> robust.RobustFit:
+    """With the rows that were too fast to be fitted back in ``y``, and flagged."""
+    outliers = fit.outliers | dropped
+    shifts = np.where(outliers[:, None], y - fit.fitted, 0.0)
+    suspicion = np.where(dropped, 1.0, fit.suspicion)
+    return dataclasses.replace(fit, y=y, outliers=outliers, shifts=shifts, suspicion=suspicion)
+
+
+def _own_fit(
+    animal: Animal, fit: robust.RobustFit, own: list[int], dropped: np.ndarray, floor: np.ndarray
+) -> robust.RobustFit:
+    """Without idle parts of the error. The mobility goes into x, which then gives the track."""
+    fit = dataclasses.replace(fit, y=animal.y, path=None, log_prior=None).presented()
+    variances, size = np.asarray(fit.model.observation_variance), fit.n_parameters
+    free = [*own, size - 2, size - 1]
+    fit = dataclasses.replace(
+        fit,
+        state_scale=None,
+        observation_scale=None,
+        break_covariance=None,
+        reference=None,
+        model=fit.model.with_parameters({"observation_variance": variances[own]}),
+        n_parameters=len(free),
+        parameter_covariance=fit.parameter_covariance[np.ix_(free, free)],
+        identified=fit.identified[free],
+        suspicion=np.maximum(fit.suspicion, floor),
         method="track",
-        y=animal.y,
-        x=animal.inputs(sorted(animal.parts)) | {"mobility": mobility},
-    ).presented()
-    return Smoothed(fit, np.arange(n), lambda times: _between_fixes(animal, fit, times))
-
-
-def _between_fixes(animal: Animal, fit: robust.RobustFit, times: np.ndarray) -> Positions:
-    """Smooth again with a missing row at each time, under the mobility of the step it lies in."""
-    n = len(animal.y)
-    order = np.argsort(np.concatenate([animal.time, times]), kind="stable")
-    following = np.minimum(np.searchsorted(animal.time, times, side="right"), n - 1)
-    source = np.concatenate([np.arange(n), following])[order]
-    y = np.where(((order >= n) | fit.outliers[source])[:, None], np.nan, animal.y[source])
-    factors = np.asarray(fit.model.observation_variance)
-    errors = fit.x["known_error"] + np.einsum("k,nkij->nij", factors, fit.x["error"])
-    x = {
-        "gap": gaps(np.concatenate([animal.time, times])[order]),
-        "mobility": fit.x["mobility"][source],
-        "error": errors[source],
-    }
-    model = fit.model.with_parameters({"observation_variance": 1.0})
-    result = jax.device_get(verbs.smooth(model, y, x))
-    rows = np.argsort(order)[n:]
-    return result.fitted[rows], result.fitted_covariance[rows]
+        x=animal.inputs(sorted(animal.parts)) | {"mobility": fit.state_scale**2},
+    )
+    return _with_dropped(fit, animal.y, dropped)
 
 
 def on_a_grid(
-    animals: list[Animal], step: np.timedelta64, is_robust: bool, progress: bool
+    animals: list[Animal],
+    step: np.timedelta64,
+    is_robust: bool,
+    top_speed: float | None,
+    progress: bool,
 ) -> list[Smoothed | str]:
     """The DCRW fit of each animal, to the most precise fix nearest each multiple of ``step``."""
     places = [_places(animal, step) for animal in animals]
-    ys = [np.full((rows.max() + 1, 2), np.nan) for rows in places]
-    for y, rows, animal in zip(ys, places, animals, strict=True):
-        y[rows[rows >= 0]] = animal.y[rows >= 0]
-    options: dict[str, Any] = {} if is_robust else {"penalty": NO_FLAGS, "breaks": False}
+
+    def on_grid(index: int, values: np.ndarray, blank: float) -> np.ndarray:
+        rows = places[index]
+        grid = np.full((rows.max() + 1, *values.shape[1:]), blank, values.dtype)
+        grid[rows[rows >= 0]] = values[rows >= 0]
+        return grid
+
+    ys = [on_grid(i, animal.y, np.nan) for i, animal in enumerate(animals)]
+    dropped = [on_grid(*pair, 0) for pair in enumerate(_too_fast(animals, is_robust, top_speed)[1])]
+    options: dict[str, Any] = {"keep": [on_grid(i, a.keep, 0) for i, a in enumerate(animals)]}
+    if not is_robust:
+        options = {"penalty": NO_FLAGS, "breaks": False, "moving_scale": False}
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         # The caller reports both by the animal's name.
         warnings.simplefilter("ignore", robust.DoubtWarning)
-        fits = robust.fit_many(DCRW(), ys, progress=progress, **options)
+        kept = [np.where(rows[:, None], np.nan, y) for y, rows in zip(ys, dropped, strict=True)]
+        fits = robust.fit_many(DCRW(), kept, progress=progress, **options)
 
     def result(index: int) -> Smoothed:
-        fit, first = fits[index], _slots(animals[index].time[:1], step)
+        fit = _with_dropped(fits[index], ys[index], dropped[index])
+        first = _slots(animals[index].time[:1], step)
 
         def at(times: np.ndarray) -> Positions:
             rows = _slots(times, step) - first
             return fit.fitted[rows], fit.fitted_covariance[rows]
 
-        return Smoothed(fit, places[index], at)
+        def draw(times: np.ndarray, *options: Any) -> Iterator[np.ndarray]:
+            tracks = draws.positions(fit, fit.y, None, *options[:-1])
+            return (track[_slots(times, step) - first] for track in tracks)
+
+        at_rows = fit.fitted, fit.fitted_covariance
+        return Smoothed(fit, places[index], at_rows, at, draw, fit.doubt.message)
 
     return [result(i) if fits.converged[i] else fits[i].message for i in range(len(animals))]
 
@@ -139,9 +226,8 @@ def _slots(times: np.ndarray, step: np.timedelta64) -> np.ndarray:
 
 def _places(animal: Animal, step: np.timedelta64) -> np.ndarray:
     slots = _slots(animal.time, step)
-    variances = np.trace(animal.known + sum(animal.parts.values()), axis1=1, axis2=2)
     # Rounding keeps the projection's distortion from choosing among fixes of one class.
-    order = np.lexsort((np.round(np.log(variances), 1), slots))
+    order = np.lexsort((np.round(np.log(animal.variances), 1), ~animal.keep, slots))
     best = order[np.unique(slots[order], return_index=True)[1]]
     places = np.full(len(slots), -1)
     places[best] = slots[best] - slots[0]

@@ -1,0 +1,81 @@
+"""Two stories for the last rows of a series: they are outliers, or a new level.
+
+No later row can settle it. So the odds come from how often the series has had breaks, outliers
+and runs of outliers before.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from scorefilt_jax._core.trees import without_gradient
+from scorefilt_jax.kalman.starts import implied_step_variance, previous_observed
+from scorefilt_jax.kalman.system import System
+from scorefilt_jax.robust.story import Story
+
+# The events that a series is credited with before any is seen: breaks, outliers, and outliers that
+# repeat the one before. A state whose scale moves takes long steps more often.
+BREAKS, LIVELY_BREAKS, OUTLIERS, REPEATS = 0.15, 2.0, 1.0, 0.35
+# The squared distance, in local steps, past which a lively state no longer explains a row.
+FURTHEST_STEP = 64.0
+# A break with this many rows after it is settled.
+UNSETTLED_ROWS = 10
+
+
+class Endings(NamedTuple):
+    """The two ``stories`` along a leading axis, and the ``weights`` (2,) that they have."""
+
+    stories: Story
+    weights: Array
+
+
+def endings(system: System, directions: Array, y: Array, story: Story, shifts: Array) -> Endings:
+    """For ``y`` and its ``shifts`` (n, p). If the last rows are ordinary, both stories are one."""
+    rows, observed = jnp.arange(len(y)), jnp.any(~jnp.isnan(y), axis=1)
+    breaks = jnp.asarray(story.break_covariance)
+    flagged, broken = story.outliers & observed, jnp.any(breaks != 0, axis=(1, 2))
+    steps = jnp.where(observed[:, None], shifts, jnp.nan) / jnp.sqrt(implied_step_variance(system))
+    steps, above = without_gradient((steps, previous_observed(steps)))
+    size = jnp.sum(steps**2, axis=1)
+    largest = jnp.maximum(size, jnp.sum(above**2, axis=1))
+    repeats = flagged & (4 * jnp.sum((steps - above) ** 2, axis=1) < largest)
+
+    def last(marked: Array) -> Array:
+        return jnp.max(jnp.where(marked, rows, -1))
+
+    ends_flagged = flagged[last(observed)]
+    first = jnp.where(ends_flagged, last(flagged & ~repeats), last(broken))
+    tail, count = rows >= first, jnp.sum(observed & (rows >= first))
+    is_open = (first > jnp.argmax(observed)) & (ends_flagged | (count < UNSETTLED_ROWS))
+
+    n_flags, n_repeats, n_breaks = (jnp.sum(m & ~tail) for m in (flagged, repeats, broken))
+    local = story.factors[first, 0]
+    is_lively = jnp.any(story.state_scale != 1) & (size[first] < FURTHEST_STEP * local)
+    n_breaks += jnp.where(is_lively, LIVELY_BREAKS, BREAKS)
+    goes_on = (n_repeats + REPEATS) / (n_flags + OUTLIERS)
+    log_odds = jnp.log(n_breaks / (n_flags - n_repeats + OUTLIERS)) - (count - 1) * jnp.log(goes_on)
+    chance = jnp.where(is_open, jax.nn.sigmoid(log_odds), 0.0).astype(y.dtype)
+
+    tail &= is_open
+    jump = _jump(system.at(first).observation, directions, shifts[first])
+    added = jnp.where((tail & (rows == first) & ends_flagged)[:, None, None], jump, 0.0)
+    wrong = story._replace(
+        outliers=story.outliers | tail,
+        break_covariance=jnp.where((tail & ~ends_flagged)[:, None, None], 0, breaks),
+    )
+    real = story._replace(
+        outliers=story.outliers & ~(tail & ends_flagged),
+        break_covariance=breaks + added,
+    )
+    stories = jax.tree.map(lambda *pair: jnp.stack(pair), wrong, real)
+    return Endings(stories, jnp.stack([1 - chance, chance]))
+
+
+def _jump(observation: Array, directions: Array, shift: Array) -> Array:
+    """The covariance of a break that could give the ``shift``, by the first kind to show in it."""
+    loadings = jnp.sum(jnp.einsum("pi,kia->kpa", observation, directions) ** 2, axis=2)
+    is_first = (loadings > 0) & (jnp.cumsum(loadings > 0, axis=0) == 1)
+    sizes = jnp.sum(jnp.where(is_first, shift**2 / jnp.where(is_first, loadings, 1), 0), axis=1)
+    return jnp.einsum("k,kia,kja->ij", sizes, directions, directions)
