@@ -101,3 +101,8 @@ def misses(fixes: pd.DataFrame, table: pd.DataFrame) -> tuple[np.ndarray, np.nda
     north = metres / 1000 * np.cos(np.radians(bearing)) / fixes["sd_north_km"].to_numpy()
     rho = fixes["correlation"].to_numpy()
     return metres / 1000, (east**2 - 2 * rho * east * north + north**2) / (1 - rho**2) < 5.991
+
+
+def length(lon: pd.Series, lat: pd.Series) -> float:
+    """In kilometres, along straight lines."""
+    return GLOBE.line_length(lon, lat) / 1000

@@ -4,8 +4,9 @@ from scorefilt_jax.robust import simulators
 from scorefilt_jax.robust.doubts import Doubt, DoubtWarning
 from scorefilt_jax.robust.fitting import fit, fit_many
 from scorefilt_jax.robust.huber import huber_objective, trimmed_objective
+from scorefilt_jax.robust.objectives import objective
 from scorefilt_jax.robust.online import OnlineFilter, OnlineFiltered
-from scorefilt_jax.robust.penalised import Settings, estimate, objective
+from scorefilt_jax.robust.penalised import estimate
 from scorefilt_jax.robust.result import Path, RobustFit, RobustFits
 from scorefilt_jax.robust.rules import (
     FastUpdating,
@@ -14,6 +15,7 @@ from scorefilt_jax.robust.rules import (
     NoiseThreshold,
     Threshold,
 )
+from scorefilt_jax.robust.settings import Settings
 
 __all__ = [
     "Doubt",

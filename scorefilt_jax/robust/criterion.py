@@ -19,6 +19,8 @@ NEAREST = 1 / 3
 BREAK_SIZE_COST = 2.0
 # -2 log of the chance that a run of outliers goes on.
 REPEAT_COST = 2.0
+# The same for any outliers having a common cause, as a few may agree by chance.
+CAUSE_COST = 4.0
 # The correlation, at some lag, of flags that are no accident.
 PATTERN = 0.3
 
@@ -111,6 +113,7 @@ def criteria(problem: Problem, point: Point, rates: Array) -> Criteria:
         jnp.stack([flags, flags - run, run, alike, breaks]),
         jnp.stack([n, n, flags, flags, n * len(problem.directions)]),
     )
+    lengths, causes = lengths + CAUSE_COST, causes + CAUSE_COST
     by_runs = jnp.maximum(jnp.sum(savings, where=in_run) - lengths, 0.0)
     by_cause = jnp.maximum(jnp.sum(savings, where=repeats) - causes, 0.0)
     naming = jnp.minimum(singly - by_cause, runs + lengths - jnp.sum(savings, where=in_run))

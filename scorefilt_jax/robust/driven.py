@@ -29,9 +29,9 @@ from scorefilt_jax.fitting.likelihood import (
 from scorefilt_jax.robust import surprise
 from scorefilt_jax.robust.criterion import marginal_cost, naming_cost, outlier_cost
 from scorefilt_jax.robust.doubts import Doubt
-from scorefilt_jax.robust.penalised import Settings
 from scorefilt_jax.robust.result import Path, RobustFit, shifts_of
 from scorefilt_jax.robust.screen import wild_rows
+from scorefilt_jax.robust.settings import Settings
 from scorefilt_jax.robust.surprise import Reference, Rows, Verdict
 from scorefilt_jax.score.search import has_collapsed
 from scorefilt_jax.solvers.optimum import if_converged

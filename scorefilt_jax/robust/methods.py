@@ -21,8 +21,9 @@ from scorefilt_jax.fitting.single import maxima, maximum
 from scorefilt_jax.kalman.model import StateSpaceModel, as_columns
 from scorefilt_jax.robust import driven, huber
 from scorefilt_jax.robust.online import has_noise
-from scorefilt_jax.robust.penalised import Penalised, Settings
+from scorefilt_jax.robust.penalised import Penalised
 from scorefilt_jax.robust.result import RobustFit, assemble
+from scorefilt_jax.robust.settings import Settings
 from scorefilt_jax.robust.weighted import Weighted
 from scorefilt_jax.score import ScoreFilter
 

@@ -133,6 +133,8 @@ def edges(problem: Problem, point: Point, shocks: Shocks, price: Array) -> Array
     # Near an end one side says nothing.
     judged = (seen > FORGOTTEN) & (seen <= problem.n_observed - FORGOTTEN) & ~point.events.outliers
     judged &= jnp.any(scales.logs[:, 0] != 0) & ~scales.is_erratic & (len(problem.directions) > 0)
+    # A step that is below the root mean square of all changes nothing that matters.
+    judged &= shocks.sizes[:, 0] > jnp.mean(jnp.exp(scales.logs[:, 0]), where=problem.widths > 0)
     broken = jnp.any(point.events.breaks, axis=1)
     claims = jnp.where(broken, jnp.inf, jnp.where(judged, gains, 0.0))
     return _peaks(claims, reach) & (claims > price) & ~broken

@@ -3,23 +3,19 @@
 import dataclasses
 from typing import Any, cast
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from scorefilt_jax._backend import batching, sizes
+from scorefilt_jax._backend import batching
 from scorefilt_jax._backend.derivative import no_derivative
-from scorefilt_jax._backend.jaxprs import Closure, is_tracing
+from scorefilt_jax._backend.jaxprs import Closure
 from scorefilt_jax._backend.programs import Program
-from scorefilt_jax._core.arrays import as_parameter, is_traced, without_flagged
+from scorefilt_jax._core.arrays import as_parameter
 from scorefilt_jax._core.job import Job, Series, Task
-from scorefilt_jax._core.model import SearchSpace
 from scorefilt_jax._core.space import Coordinates, inside
 from scorefilt_jax._core.status import Status
 from scorefilt_jax._core.trees import without_gradient
-from scorefilt_jax._host import verbs
 from scorefilt_jax.fitting.likelihood import is_usable
 from scorefilt_jax.fitting.precision import precision
 from scorefilt_jax.fitting.results import Prior
@@ -28,7 +24,6 @@ from scorefilt_jax.kalman.model import StateSpaceModel, as_columns, signal
 from scorefilt_jax.kalman.starts import collapse_floor
 from scorefilt_jax.robust import moves
 from scorefilt_jax.robust.contest import Search, Selection, Solution
-from scorefilt_jax.robust.criterion import outlier_cost
 from scorefilt_jax.robust.doubts import Doubt, doubt
 from scorefilt_jax.robust.evidence import (
     Point,
@@ -42,98 +37,12 @@ from scorefilt_jax.robust.result import Path, RobustFit, shifts_of
 from scorefilt_jax.robust.rounding import resolution
 from scorefilt_jax.robust.scales import Ladder
 from scorefilt_jax.robust.search import Stages
-from scorefilt_jax.robust.story import Story, with_scales
+from scorefilt_jax.robust.settings import Settings
+from scorefilt_jax.robust.story import with_scales
 from scorefilt_jax.solvers.optimum import attractor, if_converged, is_stationary, newton_step
 
-# The default λ² exceed the cost of an outlier by twice the log odds against a row being bad,
-# for rates from over 40% down to 1 in 4000.
-SURCHARGES = (0.5, 2.5, 4.5, 7.5, 11.5, 16.5)
-# A target share may lie anywhere, so its grid is finer and wider, as multiples of that cost.
-TARGET_MULTIPLES = np.geomspace(0.3, 30, 25)
 # A λ² this high switches flagging off, and with it the test for a majority of outliers.
 NO_FLAGGING = 1e4
-NOISES = ("state", "observation")
-
-
-def sorted_penalties(penalty: Any) -> Any:
-    """One or more values of λ, checked. A traced one that would be refused becomes NaN."""
-    arrays: Any = jnp if is_traced(penalty) else np
-    values = arrays.atleast_1d(arrays.asarray(penalty, dtype=float))
-    valid = (values > 0) & (values < 1e15)
-    if values.ndim > 1 or not values.size or not (is_traced(valid) or valid.all()):
-        raise ValueError(f"penalty must be one or more positive numbers, not {penalty!r}")
-    return arrays.sort(arrays.where(valid, values, np.nan))
-
-
-class Settings(eqx.Module):
-    """The options of the default estimator, checked; see ``fit`` for their meaning.
-
-    ``fixed`` and ``constraints`` use the parameters' full names.
-    """
-
-    squared_penalties: Any
-    use_bic: Any
-    share: Any
-    majority_test: Any
-    may_move: Any
-    constraints: SearchSpace
-    fixed: frozenset[str] = eqx.field(static=True)
-    breaks: bool = eqx.field(static=True)
-    break_spacing: int = eqx.field(static=True)
-
-    def __init__(
-        self,
-        *,
-        select: str | float = "default",
-        penalty: Any = None,
-        breaks: bool = True,
-        break_spacing: int = 10,
-        moving_scale: bool | str = True,
-        majority_test: bool = True,
-        fixed: frozenset[str] = frozenset(),
-        constraints: SearchSpace | None = None,
-    ) -> None:
-        named = isinstance(select, str)
-        if not (
-            select in ("default", "bic") if named else is_traced(select) or 0 <= float(select) < 0.5
-        ):
-            raise ValueError(
-                "select must be 'default', 'bic' or a share of outliers from 0 to below 0.5, "
-                f"but it is {select!r}"
-            )
-        if not isinstance(break_spacing, int | np.integer) or not 1 <= break_spacing <= 1000:
-            raise ValueError(f"break_spacing must be from 1 to 1000 rows, not {break_spacing!r}")
-        if moving_scale not in (True, False, *NOISES):
-            raise ValueError(
-                "moving_scale must be True, False, 'state' or 'observation', but it is "
-                f"{moving_scale!r}"
-            )
-        self.may_move = np.array([moving_scale in (True, noise) for noise in NOISES])
-        self.squared_penalties = None
-        if penalty is not None:
-            self.squared_penalties = sorted_penalties(penalty) ** 2
-        self.use_bic = np.asarray(named and select == "bic")
-        self.share = None if named else as_parameter(select)
-        self.majority_test = np.asarray(bool(majority_test))
-        self.constraints = constraints or {}
-        self.fixed = frozenset(fixed)
-        self.breaks = bool(breaks)
-        self.break_spacing = int(break_spacing)
-
-    def is_valid(self) -> Array:
-        """For traced options, what the constructor checks of any other."""
-        valid = jnp.asarray(True) if self.share is None else (self.share >= 0) & (self.share < 0.5)
-        if self.squared_penalties is not None:
-            valid &= jnp.all(self.squared_penalties > 0)
-        return valid
-
-    def grid(self, width: int) -> Array:
-        """The values of λ² for rows of ``width`` coordinates."""
-        if self.squared_penalties is not None:
-            return as_parameter(self.squared_penalties)
-        if self.share is not None:
-            return outlier_cost(width) * as_parameter(TARGET_MULTIPLES)
-        return outlier_cost(width) + as_parameter(SURCHARGES)
 
 
 class Penalised(Job[RobustFit]):
@@ -327,50 +236,3 @@ def estimate(
     The arguments are those of ``fit``, with the options gathered in ``settings``.
     """
     return Penalised(settings or Settings())(Series(*model.prepare(as_parameter(y), x)))
-
-
-def objective(
-    model: StateSpaceModel,
-    y: Any,
-    x: Any = None,
-    *,
-    outliers: Any,
-    penalty: Any,
-    reference: Any = 0.0,
-    break_covariance: Any = None,
-    state_scale: Any = None,
-    observation_scale: Any = None,
-) -> Array:
-    """The penalised objective, differentiable in the model's parameters.
-
-        J = -2 log-likelihood of the unflagged rows + Σ over flagged rows of (λ² + c)
-
-    The price of the breaks and scales does not depend on the parameters, and is left out. The
-    keyword arguments are named after the fields of a ``RobustFit`` that supply them.
-
-    Args:
-        model: A linear Gaussian model.
-        y: One row per time step. NaN means missing.
-        x: Known inputs with one row per time step, if the model takes any.
-        outliers: (n,), the flags.
-        penalty: λ.
-        reference: c, one number or (n,).
-        break_covariance: (n, m, m), added to the state noise.
-        state_scale: (n,), a factor on the standard deviation of the state noise.
-        observation_scale: (n,), the same for the observation noise.
-    """
-    model, y, x = verbs.prepare(model, y, x)
-    arrays: Any = jnp if is_tracing() else np
-    given = outliers, break_covariance, state_scale, observation_scale
-    story = Story(*(None if rows is None else arrays.asarray(rows) for rows in given))
-    if story.outliers.shape != (len(y),) or story.outliers.dtype != bool:
-        raise ValueError(f"outliers must be true or false for each of the {len(y)} rows")
-    rows = verbs.Padded.of(model, y, x)
-    prices = arrays.sum(arrays.where(story.outliers, penalty**2 + arrays.asarray(reference), 0.0))
-    return _objective(model, rows.y, rows.x, sizes.padded_inputs(story, len(rows.y)), prices)
-
-
-@Program
-def _objective(model: StateSpaceModel, y: Array, x: Any, story: Story, prices: Array) -> Array:
-    kept = without_flagged(model.centred(y), story.outliers)
-    return prices - 2 * passes.log_likelihood(story.system(model.system(x)).looking_ahead(), kept)

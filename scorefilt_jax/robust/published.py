@@ -33,8 +33,8 @@ from scorefilt_jax._host import driver
 from scorefilt_jax.kalman import DCRW
 from scorefilt_jax.kalman.model import StateSpaceModel, as_columns
 from scorefilt_jax.robust.methods import Method, Search, Smoothing
-from scorefilt_jax.robust.penalised import sorted_penalties
 from scorefilt_jax.robust.result import Path, RobustFit, without_errors
+from scorefilt_jax.robust.settings import sorted_penalties
 from scorefilt_jax.solvers import minimiser
 from scorefilt_jax.solvers.minimiser import Hessian
 

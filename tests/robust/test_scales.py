@@ -126,8 +126,8 @@ def test_the_gradient_follows_the_scales():
         return fit.model.observation_variance + fit.fitted[150] + fit.observation_scale[30]
 
     slope = float(jax.jit(jax.grad(loss))(y) @ move)
-    difference = (loss(y + 1e-2 * move) - loss(y - 1e-2 * move)) / 2e-2
-    assert slope == pytest.approx(float(difference), rel=1e-2)
+    difference = (loss(y + 1e-3 * move) - loss(y - 1e-3 * move)) / 2e-3
+    assert slope == pytest.approx(float(difference), rel=2e-3)
 
 
 def test_the_figure_and_summary_show_the_scale_with_the_datas_own_labels():

@@ -7,7 +7,6 @@ import pytest
 import scorefilt_jax as sf
 from benchmarks import track_data
 from scorefilt_jax.cli import main
-from scorefilt_jax.tracks.plane import kilometres
 
 N = 250
 SEAL = track_data.argos(1, N)
@@ -24,9 +23,8 @@ def commuter(seed, legs=(25, 50, 30)):
     return table.drop(columns="bad")
 
 
-def travelled(table, lon="true_lon", lat="true_lat"):
-    lon, lat = table[lon].to_numpy(), table[lat].to_numpy()
-    return kilometres(lon[:-1], lat[:-1], lon[1:], lat[1:]).sum()
+def travelled(table):
+    return track_data.length(table["true_lon"], table["true_lat"])
 
 
 @pytest.mark.parametrize("legs", [(25, 50, 30), (20,)])

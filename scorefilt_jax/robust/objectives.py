@@ -1,0 +1,63 @@
+"""The penalised objective, for users to evaluate and differentiate."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from scorefilt_jax._backend import sizes
+from scorefilt_jax._backend.jaxprs import is_tracing
+from scorefilt_jax._backend.programs import Program
+from scorefilt_jax._core.arrays import without_flagged
+from scorefilt_jax._host import verbs
+from scorefilt_jax.kalman import passes
+from scorefilt_jax.kalman.model import StateSpaceModel
+from scorefilt_jax.robust.story import Story
+
+
+def objective(
+    model: StateSpaceModel,
+    y: Any,
+    x: Any = None,
+    *,
+    outliers: Any,
+    penalty: Any,
+    reference: Any = 0.0,
+    break_covariance: Any = None,
+    state_scale: Any = None,
+    observation_scale: Any = None,
+) -> Array:
+    """The penalised objective, differentiable in the model's parameters.
+
+        J = -2 log-likelihood of the unflagged rows + Σ over flagged rows of (λ² + c)
+
+    The price of the breaks and scales does not depend on the parameters, and is left out. The
+    keyword arguments are named after the fields of a ``RobustFit`` that supply them.
+
+    Args:
+        model: A linear Gaussian model.
+        y: One row per time step. NaN means missing.
+        x: Known inputs with one row per time step, if the model takes any.
+        outliers: (n,), the flags.
+        penalty: λ.
+        reference: c, one number or (n,).
+        break_covariance: (n, m, m), added to the state noise.
+        state_scale: (n,), a factor on the standard deviation of the state noise.
+        observation_scale: (n,), the same for the observation noise.
+    """
+    model, y, x = verbs.prepare(model, y, x)
+    arrays: Any = jnp if is_tracing() else np
+    given = outliers, break_covariance, state_scale, observation_scale
+    story = Story(*(None if rows is None else arrays.asarray(rows) for rows in given))
+    if story.outliers.shape != (len(y),) or story.outliers.dtype != bool:
+        raise ValueError(f"outliers must be true or false for each of the {len(y)} rows")
+    rows = verbs.Padded.of(model, y, x)
+    prices = arrays.sum(arrays.where(story.outliers, penalty**2 + arrays.asarray(reference), 0.0))
+    return _objective(model, rows.y, rows.x, sizes.padded_inputs(story, len(rows.y)), prices)
+
+
+@Program
+def _objective(model: StateSpaceModel, y: Array, x: Any, story: Story, prices: Array) -> Array:
+    kept = without_flagged(model.centred(y), story.outliers)
+    return prices - 2 * passes.log_likelihood(story.system(model.system(x)).looking_ahead(), kept)
