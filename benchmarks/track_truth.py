@@ -51,7 +51,9 @@ def boobies(folder: Path) -> None:
     for minutes in (15, 30, 60, 120):
         table, rng = whole[_first_of_every(whole, minutes)], np.random.default_rng(minutes + 1)
         tracks, n = sf.tracks.fit(table), len(table)
-        kept = tracks.animals.set_index("id")["distance_km"] / table.groupby("id").apply(_raw_km)
+        raw = table.groupby("id").apply(_raw_km)
+        # One bird never leaves its nest, so its raw distance is all GPS error.
+        kept = tracks.animals.set_index("id")["distance_km"] / raw[raw > 1]
         bad = rng.random(n) < SPIKE_SHARE
         metres = bad * rng.uniform(*SPIKE_SPEEDS, n) * minutes / 60 * 1000
         lon, lat, _ = track_data.GLOBE.fwd(
@@ -79,7 +81,7 @@ def geese(folder: Path) -> None:
 
 
 def main(folder: Path, maps: Path | None = None) -> None:
-    warnings.simplefilter("ignore", sf.ConvergenceWarning)
+    warnings.simplefilter("ignore", sf.robust.DoubtWarning)
     for part in (seals, boobies, geese):
         part(folder)
     for path in sorted(folder.glob("*.csv")) if maps else ():

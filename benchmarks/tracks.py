@@ -48,7 +48,7 @@ def _true_distance(animal: pd.DataFrame) -> float:
 
 def simulated(animals: int = 10) -> None:
     """The oracle is the classical fit that is told which fixes are bad."""
-    rows, held = [], []
+    rows = []
     for name, design in DESIGNS.items():
         table = pd.concat([design(seed).assign(id=seed) for seed in range(animals)])
         bad, ours = table["bad"].to_numpy(), sf.tracks.fit(table)
@@ -61,10 +61,10 @@ def simulated(animals: int = 10) -> None:
         flags = ours.fixes["outlier"].to_numpy()
         shares = misses[0][1], flags[bad] if bad.any() else [np.nan], flags[~bad]
         travel, true = ours.travel(count=99), table.groupby("id").apply(_true_distance).to_numpy()
-        held += list((travel["distance_lower_km"] < true) & (true < travel["distance_upper_km"]))
+        held = (travel["distance_lower_km"] < true) & (true < travel["distance_upper_km"])
         rows.append(
             [name, errors[0], errors[0] / errors[1], errors[2] / errors[1]]
-            + [f"{np.mean(share):.1%}".replace("nan%", "-") for share in shares]
+            + [f"{np.mean(share):.1%}".replace("nan%", "-") for share in (*shares, held)]
         )
     header = [
         "design",
@@ -74,8 +74,7 @@ def simulated(animals: int = 10) -> None:
         "95% regions cover",
     ]
     title = f"Simulated tracks: {animals} animals of 500 fixes for each design"
-    print_table(title, [*header, "outliers found", "good fixes flagged"], rows)
-    print(f"\n95% intervals for distance held the truth for {sum(held)} of {len(held)} animals.")
+    print_table(title, [*header, "outliers found", "good fixes flagged", "distances held"], rows)
 
 
 def too_fast(hours: np.ndarray, lon: np.ndarray, lat: np.ndarray) -> np.ndarray:

@@ -67,7 +67,7 @@ class Forecast:
     _draw: Callable[[], Paths]
     _moving: tuple[str, ...] = ()
     _labels: Labels = field(default_factory=Labels)
-    _dating: str | None = None
+    _notes: tuple[str, ...] = ()
     _sound: Array | bool = True
 
     @property
@@ -166,7 +166,7 @@ class Forecast:
     @property
     def notes(self) -> list[str]:
         """What a reader of the numbers should know."""
-        notes = [] if self._dating is None else [self._dating]
+        notes = list(self._notes)
         missing = np.isnan(self._mean[0]).reshape(self.horizon, -1).any(axis=1)
         if missing.any():
             notes.append(
@@ -263,12 +263,13 @@ def forecast(
     inputs = _future_inputs(data, future_x, blank)
     labels, dating = _future_labels(data.given_y, future_x, index, horizon)
 
-    state = None
+    start, state = data, None
     if data.robust is not None:
         from scorefilt_jax.forecasting import robust_fits  # which loads the Kalman models
 
-        data, state = robust_fits.start_of(data)
-    origin = Origin.of(data, state, inputs, horizon)
+        start, state = robust_fits.start_of(data)
+    origin = Origin.of(start, state, inputs, horizon)
+    ending = None if data.robust is None else robust_fits.note_on_ending(data, origin.future)
     known, kind, sound = origin.known, origin.known.kind, origin.known.usable.all() & data.converged
     if not is_traced(sound) and not sound:
         raise ValueError(
@@ -293,7 +294,7 @@ def forecast(
         draw,
         () if kind is None else kind.varying,
         labels,
-        dating,
+        tuple(filter(None, (dating, ending))),
         sound,
     )
 

@@ -10,9 +10,9 @@ from jax import Array
 from scorefilt_jax._backend import sizes
 from scorefilt_jax._backend.host import Numbers, numbers
 from scorefilt_jax._backend.programs import Program
-from scorefilt_jax._core.arrays import without_flagged
+from scorefilt_jax._core.arrays import is_traced, missing_rows, without_flagged
 from scorefilt_jax._core.model import Model
-from scorefilt_jax._core.protocol import Inputs
+from scorefilt_jax._core.protocol import Future, Inputs
 from scorefilt_jax._core.trees import member
 from scorefilt_jax._host.verbs import Padded
 from scorefilt_jax.densities.gaussian_mixture import GaussianMixture
@@ -97,6 +97,21 @@ class Past(NamedTuple):
         ahead = {name: factors.get(name, 1) * matrices for name, matrices in plain.rows.items()}
         scaled = {name: factor * getattr(plain.system, name) for name, factor in factors.items()}
         return EitherFuture(model, plain.state, ahead, plain.system.replace(**scaled), weights)
+
+
+def note_on_ending(data: Source, future: Future) -> str | None:
+    """What a reader should know of the last rows of a concrete fit."""
+    if is_traced((data.y, future, data.robust.outliers)):
+        return None
+    if isinstance(future, EitherFuture) and 0.01 < (chance := np.asarray(future.weights)[1]) < 0.99:
+        return (
+            f"The last rows may be outliers or, with a chance of {chance:.0%}, a new level. The "
+            "intervals and the mean weigh both; the median follows the likelier."
+        )
+    flags = np.asarray(data.robust.outliers)[~missing_rows(data.y)]
+    if not isinstance(future, EitherFuture) and (count := np.argmin(flags[::-1])) > 1:
+        return f"The last {count} rows are left out as outliers. If they are real, this is wrong."
+    return None
 
 
 def start_of(data: Source) -> tuple[Source, State | Past | None]:

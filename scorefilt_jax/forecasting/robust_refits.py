@@ -114,6 +114,8 @@ def replicated(
     else:
         ys = draw(data.model, x=data.x)
         ys[:, story.outliers] = data.y[story.outliers]
+    if fit.keep is not None:
+        options["keep"] = [np.asarray(fit.keep)] * len(ys)
     if fit.method == "oracle":
         options["outliers"] = [story.outliers] * len(ys)
     return ys, functools.partial(quietly, method=fit.method, **options)

@@ -146,6 +146,8 @@ def rolling(
         from scorefilt_jax.forecasting import robust_refits
 
         options = {} if robust is True else dict(robust)
+        if "keep" in options or "outliers" in options:
+            raise ValueError("rolling takes no marks for single rows, as they would look ahead")
         search = {"fixed": fixed, "constraints": constraints, "prior": prior}
         best = robust_refits.quietly(model, *data.cut(firsts, origins), **search, **options)
         predict = functools.partial(robust_refits.predict, best)

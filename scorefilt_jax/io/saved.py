@@ -125,6 +125,8 @@ def resume(fit: Fit, y: Any, x: Any = None) -> Any:
         y = Labels(index, Labels.of(fit.y).columns).attach(y, like_data=True)
     if isinstance(fit, robust.RobustFit):
         options = fit.options if fit.method == "penalised" else {}
+        if fit.keep is not None and fit.method == "penalised":
+            options = options | {"keep": np.pad(np.asarray(fit.keep), (0, len(new[0])))}
         return robust.fit(model, y, x, fixed=list(model.parameters()), **options)
     return verbs.filter(model, y, x)
 

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from scorefilt_jax._core.arrays import without_flagged
+from scorefilt_jax.kalman.starts import previous_observed
 from scorefilt_jax.robust.evidence import Events, Point, Problem, repeat_deviances
 
 # Before any are seen, outliers lie this many standard deviations out. That counts as two rows.
@@ -131,14 +133,31 @@ def criteria(problem: Problem, point: Point, rates: Array) -> Criteria:
     )
 
 
-def is_patterned(problem: Problem, events: Events) -> Array:
-    """Whether the flags come in stretches or recur, as a changing scale or a season makes them."""
+def _correlations(problem: Problem, events: Events) -> Array:
+    """Those of the flags at each lag from 1, as multiples of the least that is no accident."""
     seen = problem.widths > 0
     flags = jnp.where(seen, events.outliers - jnp.sum(events.outliers) / problem.n_observed, 0.0)
     spectrum = jnp.fft.rfft(flags.astype(problem.y.dtype), 2 * len(flags))
     sums = jnp.fft.irfft(spectrum * spectrum.conj())[: len(flags)]
-    chance = jnp.maximum(PATTERN, 3.5 / jnp.sqrt(problem.n_observed))
-    return jnp.max(sums[1:], initial=0.0) > chance * sums[0]
+    return sums[1:] / sums[0] / jnp.maximum(PATTERN, 3.5 / jnp.sqrt(problem.n_observed))
+
+
+def is_patterned(problem: Problem, events: Events) -> Array:
+    """Whether a changing scale, a season or rounding would give such flags.
+
+    They then come in stretches, or recur, or leave rows that mostly repeat one value.
+    """
+    kept = without_flagged(problem.y, events.outliers)
+    changes = kept - previous_observed(kept)
+    tied = 2 * jnp.sum(changes == 0) > jnp.sum(~jnp.isnan(changes))
+    return tied | jnp.any(_correlations(problem, events) > 1)
+
+
+def recur(problem: Problem, events: Events) -> Array:
+    """Whether most flags, and at least five, fall at one interval."""
+    correlations = _correlations(problem, events)
+    peaks = correlations[1:] > jnp.maximum(2.0, correlations[:1] + 1)
+    return jnp.any(peaks) & (jnp.sum(events.outliers) >= 5)
 
 
 def is_crowded(problem: Problem, events: Events) -> Array:

@@ -5,6 +5,7 @@ import enum
 import jax.numpy as jnp
 from jax import Array
 
+from scorefilt_jax.robust.criterion import recur
 from scorefilt_jax.robust.evidence import Point, Problem
 
 MANY = 0.4
@@ -27,6 +28,7 @@ class Doubt(enum.IntEnum):
     NEARLY_HALF = 1
     MIXED_NOISE = 2
     EXCESS_SCATTER = 3
+    RECURRING = 4
 
     @property
     def message(self) -> str:
@@ -40,6 +42,8 @@ _MESSAGES = {
     Doubt.MIXED_NOISE: "the noise is not Gaussian: the rows kept fall into groups. If only one "
     "group is good, the rest are outliers taken for noise; check the fitted noise variance against "
     "what the instrument allows, and whether the model lacks a season",
+    Doubt.RECURRING: "the flagged rows recur at one interval, so they may be a real season that "
+    "the model does not follow; if so, protect them with keep=",
     Doubt.EXCESS_SCATTER: "the rows kept scatter more than the model allows: a variance is held "
     "too low, or many of them are outliers",
 }
@@ -62,5 +66,6 @@ def doubt(problem: Problem, point: Point, behind: Array) -> Array:
         Doubt.NEARLY_HALF: jnp.sum(flagged) >= MANY * problem.n_observed,
         Doubt.MIXED_NOISE: (behind < CLOSE_BEHIND * problem.n_observed) | humped,
         Doubt.EXCESS_SCATTER: excess > allowed,
+        Doubt.RECURRING: recur(problem, point.events),
     }
     return jnp.array(list(signs), jnp.int32)[jnp.argmax(jnp.array(list(signs.values())))]

@@ -17,9 +17,12 @@ from scorefilt_jax.robust.story import Story
 
 # The events that a series is credited with before any is seen: breaks, outliers, and outliers that
 # repeat the one before. A state whose scale moves takes long steps more often.
-BREAKS, LIVELY_BREAKS, OUTLIERS, REPEATS = 0.15, 2.0, 1.0, 0.35
-# The squared distance, in local steps, past which a lively state no longer explains a row.
-FURTHEST_STEP = 64.0
+BREAKS, LIVELY_BREAKS, OUTLIERS, REPEATS = 0.15, 2.0, 1.0, 0.12
+# The squared distance, in local steps, past which a lively state no longer explains a row, and
+# past which a break is larger than usual.
+FURTHEST_STEP, USUAL_BREAK = 64.0, 400.0
+# An earlier break is a precedent for one up to this many times its size.
+ALIKE = 2.0
 # A break with this many rows after it is settled.
 UNSETTLED_ROWS = 10
 
@@ -36,7 +39,8 @@ def endings(system: System, directions: Array, y: Array, story: Story, shifts: A
     rows, observed = jnp.arange(len(y)), jnp.any(~jnp.isnan(y), axis=1)
     breaks = jnp.asarray(story.break_covariance)
     flagged, broken = story.outliers & observed, jnp.any(breaks != 0, axis=(1, 2))
-    steps = jnp.where(observed[:, None], shifts, jnp.nan) / jnp.sqrt(implied_step_variance(system))
+    variance = without_gradient(implied_step_variance(system))
+    steps = jnp.where(observed[:, None], shifts, jnp.nan) / jnp.sqrt(variance)
     steps, above = without_gradient((steps, previous_observed(steps)))
     size = jnp.sum(steps**2, axis=1)
     largest = jnp.maximum(size, jnp.sum(above**2, axis=1))
@@ -50,16 +54,23 @@ def endings(system: System, directions: Array, y: Array, story: Story, shifts: A
     tail, count = rows >= first, jnp.sum(observed & (rows >= first))
     is_open = (first > jnp.argmax(observed)) & (ends_flagged | (count < UNSETTLED_ROWS))
 
-    n_flags, n_repeats, n_breaks = (jnp.sum(m & ~tail) for m in (flagged, repeats, broken))
+    observation = system.at(first).observation
+    heights = jnp.einsum("pi,nij,pj->np", observation, without_gradient(breaks), observation)
+    heights = jnp.sum(heights / variance, axis=1)
+    height = jnp.where(ends_flagged, size[first], heights[first])
+    alike = broken & (ALIKE**2 * heights >= height)
+    n_flags, n_repeats, n_breaks = (jnp.sum(m & ~tail) for m in (flagged, repeats, alike))
     local = story.factors[first, 0]
-    is_lively = jnp.any(story.state_scale != 1) & (size[first] < FURTHEST_STEP * local)
-    n_breaks += jnp.where(is_lively, LIVELY_BREAKS, BREAKS)
+    is_lively = jnp.any(story.state_scale != 1) & (height < FURTHEST_STEP * local)
+    # Gross errors come in any size, but a real jump far beyond all others is ever less likely.
+    octaves = jnp.floor(jnp.log2(jnp.maximum(height / (USUAL_BREAK * local), 1.0)))
+    n_breaks += jnp.where(is_lively, LIVELY_BREAKS, BREAKS / 2 ** without_gradient(octaves))
     goes_on = (n_repeats + REPEATS) / (n_flags + OUTLIERS)
     log_odds = jnp.log(n_breaks / (n_flags - n_repeats + OUTLIERS)) - (count - 1) * jnp.log(goes_on)
     chance = jnp.where(is_open, jax.nn.sigmoid(log_odds), 0.0).astype(y.dtype)
 
     tail &= is_open
-    jump = _jump(system.at(first).observation, directions, shifts[first])
+    jump = _jump(observation, directions, shifts[first])
     added = jnp.where((tail & (rows == first) & ends_flagged)[:, None, None], jump, 0.0)
     wrong = story._replace(
         outliers=story.outliers | tail,

@@ -66,6 +66,14 @@ class Problem(NamedTuple):
     def n_observed(self) -> Array:
         return jnp.sum(self.widths > 0, dtype=self.y.dtype)
 
+    @property
+    def ends(self) -> Array:
+        """(n, 2): the first and last step between observed rows, and those rows themselves."""
+        observed = self.widths > 0
+        count, n = jnp.cumsum(observed), jnp.sum(observed)
+        steps = count - observed
+        return jnp.stack([(steps <= 1) | (steps >= n - 1), (count == 1) | (count == n)], axis=1)
+
     def no_events(self) -> Events:
         kinds, _, q = self.directions.shape
         n = len(self.y)
@@ -173,8 +181,9 @@ def shocks(problem: Problem, point: Point, smoothed: passes.Smoothed) -> Shocks:
 
     state = traces(smoothed.state_score, smoothed.state_precision, system.state_covariance)
     error = traces(smoothed.error_score, smoothed.error_precision, system.observation_covariance)
-    squares, revealed = factors * jnp.stack([state * (jnp.arange(len(factors)) > 0), error], axis=2)
-    shown = revealed > jnp.finfo(revealed.dtype).eps
+    squares, revealed = factors * jnp.stack([state, error], axis=2)
+    # A lone row at either end is no evidence of a lively period.
+    shown = (revealed > jnp.finfo(revealed.dtype).eps) & ~problem.ends
     sizes = factors * jnp.maximum(squares, 0.0) / jnp.where(shown, revealed, 1.0)
     # Rounding hides small changes, which must not pass for none.
     hidden = jnp.max(problem.quiet / implied_step_variance(system))

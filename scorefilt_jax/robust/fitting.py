@@ -10,6 +10,7 @@ from scorefilt_jax._core.job import Series
 from scorefilt_jax._core.model import Fixed, SearchSpace
 from scorefilt_jax._core.status import Status
 from scorefilt_jax._host.batch import names_of, split_series
+from scorefilt_jax._host.labels import Labels
 from scorefilt_jax.fitting.preparation import Preparer
 from scorefilt_jax.fitting.results import Prior
 from scorefilt_jax.kalman.model import StateSpaceModel
@@ -40,6 +41,14 @@ def _method(name: str, model: Any, prior: Prior | None, options: dict[str, Any])
             f"the {name} method is for linear Gaussian models; a score-driven filter takes {able}"
         )
     return METHODS[name](**options)
+
+
+def _in_order(marks: Any, y: Any) -> Any:
+    """Marks for the rows of ``y``, in its order if both have the same labels."""
+    ours, theirs = Labels.of(marks).index, Labels.of(y).index
+    if ours is None or theirs is None or ours.equals(theirs) or len(ours) != len(theirs):
+        return marks
+    return marks.loc[theirs] if ours.is_unique and theirs.isin(ours).all() else marks
 
 
 def _kept(method: Method, options: dict[str, Any]) -> dict[str, Any]:
@@ -131,6 +140,7 @@ def fit(
     Raises:
         ValueError: If the data cannot be fitted; the message names the cause.
     """
+    options = {name: _in_order(value, y) for name, value in options.items()}
     chosen, prepare = _method(method, model, prior, options), _Preparer(fixed, constraints, prior)
     series = prepare(model, y, x, chosen)
     found = chosen.one(prepare.search(series.model), series, progress)
@@ -181,6 +191,7 @@ def fit_many(
         flags = [] if options.get(name) is None else split_series(options[name], names_of(ys))
         if len(flags) != len(each):
             raise ValueError(f"{name}= needs flags for each of {len(each)} series")
+        flags = list(map(_in_order, flags, split_series(ys)))
         each = [type(chosen)(**options | {name: rows}) for rows in flags]
     batch, record = prepare.batch(model, ys, x, each)
     found = chosen.many(prepare.search(batch.first.model), batch.series, chunk_size, progress)

@@ -217,6 +217,7 @@ class _Search(Task[Search, RobustFit]):
             identified=identified & (status == Status.CONVERGED),
             fixed=self.job.settings.fixed,
             outliers=point.events.outliers,
+            keep=problem.kept,
             distances=jnp.where(problem.widths > 0, jnp.sqrt(point.distances), jnp.nan),
             suspicion=jnp.where(problem.widths > 0, suspicion, jnp.nan),
             breaks=breaks,

@@ -29,7 +29,7 @@ _LIKE_DATA = ("shifts", "fitted")
 _PER_ROW = (
     *("outliers", "breaks", "state_shifts", "fitted_covariance", "smoothed", "covariance"),
     *("reference", "break_covariance", "state_scale", "observation_scale"),
-    *("distances", "suspicion"),
+    *("distances", "suspicion", "keep"),
     *_LIKE_DATA,
 )
 
@@ -75,6 +75,7 @@ class RobustFit(Fit):
     Attributes:
         outliers: (n,), whether each row is flagged, and so left out of the fit.
         shifts: Shaped like y: y less ``fitted`` where flagged and observed, and otherwise zero.
+        keep: (n,), the rows that were not allowed to be flagged.
         distances: (n,), how many standard deviations each row lies from what the others predict.
         suspicion: (n,), the probability that it is an outlier. Both are NaN for a missing row.
         state_scale: (n,), the factor on the standard deviation of the state's noise in the step to
@@ -110,6 +111,7 @@ class RobustFit(Fit):
     reference: Numbers = None
     break_covariance: Numbers = None
     doubt: Numbers = Doubt.NONE
+    keep: Numbers = None
     distances: Numbers = None
     suspicion: Numbers = None
     state_scale: Numbers = None

@@ -19,7 +19,7 @@ def resolution(y: Array) -> tuple[Array, Array]:
 
     The first is zero unless a series often repeats its last value.
     With ties, flagging every change would fit the rest exactly, and beat any honest fit. This
-    floor keeps the typical change within two standard deviations. A series that mostly holds
+    floor keeps the typical change within two standard deviations. A series that nearly always holds
     one value gets none: there the exact fit is the truth, and is reported as degenerate.
     """
     changes = y - previous_observed(y)
@@ -35,6 +35,6 @@ def resolution(y: Array) -> tuple[Array, Array]:
     typical = jnp.where((tenth < one_step) & (median > PAST_STEP * least), least, typical)
     observed = jnp.sum(~jnp.isnan(y), axis=0)
     rounded = jnp.sum(changes == 0, axis=0) > TIED_SHARE * observed
-    still = 2 * jnp.sum(y == jnp.nanmedian(y, axis=0), axis=0) > observed
+    still = jnp.sum(y == jnp.nanmedian(y, axis=0), axis=0) > (1 - TIED_SHARE) * observed
     overall = jnp.where(rounded & ~still, typical / 4, 0.0)
     return overall, jnp.maximum(overall, jnp.nan_to_num(least) / 4)

@@ -74,8 +74,9 @@ class Stages(NamedTuple):
 
     def _allowed(self, stage: Stage, scales: Scales) -> Array:
         observed = self.problem.widths > 0
-        later = observed & (jnp.arange(len(observed)) > jnp.argmax(observed))
-        breakable = stage.breaks & ~scales.is_erratic & later
+        # A lone row at either end is no evidence of a level.
+        inner = observed & ~self.problem.ends[:, 0]
+        breakable = stage.breaks & ~scales.is_erratic & inner
         flaggable = stage.flags & observed & ~self.problem.kept
         return jnp.stack([flaggable, *[breakable] * len(self.problem.directions)], 1)
 

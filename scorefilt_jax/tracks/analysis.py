@@ -1,11 +1,13 @@
 """The next steps of an analysis: drawn tracks, and speed and distance with their intervals."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
+from scorefilt_jax.robust import DoubtWarning
 from scorefilt_jax.tracks.animal import HOUR, Animal
 from scorefilt_jax.tracks.plane import kilometres, wrap
 from scorefilt_jax.tracks.smoothing import Smoothed
@@ -45,9 +47,22 @@ class Posterior:
         for name, (animal, smoothed) in self.fitted.items():
             # An animal's draws do not depend on which others are in the file.
             generator = np.random.default_rng([key, *name.encode()])
-            drawn = np.concatenate(list(smoothed.draw(times[name], count, generator, widened)))
+            drawn = np.concatenate(
+                list(smoothed.course.draw(times[name], count, generator, widened))
+            )
             lon, lat = (values.reshape(count, -1) for values in animal.plane.degrees(drawn))
             yield name, times[name], wrap(lon, self.west), lat
+
+    def _warn_of_gaps(self, step: np.timedelta64) -> None:
+        for name, (animal, _) in self.fitted.items():
+            gaps = np.diff(animal.time)
+            if np.sum(gaps[gaps > 3 * step]) > np.sum(gaps) / 4:
+                words = (
+                    f"{name!r} has no fix for much of its time, and at steps so short its distance "
+                    "is mostly the model's own wandering; use a longer step, or the fixes' times"
+                )
+                warnings.warn(words, DoubtWarning, stacklevel=4)
+                return
 
     def draw(self, count: int, key: int, regular: bool) -> pd.DataFrame:
         pieces = [
@@ -69,6 +84,8 @@ class Posterior:
     ) -> pd.DataFrame:
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, but it is {level!r}")
+        if regular and self.step is not None:
+            self._warn_of_gaps(self.step)
         pieces = []
         # Widening allows for errors that last, and would make the tracks too rough.
         for name, times, lon, lat in self._each(count, key, regular, widened=False):

@@ -1,6 +1,7 @@
 """Where an animal was at any time, with regions as wide as real tracks need."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,9 +9,11 @@ import jax
 import numpy as np
 from scipy.special import chdtri
 
+from scorefilt_jax._core.trees import member
 from scorefilt_jax._host import verbs
 from scorefilt_jax.kalman import CTCRW
 from scorefilt_jax.robust import RobustFit
+from scorefilt_jax.tracks import draws
 from scorefilt_jax.tracks.animal import ELLIPSE_PARTS, Animal, gaps
 
 Positions = tuple[np.ndarray, np.ndarray]
@@ -19,14 +22,20 @@ Positions = tuple[np.ndarray, np.ndarray]
 # gives it, since neighbouring errors are alike.
 ELLIPSE_WIDENING = 3.0
 FEWEST_HIDDEN = 20
+# The movement at rest is drawn as a multiple of the fitted one, from this range; below 0 is none.
+REST_SIZES = (-0.4, 1.2)
 
 
 class Rows(NamedTuple):
-    """The fixes that are kept and some other times, in order; ``places`` are those of the times."""
+    """The fixes that are kept and some other times, in order.
+
+    ``places`` are those of the times, and ``source`` is the fix that each row is or leads to.
+    """
 
     y: np.ndarray
     x: dict[str, np.ndarray]
     places: np.ndarray
+    source: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +68,7 @@ class Course:
             "mobility": mobility[source],
             "error": error[source],
         }
-        return Rows(y, x, np.argsort(order)[n:])
+        return Rows(y, x, np.argsort(order)[n:], source)
 
     def at(self, times: np.ndarray) -> Positions:
         """The positions (k, 2) and their covariances (k, 2, 2) at times within the track."""
@@ -70,11 +79,41 @@ class Course:
         # At the time of a fix, the answer is that fix's own.
         nearest = np.minimum(np.searchsorted(self.animal.time, times), len(self.animal.time) - 1)
         is_fix = (self.animal.time[nearest] == times)[:, None, None]
-        own = self.at_fixes[1][nearest]
+        own = self.at_rows[1][nearest]
         return mean[plain.places], np.where(is_fix, own, covariance[plain.places])
 
+    def draw(
+        self, times: np.ndarray, count: int, generator: np.random.Generator, widened: bool
+    ) -> Iterator[np.ndarray]:
+        """So many tracks (k, 2) from the posterior."""
+        y, x, places, source = self.rows(times, widened)
+        xs = [x] * count
+        if not widened and np.any(x["mobility"] != 1):
+            # Movement within the fixes' error cannot be told from none, so each draw has its own.
+            shares = np.clip(generator.uniform(*REST_SIZES, count), 1e-3, None)
+            rests = self._rests()[source]
+            xs = [x | {"mobility": np.where(rests, size**2, 1) * x["mobility"]} for size in shares]
+        return (track[places] for track in draws.positions(self.fit, y, xs, generator))
+
+    def _rests(self) -> np.ndarray:
+        """Whether each step, alone and with one beside it, is no more than a GPS's jitter."""
+        y = np.where(self.fit.outliers[:, None], self.fit.fitted, self.fit.y)
+        errors = _variance(self._errors())
+
+        def is_jitter(lag: int) -> np.ndarray:
+            squares = np.sum((y[lag:] - y[:-lag]) ** 2, axis=1)
+            return squares < chdtri(2, 0.02) * (errors[lag:] + errors[:-lag])
+
+        longer = np.pad(is_jitter(2), 1)
+        return np.append(False, is_jitter(1) & (longer[:-1] | longer[1:])) & self.animal.is_precise
+
+    def _errors(self) -> np.ndarray:
+        factors = np.ravel(self.fit.model.observation_variance)
+        return np.einsum("k,nkij->nij", factors, self.fit.x["error"])
+
     @functools.cached_property
-    def at_fixes(self) -> Positions:
+    def at_rows(self) -> Positions:
+        """As ``at``, for the rows of the fit."""
         if self.widening == 1:
             return self.fit.fitted, self.fit.fitted_covariance
         wide = self.rows(self.animal.time[:0], widened=True)
@@ -105,10 +144,41 @@ class Course:
         y[hidden] = np.nan
         mean, spread = _smooth(fit.model, y, fit.x | {"mobility": guessed})
         unit = _smooth(fit.model, y, fit.x | {"mobility": np.ones_like(mobility)})[1]
-        errors = np.einsum("k,nkij->nij", np.ravel(fit.model.observation_variance), fit.x["error"])
-        needed = np.sum((fit.y - mean) ** 2, axis=1) / chdtri(2, 0.05) - _variance(spread + errors)
+        needed = np.sum((fit.y - mean) ** 2, axis=1) / chdtri(2, 0.05) - _variance(
+            spread + self._errors()
+        )
         judged = hidden[self.animal.is_precise[hidden]]
         return max(float(np.quantile(needed[judged] / _variance(unit)[judged], 0.95)), 0.0)
+
+
+@dataclass(frozen=True, eq=False)
+class GridCourse:
+    """The same for a DCRW fit, which has a row for each multiple of ``step``."""
+
+    animal: Animal
+    fit: RobustFit
+    step: np.timedelta64
+
+    def _rows(self, times: np.ndarray) -> np.ndarray:
+        return slots(times, self.step) - slots(self.animal.time[:1], self.step)
+
+    @property
+    def at_rows(self) -> Positions:
+        return self.fit.fitted, self.fit.fitted_covariance
+
+    def at(self, times: np.ndarray) -> Positions:
+        return member(self.at_rows, self._rows(times))
+
+    def draw(
+        self, times: np.ndarray, count: int, generator: np.random.Generator, widened: bool
+    ) -> Iterator[np.ndarray]:
+        tracks = draws.positions(self.fit, self.fit.y, [None] * count, generator)
+        return (track[self._rows(times)] for track in tracks)
+
+
+def slots(times: np.ndarray, step: np.timedelta64) -> np.ndarray:
+    """The nearest multiples of the step."""
+    return (times - np.datetime64(0, "us") + step / 2) // step
 
 
 def _variance(covariances: np.ndarray) -> np.ndarray:

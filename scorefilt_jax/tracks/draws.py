@@ -1,6 +1,6 @@
 """Tracks drawn from the posterior, by the simulation smoother of Durbin and Koopman (2002)."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
@@ -53,16 +53,17 @@ def _models(fit: RobustFit, generator: np.random.Generator, count: int) -> list[
 
 
 def positions(
-    fit: RobustFit, y: np.ndarray, x: Inputs, count: int, generator: np.random.Generator
+    fit: RobustFit, y: np.ndarray, xs: Sequence[Inputs], generator: np.random.Generator
 ) -> Iterator[np.ndarray]:
-    """``count`` draws (n, 2) at the rows of ``y``, each under parameters of its own."""
-    models, keys = _models(fit, generator, count), generator.integers(2**32, size=(count, 2))
-    _, y, x = fit.model.prepare(y, x)
-    story = fit.story(len(y)) if x is None else Story(np.zeros(len(y), bool))
+    """A draw (n, 2) at the rows of ``y`` for each of the inputs, under parameters of its own."""
+    models = _models(fit, generator, len(xs))
+    keys = generator.integers(2**32, size=(len(xs), 2), dtype=np.uint32)
+    _, y, first = fit.model.prepare(y, xs[0])
+    story = fit.story(len(y)) if first is None else Story(np.zeros(len(y), bool))
     batch = [
-        Series(model, y, x, extra=key.astype(np.uint32), marks=story)
-        for model, key in zip(models, keys, strict=True)
+        Series(model, y, x and first | x, extra=key, marks=story)
+        for model, x, key in zip(models, xs, keys, strict=True)
     ]
     size = max(ROWS_AT_ONCE // len(y), 1)
-    for first in range(0, count, size):
-        yield from driver.run_many(_Draw(), batch[first : first + size])[:, : len(y)]
+    for start in range(0, len(batch), size):
+        yield from driver.run_many(_Draw(), batch[start : start + size])[:, : len(y)]

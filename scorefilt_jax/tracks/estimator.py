@@ -26,8 +26,7 @@ class Beliefs(NamedTuple):
     Attributes:
         lowest: The least that each error variance may be multiplied by.
         highest: The most.
-        centres: Those of Student's t priors on the logs of these factors, then of the timescale.
-            NaN stands for a guess from the steps.
+        centres: Those of Student's t priors on the logs of these factors; NaN for a guess.
         spreads: The scales of those priors.
         in_bouts: Whether the movement's scale may move.
     """
@@ -49,12 +48,12 @@ class TrackFit(Job[RobustFit]):
             "timescale": Positive(jnp.min(guesses["timescale"]) / 100),
             "observation_variance": Interval(beliefs.lowest, beliefs.highest),
         }
-        guess = jnp.append(guesses["observation_variance"][0], guesses["timescale"][0])
+        guess = guesses["observation_variance"][0]
         centres = jnp.where(jnp.isnan(beliefs.centres), jnp.log(guess), beliefs.centres)
 
         def prior(model: CTCRW) -> Array:
             # Fixes far more precise than the steps between them say next to nothing of their error.
-            logs = jnp.log(jnp.append(model.observation_variance, model.timescale))
+            logs = jnp.log(model.observation_variance)
             squares = ((logs - centres) / beliefs.spreads) ** 2
             return -(PRIOR_DEGREES + 1) / 2 * jnp.sum(jnp.log1p(squares / PRIOR_DEGREES))
 

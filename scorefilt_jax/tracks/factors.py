@@ -18,7 +18,9 @@ STATED = (0.2, 5.0)
 BOUNDS = {
     "major axis": (1.0, 1.0),
     "minor axis": (4.5, 10.0),
-    "gps": (0.4, 2.0),
+    # A scale that moves can take a GPS's jitter for movement, so its error may not shrink.
+    "gps": (0.5, 2.0),
+    **dict.fromkeys(("stated", "dop", "fastloc"), (1.0, 5.0)),
     "unknown": (0.05, 10_000.0),
 }
 VAGUE, SHARED = 3.0, 0.5
@@ -49,24 +51,18 @@ def bounds_for(names: Sequence[str], chosen: Choices) -> np.ndarray:
 
 def before_any_fit(names: Sequence[str], bounds: np.ndarray) -> Beliefs:
     unknown = np.array(names) == "unknown"
-    centres = np.append(np.where(unknown, np.nan, 0.0), np.nan)
-    return Beliefs(bounds[0], bounds[1], centres, np.append(np.where(unknown, VAGUE, 1.0), np.inf))
+    centres, spreads = np.where(unknown, np.nan, 0.0), np.where(unknown, VAGUE, 1.0)
+    return Beliefs(bounds[0], bounds[1], centres, spreads)
 
 
 def pooled(
-    first: Beliefs,
-    names: Sequence[str],
-    animals: Sequence[Animal],
-    factors: np.ndarray,
-    timescales: np.ndarray,
+    first: Beliefs, names: Sequence[str], animals: Sequence[Animal], factors: np.ndarray
 ) -> Beliefs:
-    """After fits to some animals. All share the factors on stated errors, and are drawn together in
-    the rest."""
-    counts = np.array([[a.count(name) for name in names] + [len(a.y)] for a in animals], float)
-    logs = np.log(np.column_stack([factors, timescales]))
+    """After fits to some animals. All share the factors, but only lean on an unknown error's."""
+    counts = np.array([[animal.count(name) for name in names] for animal in animals], float)
     seen = counts.sum(axis=0) > 0
-    means = np.sum(counts * logs, axis=0) / np.where(seen, counts.sum(axis=0), 1)
-    held = seen[:-1] & (np.array(names) != "unknown")
-    lowest, highest = (np.where(held, np.exp(means[:-1]), bound) for bound in first[:2])
+    means = np.sum(counts * np.log(factors), axis=0) / np.where(seen, counts.sum(axis=0), 1)
+    held = seen & (np.array(names) != "unknown")
+    lowest, highest = (np.where(held, np.exp(means), bound) for bound in first[:2])
     centres, spreads = np.where(seen, means, first.centres), np.where(seen, SHARED, first.spreads)
     return Beliefs(lowest, highest, centres, spreads)

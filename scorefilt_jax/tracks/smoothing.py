@@ -2,22 +2,23 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from scorefilt_jax import robust
+from scorefilt_jax._core.constraints import Positive
 from scorefilt_jax._core.job import Series
 from scorefilt_jax._core.status import ConvergenceWarning
 from scorefilt_jax._core.trees import member
 from scorefilt_jax._host import driver, verbs
 from scorefilt_jax._host.batch import Batch
 from scorefilt_jax.kalman import CTCRW, DCRW
-from scorefilt_jax.tracks import draws, factors, plausibility, speeds
+from scorefilt_jax.tracks import factors, plausibility, speeds
 from scorefilt_jax.tracks.animal import ELLIPSE_PARTS, Animal
-from scorefilt_jax.tracks.between import Course, Positions
+from scorefilt_jax.tracks.between import Course, GridCourse, slots
 from scorefilt_jax.tracks.estimator import Beliefs, TrackFit
 
 # The parts of the error are padded to this many, so that most files find their code compiled.
@@ -37,18 +38,14 @@ class Smoothed:
     Attributes:
         fit: The fit in the plane.
         places: The row of the fit that holds each of the animal's fixes, or -1 if none does.
-        at_rows: The positions (n, 2) and their covariances (n, 2, 2) at the rows of the fit.
-        at: The same at times within the track.
-        draw: Given times, a count, a generator and whether to widen: that many tracks (k, 2).
+        course: Where the animal was at any time.
         doubt: Why the fit may be wrong, or nothing.
         at_bounds: The parameters that ended at a bound.
     """
 
     fit: robust.RobustFit
     places: np.ndarray
-    at_rows: Positions
-    at: Callable[[np.ndarray], Positions]
-    draw: Callable[[np.ndarray, int, np.random.Generator, bool], Iterator[np.ndarray]]
+    course: Course | GridCourse
     doubt: str
     at_bounds: tuple[str, ...] = ()
 
@@ -56,9 +53,9 @@ class Smoothed:
 def _too_fast(
     animals: list[Animal], is_robust: bool, top_speed: float | None
 ) -> tuple[float, list[np.ndarray]]:
-    """The top speed, given or guessed, and each animal's fixes that it rules out."""
-    reach = top_speed or speeds.top_speed_of(animals)
-    return reach, [speeds.too_fast(a, reach, top_speed is not None) & is_robust for a in animals]
+    """The speed that any of the animals may have gone at, and the fixes that are too fast."""
+    reach = speeds.reach_of(animals, top_speed)
+    return reach, [speeds.too_fast(animal, reach, top_speed) & is_robust for animal in animals]
 
 
 def in_continuous_time(
@@ -91,8 +88,8 @@ def in_continuous_time(
     if len(pilots := _pilots(animals, batch)) > 1:
         first = fitted(pilots, beliefs, PILOT_FIXES)
         if (good := first.converged).any():
-            estimates = first.model.observation_variance[good], first.model.timescale[good]
-            beliefs = factors.pooled(beliefs, names, [animals[i] for i in pilots[good]], *estimates)
+            estimates = first.model.observation_variance[good]
+            beliefs = factors.pooled(beliefs, names, [animals[i] for i in pilots[good]], estimates)
     found = dict(enumerate(fitted(range(len(animals)), beliefs, None)))
 
     # An animal that moves in bouts may dart anywhere within its reach.
@@ -109,21 +106,13 @@ def in_continuous_time(
         own = [names.index(name) for name in sorted(animal.parts)]
         floor = speeds.suspicion(animal, reach) * is_robust
         fit = _own_fit(animal, fit, own, dropped[index], floor)
-        course, limits = Course(animal, fit), bounds[:, own]
-
-        def draw(times: np.ndarray, *options: Any) -> Iterator[np.ndarray]:
-            y, x, places = course.rows(times, widened=options[-1])
-            return (track[places] for track in draws.positions(fit, y, x, *options[:-1]))
-
         fault = plausibility.fault(animal, fit.outliers, top_speed) if is_robust else ""
         return fault or Smoothed(
             fit,
             np.arange(len(animal.y)),
-            course.at_fixes,
-            course.at,
-            draw,
+            Course(animal, fit),
             plausibility.doubt(animal, fit.outliers, top_speed),
-            plausibility.at_bounds(animal, fit.model, limits),
+            plausibility.at_bounds(animal, fit.model, bounds[:, own]),
         )
 
     return [outcome(*pair) for pair in enumerate(animals)]
@@ -192,43 +181,38 @@ def on_a_grid(
         return grid
 
     ys = [on_grid(i, animal.y, np.nan) for i, animal in enumerate(animals)]
-    dropped = [on_grid(*pair, 0) for pair in enumerate(_too_fast(animals, is_robust, top_speed)[1])]
-    options: dict[str, Any] = {"keep": [on_grid(i, a.keep, 0) for i, a in enumerate(animals)]}
+    reach, too_fast = _too_fast(animals, is_robust, top_speed)
+    dropped = [on_grid(*pair, 0) for pair in enumerate(too_fast)]
+    keep = [on_grid(i, a.keep | speeds.beyond_doubt(a, reach), 0) for i, a in enumerate(animals)]
+    # As in continuous time, the likelihood would otherwise call the fixes exact.
+    least = min(np.median(a.variances) * (0.5 if a.is_precise.all() else 0.02) for a in animals)
+    options: dict[str, Any] = {"keep": keep, "moving_scale": "state"}
     if not is_robust:
         options = {"penalty": NO_FLAGS, "breaks": False, "moving_scale": False}
+    options["constraints"] = {"observation_variance": Positive(least)}
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         # The caller reports both by the animal's name.
         warnings.simplefilter("ignore", robust.DoubtWarning)
         kept = [np.where(rows[:, None], np.nan, y) for y, rows in zip(ys, dropped, strict=True)]
         fits = robust.fit_many(DCRW(), kept, progress=progress, **options)
 
-    def result(index: int) -> Smoothed:
-        fit = _with_dropped(fits[index], ys[index], dropped[index])
-        first = _slots(animals[index].time[:1], step)
+    def outcome(index: int, animal: Animal) -> Smoothed | str:
+        if not (fit := fits[index]).converged:
+            return fit.message
+        fit, rows = _with_dropped(fit, ys[index], dropped[index]), places[index]
+        outliers = np.where(rows >= 0, fit.outliers[rows], too_fast[index])
+        doubt = fit.doubt.message or plausibility.doubt(animal, outliers, top_speed)
+        fault = plausibility.fault(animal, outliers, top_speed) if is_robust else ""
+        return fault or Smoothed(fit, rows, GridCourse(animal, fit, step), doubt)
 
-        def at(times: np.ndarray) -> Positions:
-            rows = _slots(times, step) - first
-            return fit.fitted[rows], fit.fitted_covariance[rows]
-
-        def draw(times: np.ndarray, *options: Any) -> Iterator[np.ndarray]:
-            tracks = draws.positions(fit, fit.y, None, *options[:-1])
-            return (track[_slots(times, step) - first] for track in tracks)
-
-        at_rows = fit.fitted, fit.fitted_covariance
-        return Smoothed(fit, places[index], at_rows, at, draw, fit.doubt.message)
-
-    return [result(i) if fits.converged[i] else fits[i].message for i in range(len(animals))]
-
-
-def _slots(times: np.ndarray, step: np.timedelta64) -> np.ndarray:
-    return (times - np.datetime64(0, "us") + step / 2) // step
+    return [outcome(*pair) for pair in enumerate(animals)]
 
 
 def _places(animal: Animal, step: np.timedelta64) -> np.ndarray:
-    slots = _slots(animal.time, step)
+    steps = slots(animal.time, step)
     # Rounding keeps the projection's distortion from choosing among fixes of one class.
-    order = np.lexsort((np.round(np.log(animal.variances), 1), ~animal.keep, slots))
-    best = order[np.unique(slots[order], return_index=True)[1]]
-    places = np.full(len(slots), -1)
-    places[best] = slots[best] - slots[0]
+    order = np.lexsort((np.round(np.log(animal.variances), 1), ~animal.keep, steps))
+    best = order[np.unique(steps[order], return_index=True)[1]]
+    places = np.full(len(steps), -1)
+    places[best] = steps[best] - steps[0]
     return places

@@ -16,6 +16,8 @@ RARE = 0.01
 NO_DETOUR, NO_ANIMAL = 130.0, 250.0
 # Between fixes an hour apart, a whole trip at this speed could go unseen; less, if they are closer.
 UNSEEN_TRIP = 60.0
+# But it is not this many times as fast as anything that is seen.
+SPRINT = 3.0
 # A step may be this many standard deviations of error longer than the move behind it.
 SLACK = 3.0
 
@@ -27,8 +29,12 @@ def _needed(animal: Animal, start: np.ndarray, end: np.ndarray) -> np.ndarray:
     return length / np.maximum((animal.time[end] - animal.time[start]) / HOUR, 1e-9)
 
 
-def top_speed_of(animals: Sequence[Animal]) -> float:
-    """A generous guess in km/h, from the steps between precise fixes that are not spikes."""
+def reach_of(animals: Sequence[Animal], top_speed: float | None) -> float:
+    """A speed in km/h that the animals are known to go at, with some room.
+
+    It comes from the steps between precise fixes that are not spikes. A top speed may be far too
+    generous, so it adds only the trips that could go unseen.
+    """
     speeds = []
     for animal in animals:
         steps, hours = _lengths(animal.y, 1), gaps(animal.time)[1:]
@@ -42,7 +48,9 @@ def top_speed_of(animals: Sequence[Animal]) -> float:
     # Animals that are only ever seen at rest or on a brief trip have shown no speed but that.
     gap = float(np.median(np.concatenate([gaps(animal.time)[1:] for animal in animals])))
     trips = np.concatenate([could_be_trips(animal) for animal in animals])
-    return max(guess, _unseen(gap)) if guess * gap < WILD_KM and are_common(trips) else guess
+    if top_speed is not None or (guess * gap < 2 * NEAR_KM and are_common(trips)):
+        return min(max(guess, _unseen(gap)), top_speed or np.inf)
+    return guess
 
 
 def _unseen(hours: Any) -> Any:
@@ -53,6 +61,14 @@ def could_be_trips(animal: Animal) -> np.ndarray:
     """The precise fixes far out and back, at a speed at which a whole trip could go unseen."""
     limit, far = _unseen(gaps(animal.time)[1:]), _lengths(animal.y, 1) > FAR_KM
     return within_reach(animal, limit) & _on_both_sides(far) & _turns_back(animal.y)
+
+
+def _bear_each_other_out(animal: Animal) -> np.ndarray:
+    """Two precise fixes together, far off but in reach: a GPS is hardly ever so wrong twice."""
+    lengths, rows = _lengths(animal.y, 1), np.arange(len(animal.y))
+    far = (lengths > FAR_KM) & (of_steps(animal, rows) <= _unseen(gaps(animal.time)[1:]))
+    pairs = far[:-2] & far[2:] & (4 * lengths[1:-1] < np.minimum(lengths[:-2], lengths[2:]))
+    return animal.is_precise & (np.pad(pairs, (1, 2)) | np.pad(pairs, (2, 1)))
 
 
 def are_common(marked: np.ndarray) -> bool:
@@ -107,7 +123,7 @@ def beyond_doubt(animal: Animal, top_speed: float) -> np.ndarray:
     runs = np.lib.stride_tricks.sliding_window_view(leads_on, 5).all(axis=1)
     on_trip = np.pad(runs & (_lengths(animal.y, 4) > 2 * WILD_KM), 2)
     far, near = ~_on_both_sides(lengths <= FAR_KM), _on_both_sides(lengths < NEAR_KM)
-    return (reached & far) | on_trip | (animal.is_precise & near)
+    return (reached & far) | on_trip | (animal.is_precise & near) | _bear_each_other_out(animal)
 
 
 def suspicion(animal: Animal, top_speed: float) -> np.ndarray:
@@ -129,21 +145,19 @@ def _shorter_leg(steps: np.ndarray, skips: np.ndarray) -> np.ndarray:
     return np.max([np.minimum(into, onward), pairs[:-1], pairs[1:]], axis=0)
 
 
-def too_fast(animal: Animal, top_speed: float, is_given: bool) -> np.ndarray:
-    """The fixes to drop, fastest first, until none is out of reach of the fixes on both sides.
+def too_fast(animal: Animal, reach: float, top_speed: float | None) -> np.ndarray:
+    """The fixes to drop, fastest first, until none is too fast for the fixes on both sides.
 
-    If the top speed is only a guess, these must go far out and straight back.
+    Below the top speed, these must be out of reach, and go far out and straight back.
     """
-    left = np.arange(len(animal.y))
+    left, paired = np.arange(len(animal.y)), _bear_each_other_out(animal)
     while len(left) > 3:
-        excess = _shorter_leg(*(_needed(animal, left[:-k], left[k:]) for k in (1, 2)))
-        if is_given:
-            excess /= top_speed
-        else:
-            y, hours = animal.y[left], np.gradient((animal.time[left] - animal.time[0]) / HOUR)
-            limit = np.clip(_unseen(hours), top_speed, NO_DETOUR)
-            excess /= np.where(animal.is_precise[left], limit, NO_DETOUR)
-            excess *= (_shorter_leg(_lengths(y, 1), _lengths(y, 2)) > WILD_KM) & _turns_back(y)
+        need = _shorter_leg(*(_needed(animal, left[:-k], left[k:]) for k in (1, 2)))
+        y, hours = animal.y[left], np.gradient((animal.time[left] - animal.time[0]) / HOUR)
+        limit = np.clip(np.minimum(_unseen(hours), SPRINT * reach), max(reach, 1e-9), NO_DETOUR)
+        wild = (_shorter_leg(_lengths(y, 1), _lengths(y, 2)) > WILD_KM) & _turns_back(y)
+        excess = (wild & ~paired[left]) * need / np.where(animal.is_precise[left], limit, NO_DETOUR)
+        excess = np.maximum(excess, need / (top_speed or np.inf))
         excess = np.pad(np.where(animal.keep[left], 0.0, excess), 1)
         worst = (excess[1:-1] > np.maximum(excess[:-2], 1)) & (excess[1:-1] >= excess[2:])
         if not worst.any():

@@ -43,14 +43,14 @@ def tabulate(
         rows, places = animal.rows[held], smoothed.places[held]
         unused[animal.rows[~held]] = "another fix stands for its time step"
         outlier[rows] = fit.outliers[places]
-        positions[rows] = _on_the_globe(animal, smoothed.at_rows, west)[places]
+        positions[rows] = _on_the_globe(animal, smoothed.course.at_rows, west)[places]
         evidence[rows] = _evidence(animal, fit, held, places)
         others = np.setdiff1d(groups[name], rows)
         others = others[
             (fixes.time[others] >= animal.time[0]) & (fixes.time[others] <= animal.time[-1])
         ]
         if len(others):
-            positions[others] = _on_the_globe(animal, smoothed.at(fixes.time[others]), west)
+            positions[others] = _on_the_globe(animal, smoothed.course.at(fixes.time[others]), west)
 
     given = fixes.given_time
     table = pd.DataFrame(positions, columns=POSITION, index=index)
@@ -111,7 +111,7 @@ def _regular(
     name: str, animal: Animal, smoothed: Smoothed, step: np.timedelta64, west: float
 ) -> pd.DataFrame:
     times = regular_times(animal, step)
-    table = pd.DataFrame(_on_the_globe(animal, smoothed.at(times), west), columns=POSITION)
+    table = pd.DataFrame(_on_the_globe(animal, smoothed.course.at(times), west), columns=POSITION)
     table.insert(0, "id", name)
     table.insert(1, "time", pd.to_datetime(times, utc=True))
     return table
