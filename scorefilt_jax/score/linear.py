@@ -22,6 +22,10 @@ if TYPE_CHECKING:
 Moments = tuple[Array, Array]
 
 
+def future(model: "ScoreFilter", state: recursion.State, rows: Inputs) -> Future:
+    return (LinearFuture if is_linear(model) else Future)(model, state, rows)
+
+
 def is_linear(model: "ScoreFilter") -> bool:
     density, rate = model.density, model.learning_rate
     return (

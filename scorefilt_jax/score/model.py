@@ -17,8 +17,7 @@ from scorefilt_jax._core.model import Model, Recurrence, SearchSpace, Simulation
 from scorefilt_jax._core.protocol import Future, Inputs, Run, as_arrays, as_one_row
 from scorefilt_jax.densities import Density
 from scorefilt_jax.densities.prediction import DensityPrediction
-from scorefilt_jax.score import checks, recursion, search
-from scorefilt_jax.score.linear import LinearFuture, is_linear
+from scorefilt_jax.score import checks, linear, recursion, search
 from scorefilt_jax.score.rates import NetworkRate, RateRule
 from scorefilt_jax.score.recursion import Filtered, State, Step
 from scorefilt_jax.score.updates import Implicit, Update
@@ -173,7 +172,7 @@ class ScoreFilter(Model):
         return recursion.last_state(self, y, x, **padding)
 
     def future(self, state: State, x: Inputs, future_x: Inputs) -> Future:
-        return (LinearFuture if is_linear(self) else Future)(self, state, future_x)
+        return linear.future(self, state, future_x)
 
     def filter(
         self, y: Array, x: Any = None, state: State | None = None, *, length: Array | None = None
