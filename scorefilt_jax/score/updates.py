@@ -15,13 +15,21 @@ class Update(Module):
     """An update with learning rate H, scaled by the Fisher information to the power −scaling."""
 
     scaling: float = eqx.field(static=True, default=0.0, converter=float)
+    driver: Density | None = None
 
     def __check_init__(self) -> None:
         if self.scaling not in (0, 0.5, 1):
             raise ValueError(f"scaling must be 0, 0.5 or 1, but it is {self.scaling}")
+        if not isinstance(self.driver, Density | None):
+            raise TypeError(f"driver must be a family such as Normal(), not {self.driver!r}")
+
+    def driving(self, density: Density) -> Density:
+        """The density whose score moves the state, when ``density`` scores the data."""
+        return density if self.driver is None else self.driver.with_values(density.values)
 
     def first_order(self, density: Density, y: Array, prediction: Array, rate: Array) -> Array:
         """The scaled rate times the score at the prediction."""
+        density = self.driving(density)
         natural = density.natural_score(y, density.at(prediction)) if self.scaling == 1 else None
         if natural is not None:
             return rate * natural
@@ -55,6 +63,7 @@ class Implicit(Update):
 
     Args:
         scaling: 0, 0.5 or 1; H is multiplied by the Fisher information to minus this power.
+        driver: As for ``Explicit``.
     """
 
     def _scaled_matrix(self, rate: Array, fisher: Array) -> Array:
@@ -66,6 +75,7 @@ class Implicit(Update):
     def apply(
         self, density: Density, y: Array, prediction: Array, rate: Array, solution: Array | None
     ) -> tuple[Array, Array | None]:
+        density = self.driving(density)
         updated = density.implicit_update(
             y, prediction, self._at(density, prediction, rate), solution
         )
@@ -77,6 +87,8 @@ class Explicit(Update):
 
     Args:
         scaling: 0, 0.5 or 1; H is multiplied by the Fisher information to minus this power.
+        driver: A density with the same state, whose score is followed in place of the model's.
+            It takes the model's static parameters where their names agree.
     """
 
     def _scaled_matrix(self, rate: Array, fisher: Array) -> Array:
