@@ -22,6 +22,7 @@ from scorefilt_jax.densities.lifetimes import (
 from scorefilt_jax.densities.positive import Exponential, Gamma, GeneralizedGamma, Rayleigh, Weibull
 from scorefilt_jax.densities.real import Logistic, Normal, SkewT, StudentT
 from scorefilt_jax.densities.simplex import Categorical, Dirichlet, PlackettLuce
+from scorefilt_jax.densities.standardised import HansenSkewT, StandardisedGED, StandardisedT
 from scorefilt_jax.densities.summed import DoublePoisson, Skellam
 from scorefilt_jax.densities.transformed import LogitNormal, LogNormal
 
@@ -36,6 +37,9 @@ BY_NAME: dict[str, Callable[..., Density]] = {
     "student-t": StudentT,
     "skew-t": SkewT,
     "ged": GED,
+    "standardised-t": StandardisedT,
+    "hansen-skew-t": HansenSkewT,
+    "standardised-ged": StandardisedGED,
     "laplace": Laplace,
     "asymmetric-laplace": AsymmetricLaplace,
     "logistic": Logistic,
@@ -92,6 +96,7 @@ __all__ = [
     "Gamma",
     "GeneralizedGamma",
     "Geometric",
+    "HansenSkewT",
     "Kumaraswamy",
     "Laplace",
     "LogNormal",
@@ -108,6 +113,8 @@ __all__ = [
     "Rayleigh",
     "Skellam",
     "SkewT",
+    "StandardisedGED",
+    "StandardisedT",
     "StudentT",
     "VectorDensity",
     "VonMises",

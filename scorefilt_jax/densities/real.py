@@ -117,7 +117,7 @@ class SkewT(StudentT):
     """Student's t, stretched by 1 + ``skew`` above ``location`` and by 1 − ``skew`` below.
 
     ``location`` is the mode, ``scale`` moves by default, and a ``skew`` of 0 gives ``StudentT``.
-    It is Hansen's skewed t before that is standardised to mean 0 and variance 1.
+    Its mean moves with the scale, so for returns use ``HansenSkewT``, its standardised form.
     """
 
     PARAMETERS = (LOCATION, SCALE, Parameter("skew", Interval(-1.0, 1.0)), DF)
@@ -143,23 +143,7 @@ class SkewT(StudentT):
         return super().estimate(y) | {"skew": jnp.zeros((), y.dtype)}
 
     def distribution(self, p: Values) -> object:
-        t = scipy_stats().t(p.df)
-
-        def below(z: np.ndarray, skew: np.ndarray) -> np.ndarray:
-            stretch = np.where(z > 0, 1 + skew, 1 - skew)
-            tail = stretch * t.sf(np.abs(z) / stretch)
-            return np.where(z > 0, 1 - tail, tail)
-
-        def ppf(q: np.ndarray) -> np.ndarray:
-            above = q > (1 - p.skew) / 2
-            reach = np.where(above, 1, -1) + p.skew
-            return p.location + p.scale * reach * t.isf(np.where(above, 1 - q, q) / np.abs(reach))
-
-        return Quantiles(
-            lambda y: below((y - p.location) / p.scale, p.skew),
-            lambda y: below((p.location - y) / p.scale, -p.skew),
-            ppf,
-        )
+        return skewed_t_quantiles(p)
 
     def curvatures(self, p: Values) -> Curvatures:
         return super().curvatures(Values(df=p.df, scale=p.scale * (1 - jnp.abs(p.skew))))
@@ -171,6 +155,26 @@ class SkewT(StudentT):
             return closed_forms.student_t_location(y, prediction, rate, scale, p.df)
         unskewed = p.location + (y - p.location) / _stretch(y, p)
         return super().closed_form(unskewed, prediction, rate, p)
+
+
+def skewed_t_quantiles(p: Values) -> Quantiles:
+    t = scipy_stats().t(p.df)
+
+    def below(z: np.ndarray, skew: np.ndarray) -> np.ndarray:
+        stretch = np.where(z > 0, 1 + skew, 1 - skew)
+        tail = stretch * t.sf(np.abs(z) / stretch)
+        return np.where(z > 0, 1 - tail, tail)
+
+    def ppf(q: np.ndarray) -> np.ndarray:
+        above = q > (1 - p.skew) / 2
+        reach = np.where(above, 1, -1) + p.skew
+        return p.location + p.scale * reach * t.isf(np.where(above, 1 - q, q) / np.abs(reach))
+
+    return Quantiles(
+        lambda y: below((y - p.location) / p.scale, p.skew),
+        lambda y: below((p.location - y) / p.scale, -p.skew),
+        ppf,
+    )
 
 
 def _stretch(y: Array, p: Values) -> Array:
@@ -210,10 +214,11 @@ class Logistic(Density):
         return None
 
 
-def draw_t(key: Array, df: Array) -> Array:
+def draw_t(key: Array, df: Array, skew: Array | None = None) -> Array:
     """Student's t in Bailey's polar form, √(df · (U^(−2/df) − 1)) · cos(πV).
 
     It needs no rejection loop, so it compiles at once and is differentiable in ``df``.
+    A ``skew`` stretches the two sides as in ``SkewT``, and the draw moves smoothly with it.
     """
     first, second = jax.random.uniform(key, (2, *jnp.shape(df)), jnp.result_type(df, float))
     exponential = -jnp.log1p(-first)
@@ -221,7 +226,13 @@ def draw_t(key: Array, df: Array) -> Array:
     r = 2 * exponential / df
     tiny = r < jnp.finfo(r.dtype).eps
     damping = jnp.where(tiny, 1 - r / 2, -jnp.expm1(-r) / jnp.where(tiny, 1.0, r))
-    size = jnp.sqrt(2 * exponential) * jnp.cos(jnp.pi * second)
+    cosine = jnp.cos(jnp.pi * second)
+    if skew is not None:
+        # Each side takes its share of the angles, so a draw changes sides only by way of zero.
+        past = (1 + skew) / 2 - second
+        stretch = jnp.where(past > 0, 1 + skew, 1 - skew)
+        cosine = stretch * jnp.sin(jnp.pi * past / stretch)
+    size = jnp.sqrt(2 * exponential) * cosine
     return size * jnp.sqrt(damping) * jnp.exp(r / 2)
 
 

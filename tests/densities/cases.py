@@ -21,6 +21,16 @@ def skew_t(y, location, scale, skew, df):
     return stats.t(df).logpdf((y - location) / (scale * stretch)) - np.log(scale)
 
 
+def hansen(y, mean, variance, df, skew=0.0):
+    shift = 4 * skew * stats.t.pdf(0, df) * df / (df - 1)
+    scale = (variance / ((1 + 3 * skew**2) * df / (df - 2) - shift**2)) ** 0.5
+    return skew_t(y, mean - scale * shift, scale, skew, df)
+
+
+def standardised_ged(y, mean, variance, shape):
+    return stats.gennorm.logpdf(y, shape, mean, variance**0.5 / stats.gennorm.std(shape))
+
+
 def double_poisson(y, mean, precision):
     def kernel(k):
         saturated = stats.poisson.logpmf(k, k)
@@ -67,9 +77,10 @@ def scipy(name, *order):
 
 
 REAL = {"location": 0.4, "scale": 1.3}
+MOMENTS = {"mean": 0.4, "variance": 1.7}
 CASES = {
     "normal": (
-        {"mean": 0.4, "variance": 1.7},
+        MOMENTS,
         lambda y, mean, variance: stats.norm.logpdf(y, mean, variance**0.5),
     ),
     "student-t": (REAL | {"df": 5.0}, scipy("t", "df", "location", "scale")),
@@ -141,6 +152,9 @@ CASES = {
         lambda y, probability: stats.multinomial.logpmf(y, 1, probability),
     ),
     "plackett-luce": ({"worth": SHARES}, plackett_luce),
+    "standardised-t": (MOMENTS | {"df": 5.0}, hansen),
+    "hansen-skew-t": (MOMENTS | {"df": 5.0, "skew": -0.3}, hansen),
+    "standardised-ged": (MOMENTS | {"shape": 1.5}, standardised_ged),
 }
 
 

@@ -89,6 +89,8 @@ def rule(name, density, values):
         nodes = np.arange(edges[0], min(edges[-1] + 1, edges[0] + NODES))
         return nodes[:, None], np.ones((len(nodes), 1)), law
     corner = [values["location"]] if density.CENTRE == "location" else []
+    if isinstance(density, densities.HansenSkewT):
+        corner = [law.ppf((1 - values["skew"]) / 2)]
     nodes, weights = panels(np.unique([*edges, *corner]))
     if density.SUPPORT.atom is not None:
         nodes, weights = np.vstack([0 * nodes[0], nodes]), np.vstack([np.eye(12)[0], weights])
@@ -241,7 +243,7 @@ def assert_updates_conform(name, varying, **changes):
     assert np.all(heights[:, 0] >= np.nanmax(heights, axis=1) - 1e-9 * (1 + np.abs(heights[:, 0])))
     moves = (points - predictions)[:, 0]
     residuals = np.abs(moves - (rates * scores)[:, 0]) / (np.abs(moves) + rates[:, 0] + 1e-3)
-    if density.KINKED and "location" in varying:
+    if density.KINKED and density.CENTRE in varying:
         # On the corner the score is a whole interval, and the heights have tested that.
         residuals[np.abs(points[:, 0, 0] - rows) < 1e-6, 0] = 0
     assert residuals.max() < 1e-6
@@ -297,7 +299,7 @@ def test_fit_recovers_simulated_parameters(name, update):
             errors = errors[np.tril_indices(len(errors), -1)]
         assert np.all(np.abs(errors) < 4), key
     assert np.all(fit.std_errors["persistence"] < 0.1)
-    if density.KINKED:
+    if density.KINKED and density.CENTRE == "location":
         # The second derivative in the location is zero or wild, so compare with the information.
         with_skew = values.get("asymmetry", 0) * 2 / (1 + values.get("asymmetry", 0) ** 2)
         shape, scales = values.get("shape", 1), 1 / moving["scale"]
