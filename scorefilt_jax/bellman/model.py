@@ -19,7 +19,7 @@ from scorefilt_jax.bellman.results import Filtered, Smoothed, State, Step
 from scorefilt_jax.densities import Density
 from scorefilt_jax.densities.prediction import DensityPrediction
 from scorefilt_jax.score import KalmanRate, ScoreFilter, checks, covariance, search
-from scorefilt_jax.score.recursion import regressors_of
+from scorefilt_jax.score.design import regressors_of
 
 _DENSITY, _RULE = "density.", "learning_rate."
 

@@ -17,7 +17,8 @@ from scorefilt_jax.bellman.results import Filtered, Smoothed, State, Step
 from scorefilt_jax.densities import Density
 from scorefilt_jax.densities.prediction import DensityPrediction
 from scorefilt_jax.score import covariance
-from scorefilt_jax.score.recursion import density_of, masked_row, masked_rows, regressors_of
+from scorefilt_jax.score.design import density_of, regressors_of
+from scorefilt_jax.score.recursion import masked_row, masked_rows
 from scorefilt_jax.solvers import proximal
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from scorefilt_jax import densities
 from scorefilt_jax._core import linalg
 from scorefilt_jax.densities import Density
 from scorefilt_jax.score import Implicit, RateRule, ScoreFilter
-from scorefilt_jax.score.recursion import density_of, regressors_of
+from scorefilt_jax.score.design import density_of, regressors_of
 
 # Where the state is the natural parameter of an exponential family, curvature is free of y.
 _NATURAL = {

@@ -18,6 +18,7 @@ from scorefilt_jax.robust.methods import Classical, Default, Huber, Method, Orac
 from scorefilt_jax.robust.published import Published
 from scorefilt_jax.robust.result import RobustFit
 from scorefilt_jax.score import ScoreFilter
+from scorefilt_jax.score.design import cell_count
 
 METHODS: dict[str, type[Method]] = {
     "penalised": Default,
@@ -68,6 +69,11 @@ class _Preparer(Preparer):
                 f"ScoreFilter, but got {getattr(model, '__name__', type(model).__name__)}"
             )
         series = super().__call__(model, y, x)
+        if cell_count(series.model, series.x):
+            raise ValueError(
+                "a robust fit takes one observation a row; for many, use sf.fit with a "
+                'heavy-tailed density, such as StudentT("location")'
+            )
         return series if method is None else method.prepare(series, self.held)
 
     def check_size(self, y: np.ndarray, unknowns: int) -> None:

@@ -16,7 +16,8 @@ from scorefilt_jax._core.arrays import missing_rows
 from scorefilt_jax._core.job import Series
 from scorefilt_jax._core.protocol import Inputs, first_row
 from scorefilt_jax.robust.criterion import outlier_cost
-from scorefilt_jax.score.recursion import State, density_of
+from scorefilt_jax.score.design import density_of
+from scorefilt_jax.score.recursion import State
 
 # A family that states no centre gets the likeliest of the values within this many rows.
 NEARBY = 8

@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core.arrays import as_parameter, missing_rows
+from scorefilt_jax._core.arrays import as_parameter, is_traced, missing_rows, require
+from scorefilt_jax._core.protocol import Inputs
 from scorefilt_jax.densities import Density
-from scorefilt_jax.score.rates import RateRule
-from scorefilt_jax.score.recursion import regressors_of
-from scorefilt_jax.score.updates import Update
+from scorefilt_jax.score import design
+from scorefilt_jax.score.design import regressors_of
+from scorefilt_jax.score.rates import NetworkRate, RateRule
+from scorefilt_jax.score.updates import Implicit, Update
 
 if TYPE_CHECKING:
     from scorefilt_jax.score.model import ScoreFilter
@@ -74,27 +76,65 @@ def persistence(value: Any, shape: tuple[int, ...], lags: tuple[int, ...]) -> Ar
     return jnp.stack([shaped(entry, shape, "persistence", or_matrix=True) for entry in per_lag])
 
 
-def observations(density: Density, y: Any) -> Any:
+def observations(density: Density, y: Any, moving: bool = False) -> Any:
     if y.shape[1:] == (1,) and not density.row_shape:
         return y[:, 0]
     if y.shape[1:] != density.row_shape:
         wanted = ", ".join(["rows", *map(str, density.row_shape)])
         hint = "" if density.row_shape else "; for many series at once use fit_many or filter_many"
+        if moving and hint:
+            hint = "; for n observations a row, x needs the shape (rows, n, coefficients)"
         raise ValueError(f"{density.name} needs y of shape ({wanted}), but it has {y.shape}{hint}")
+    return y
+
+
+def panel(model: "ScoreFilter", y: Array, count: int) -> Array:
+    """``y``, if the model can take this many observations a row and ``y`` holds them."""
+    density = model.density
+    if density.row_shape:
+        raise ValueError(f"a row can hold many single numbers, but {density.name} is of vectors")
+    if y.shape[1:] != (count,):
+        raise ValueError(
+            f"x has regressors for {count} observations a row, so y must have the shape "
+            f"(rows, {count}), but it has {y.shape}"
+        )
+    if isinstance(model.learning_rate, NetworkRate):
+        raise ValueError("a learning-rate module reads one observation a row; subclass RateRule")
+    if density.state_shape and model.update.scaling and isinstance(model.update, Implicit):
+        raise ValueError(
+            "with many observations a row and several moving parameters, an implicit update "
+            "needs scaling 0"
+        )
     return y
 
 
 def input_names(model: "ScoreFilter", x: Any) -> None:
     if isinstance(x, dict) and not isinstance(model.learning_rate, RateRule):
-        known = ["regressors", *model.density.values]
+        known = ["regressors", "offset", *model.density.values]
         for name in set(x) - set(known):
             raise ValueError(f"x has the key {name!r}, but this model reads {', '.join(known)}")
+
+
+def input_shapes(model: "ScoreFilter", x: Inputs) -> None:
+    """An offset, and in a panel a static parameter, has a value for each row or each cell."""
+    if not isinstance(x, dict):
+        return
+    count, shapes = design.cell_count(model, x), {"offset": model.density.state_shape}
+    if count is not None:
+        shapes |= {name: value.shape for name, value in model.density.values.items()}
+    for name in shapes.keys() & x:
+        allowed = [shapes[name]] + ([] if count is None else [(count, *shapes[name])])
+        if x[name].shape[1:] not in allowed:
+            wanted = " or ".join(str((len(x[name]), *shape)) for shape in allowed)
+            raise ValueError(f"x[{name!r}] must have shape {wanted}, but it has {x[name].shape}")
 
 
 def sized_for(model: "ScoreFilter", columns: Any, y: Any) -> dict[str, Array]:
     """The fields that must change for the model to take these regressors, beside any ``y``."""
     count = columns.shape[-1]
     row_shape = (*model.density.state_shape, count) if model.regressors == "moving" else (count,)
+    if (cells := design.cell_count(model, columns)) is not None:
+        row_shape = (cells, *row_shape)
     if columns.shape[1:] != row_shape:
         raise ValueError(f"each row of x must have shape {row_shape}, not {columns.shape[1:]}")
     if model.regressors == "moving":
@@ -130,13 +170,21 @@ def values(model: Any, y: np.ndarray, x: Any) -> None:
         for row, value in enumerate(rows if rows.ndim > 1 or violation(rows) else ()):
             if need := violation(value):
                 raise ValueError(f"x[{name!r}] must be {need}, but row {row} is {value}")
-    density.with_values(by_row).check_values(y)
+    if design.cell_count(model, x) is None:
+        density.with_values(by_row).check_values(y)
+    else:
+        cells = design.by_cell(model, y, x)[1] if by_row else {}
+        for valid, fault in density.with_values(cells).requirements(y.reshape(-1)):
+            if not is_traced(valid):
+                require(np.reshape(valid, y.shape), y, "y", fault)
 
 
-def design(columns: np.ndarray) -> None:
-    """With several moving parameters, the update of moving coefficients inverts Z H Zᵀ."""
+def full_rank(columns: np.ndarray) -> None:
+    """For an update that inverts Z H Zᵀ. That of a panel never does."""
+    if columns.ndim > 3:
+        return
     _, size, count = columns.shape
-    advice = "bellman.BellmanFilter takes any design"
+    advice = "a smooth density with scaling 0 takes any design, as does an explicit update"
     if count < size:
         raise ValueError(
             f"{size} parameters move, so they need at least {size} moving coefficients, but x "
@@ -154,6 +202,7 @@ def design(columns: np.ndarray) -> None:
 
 
 def fittable(model: "ScoreFilter", y: np.ndarray, x: Any, fixed: frozenset[str]) -> None:
+    y, x = design.by_cell(model, y, x)
     observed = ~missing_rows(y)
     rows = y if observed.all() else y[observed]
     free = sum(value.size for name, value in model.parameters().items() if name not in fixed)

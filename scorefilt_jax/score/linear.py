@@ -12,8 +12,9 @@ from scorefilt_jax._core.linalg import diagonal, sandwich
 from scorefilt_jax._core.protocol import Future, Inputs
 from scorefilt_jax.densities import MultivariateNormal, Normal
 from scorefilt_jax.densities.marginals import Marginals
-from scorefilt_jax.densities.prediction import DensityPrediction
+from scorefilt_jax.densities.panel import prediction
 from scorefilt_jax.score import recursion
+from scorefilt_jax.score.design import density_of
 from scorefilt_jax.score.rates import KalmanRate, RateRule
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ class LinearFuture(Future):
 
         def step(moments: Moments, row: tuple[Array, Inputs]) -> tuple[Moments, Marginals]:
             (vector, spread), x = moments, row[1]
-            density = recursion.density_of(model, x)
+            density = density_of(model, x)
 
             def signal(vector: Array) -> Array:
                 return jnp.ravel(recursion.predict(model, unravel(vector), x)[2])
@@ -55,7 +56,8 @@ class LinearFuture(Future):
                 y = (signal(vector) + surprise).reshape(density.row_shape)
                 return ravel_pytree(model.step(unravel(vector), y, x)[0])[0]
 
-            noise = jnp.atleast_2d(density.covariance if density.row_shape else density.variance)
+            is_joint = isinstance(density, MultivariateNormal)
+            noise = density.covariance if is_joint else jnp.diag(jnp.atleast_1d(density.variance))
             zero = jnp.zeros(len(noise), vector.dtype)
             transition, gain = jax.jacfwd(advance, (0, 1))(vector, zero)
             following = advance(vector, zero), sandwich(transition, spread) + sandwich(gain, noise)
@@ -63,7 +65,7 @@ class LinearFuture(Future):
             # The correlations change too, but no marginal depends on them.
             wider = density.with_values({"variance": variance.reshape(density.row_shape)})
             mean = signal(vector).reshape(density.state_shape)
-            return following, DensityPrediction(wider, mean).marginals()
+            return following, prediction(wider, mean).marginals()
 
         moments = start, jnp.zeros((len(start), len(start)), start.dtype)
         return loop.scan(step, moments, (jnp.arange(count), self.rows), count=length)[1]

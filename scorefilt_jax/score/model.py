@@ -16,8 +16,9 @@ from scorefilt_jax._core.constraints import Constraint, Positive, PositiveDefini
 from scorefilt_jax._core.model import Model, Recurrence, SearchSpace, Simulation, is_built_in
 from scorefilt_jax._core.protocol import Future, Inputs, Run, as_arrays, as_one_row
 from scorefilt_jax.densities import Density
+from scorefilt_jax.densities.panel import prediction
 from scorefilt_jax.densities.prediction import DensityPrediction
-from scorefilt_jax.score import checks, linear, recursion, search
+from scorefilt_jax.score import checks, design, linear, recursion, search
 from scorefilt_jax.score.rates import NetworkRate, RateRule
 from scorefilt_jax.score.recursion import Filtered, State, Step
 from scorefilt_jax.score.updates import Implicit, Update
@@ -50,7 +51,8 @@ class ScoreFilter(Model):
         fit_initial: Whether a fit estimates ``initial`` rather than holding it.
         regressors: What the columns of ``x`` do. ``"outside"`` adds ``coefficients · x[t]`` to
             the mean; ``"inside"`` adds it to the prediction, so its effect builds up;
-            ``"moving"`` makes the state the coefficients of ``x[t]``.
+            ``"moving"`` makes the state the coefficients of ``x[t]``; then ``y`` may hold n
+            observations a row, with ``x`` of shape (rows, n, coefficients).
         coefficients: One per regressor (a row of them per coordinate of the state).
         regressor_mean: With ``"inside"``, the regressors whose long-run state starts the
             filter. It is the mean of the first ``x`` that the model meets, up to the last
@@ -62,8 +64,9 @@ class ScoreFilter(Model):
             rise. The next prediction gains ``leverage`` times the size of the move, signed by
             ``centre − y``.
 
-    ``x`` may also be a dict. ``x["regressors"]`` then holds the regressors, a key named after a
-    static parameter of the density sets it row by row, and a ``RateRule`` sees every key.
+    ``x`` may also be a dict. ``x["regressors"]`` then holds the regressors, ``x["offset"]`` is
+    added to the density's state on the link scale, a key named after a static parameter of the
+    density sets it row by row, and a ``RateRule`` sees every key.
     """
 
     density: Density
@@ -152,7 +155,7 @@ class ScoreFilter(Model):
     def predictive(self, state: State, x: Inputs = None) -> DensityPrediction:
         x = as_arrays(x)
         signal = recursion.predict(self._sized_by_row(x), state, x)[2]
-        return DensityPrediction(recursion.density_of(self, x), signal)
+        return prediction(design.density_of(self, x), signal)
 
     def _sized_by_row(self, x: Inputs) -> Self:
         """With a moving coefficient for each regressor, if their number was left open."""
@@ -162,7 +165,7 @@ class ScoreFilter(Model):
     def run(self, y: Array, x: Inputs = None, **padding: Any) -> Run:
         result = self.filter(y, x, **padding)
         predictions = eqx.filter_vmap(
-            lambda signal, x: DensityPrediction(recursion.density_of(self, x), signal)
+            lambda signal, x: prediction(design.density_of(self, x), signal)
         )(result.signal, x)
         return Run(predictions, result.log_densities, result.state)
 
@@ -231,7 +234,9 @@ class ScoreFilter(Model):
         if self.mean.ndim > (self.regressors == "moving" or len(self.density.state_shape)):
             raise ValueError(f"mean has shape {self.mean.shape}, which is not that of the state")
         model, x = self._sized(x, y)
-        return model, checks.observations(self.density, y), x
+        if (count := design.cell_count(model, x)) is not None:
+            return model, checks.panel(model, y, count), x
+        return model, checks.observations(self.density, y, self.regressors == "moving"), x
 
     def sized_for(self, x: Any) -> tuple[Self, Any]:
         """The model sized for the regressors in ``x``, and ``x`` with them as columns."""
@@ -239,7 +244,8 @@ class ScoreFilter(Model):
 
     def _sized(self, x: Any, y: Any) -> tuple[Self, Any]:
         checks.input_names(self, x)
-        columns = recursion.regressors_of(x)
+        checks.input_shapes(self, x)
+        columns = design.regressors_of(x)
         if columns is None:
             if self.coefficients is not None or self.regressors != "outside":
                 raise ValueError("this model has regressors, so it needs x, with a row for each y")
@@ -258,8 +264,8 @@ class ScoreFilter(Model):
 
     def check_values(self, y: np.ndarray, x: Any = None) -> None:
         checks.values(self, y, x)
-        if self.regressors == "moving" and self.density.state_shape:
-            checks.design(recursion.regressors_of(x))
+        if self.regressors == "moving" and design.inverts_design(self.update, self.density):
+            checks.full_rank(design.regressors_of(x))
 
     def check_fittable(self, y: np.ndarray, x: Any, fixed: frozenset[str]) -> None:
         checks.fittable(self, y, x, fixed)

@@ -14,8 +14,10 @@ from scorefilt_jax._core.arrays import as_parameter
 from scorefilt_jax._core.constraints import Constraint, Positive
 from scorefilt_jax._core.module import Converted
 from scorefilt_jax.densities import Density
+from scorefilt_jax.densities.panel import Panel
 from scorefilt_jax.score import covariance
 from scorefilt_jax.score.updates import Implicit
+from scorefilt_jax.solvers.regression import gram
 
 
 class Row(NamedTuple):
@@ -124,8 +126,8 @@ class KalmanRate(RateRule):
         )
 
     def __call__(self, memory: Array, row: Row) -> tuple[Array, Array]:
-        gained = covariance.information(row.density, row.y, row.signal)
-        updated = covariance.condition(memory, jnp.where(row.observed, gained, 0.0), row.design)[0]
+        gained, design = _information(row)
+        updated = covariance.condition(memory, jnp.where(row.observed, gained, 0.0), design)[0]
         rate = memory if isinstance(row.model.update, Implicit) else updated
         following = covariance.propagate(updated, row.model.persistence, self.state_covariance)
         return rate.reshape(2 * row.model.mean.shape), following
@@ -140,6 +142,15 @@ class KalmanRate(RateRule):
         # The noise that holds the predicted variance at this rate.
         noise = rate * (1 - persistence**2 / (1 + gain))
         return {"state_covariance": shaped_like(noise, self.state_covariance)}
+
+
+def _information(row: Row) -> tuple[Array, Array | None]:
+    """That of a row and the design that it acts through; a panel's is of the state itself."""
+    if not isinstance(row.density, Panel) or row.design is None:
+        return covariance.information(row.density, row.y, row.signal), row.design
+    design = row.design.reshape(len(row.y), -1, row.design.shape[-1])
+    cells = row.density.each_observed(covariance.information, row.y, row.signal)
+    return gram(cells.reshape(*design.shape[:2], -1), design), None
 
 
 class NetworkRate(RateRule):

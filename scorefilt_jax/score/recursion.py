@@ -15,6 +15,8 @@ from scorefilt_jax._core.arrays import extent, last_row
 from scorefilt_jax._core.model import Recurrence, Simulation
 from scorefilt_jax._core.trees import select
 from scorefilt_jax.densities import Density
+from scorefilt_jax.score import design
+from scorefilt_jax.score.design import density_of, offset_of, regressors_of
 from scorefilt_jax.score.rates import RateRule, Row
 
 if TYPE_CHECKING:
@@ -27,7 +29,7 @@ class State(eqx.Module):
     """All that the next step needs. Histories have the newest row first.
 
     Attributes:
-        deviations: Past filtered states, less the mean and any outside regression.
+        deviations: Past filtered states, less the mean, any offset and any outside regression.
         moves: Past differences between filtered and predicted states, for ``score_lags``.
         shock: The last signed move, for ``leverage``.
         memory: What a ``RateRule`` remembers.
@@ -69,15 +71,6 @@ class Filtered(eqx.Module):
     state: State
 
 
-def regressors_of(x: Any) -> Any:
-    return x.get("regressors") if isinstance(x, dict) else x
-
-
-def density_of(model: Any, x: Any) -> Density:
-    """The density for one row, where the inputs may set static parameters by name."""
-    return model.density.with_values(x) if isinstance(x, dict) else model.density
-
-
 def initial_state(model: "ScoreFilter") -> State:
     zero = jnp.zeros_like(model.mean)
     deviation = zero
@@ -111,6 +104,8 @@ def _regression(model: "ScoreFilter", regressors: Array) -> Array:
 def predict(model: "ScoreFilter", state: State, x: Any) -> tuple[Array, Array, Array]:
     """The level that the state reverts to, the predicted state, and the density's state."""
     level = model.mean
+    if offset_of(x) is not None and model.regressors != "moving":
+        level = level + offset_of(x)
     persistence = [model.persistence] if model.lags == (1,) else model.persistence
     terms = [
         linalg.times(p, state.deviations[k - 1])
@@ -128,19 +123,8 @@ def predict(model: "ScoreFilter", state: State, x: Any) -> tuple[Array, Array, A
         terms.append(_regression(model, regressors_of(x)))
     predicted = sum(terms, level)
     if model.regressors == "moving":
-        return level, predicted, jnp.sum(regressors_of(x) * predicted, axis=-1)
+        return level, predicted, design.signal(predicted, x)
     return level, predicted, predicted
-
-
-def _through_design(rate: Array, design: Array) -> tuple[Array, Array]:
-    """The rate Z H Zᵀ of the signal Z·state, and the gain that carries its move to the state."""
-    if design.ndim == 1:
-        reach = linalg.times(rate, design)
-        signal_rate = jnp.sum(design * reach)
-        return signal_rate, reach / jnp.where(signal_rate > 0, signal_rate, 1.0)
-    reach = linalg.matmul(design, linalg.as_matrix(rate, design.shape[1]))
-    signal_rate = linalg.matmul(reach, design.T)
-    return signal_rate, linalg.solve_definite(signal_rate, reach).T
 
 
 def _advance(
@@ -150,14 +134,15 @@ def _advance(
     y, observed, x = row
     level, predicted, signal = predict(model, state, x)
     density, rate, memory = density_of(model, x), model.learning_rate, None
+    columns = regressors_of(x) if model.regressors == "moving" else None
     if isinstance(rate, RateRule):
-        design = regressors_of(x) if model.regressors == "moving" else None
-        rate, memory = rate(state.memory, Row(model, density, signal, design, y, observed, x))
-    if model.regressors == "moving":
-        rate, gain = _through_design(rate, regressors_of(x))
-    updated, solution = model.update.apply(density, y, signal, rate, solution)
-    if model.regressors == "moving":
-        updated = predicted + linalg.times(gain, updated - signal)
+        rate, memory = rate(state.memory, Row(model, density, signal, columns, y, observed, x))
+    if columns is None:
+        updated, solution = model.update.apply(density, y, signal, rate, solution)
+    else:
+        updated, solution = design.updated(
+            model.update, density, y, predicted, signal, rate, columns, solution
+        )
     filtered = jnp.where(observed, updated, predicted)
 
     shock = None
@@ -199,6 +184,7 @@ def masked_rows(density: Density, y: Array) -> tuple[Array, Array]:
     A real row fills them where there is one: it is in the data's units, so it cannot overflow.
     """
     y = jnp.asarray(y)
+    density = design.density_for(density, y.shape[1:])
     observed = jax.vmap(density.is_observed)(y)
     filler = jnp.where(jnp.any(observed), y[jnp.argmax(observed)], _placeholder(density, y))
     return jnp.where(observed.reshape(-1, *[1] * (y.ndim - 1)), y, filler), observed
@@ -210,7 +196,7 @@ def masked_row(density: Density, y: Array) -> tuple[Array, Array]:
 
 
 def step(model: "ScoreFilter", state: State, y: Array, x: Any) -> tuple[State, Step]:
-    row = (*masked_row(model.density, y), x)
+    row = (*masked_row(density_of(model, x), y), x)
     predicted, signal, log_density = _score_row(model, state, row)
     following, filtered, _ = _advance(model, state, row, None)
     return following, Step(predicted, filtered, signal, log_density)

@@ -11,9 +11,12 @@ from jax import Array
 from scorefilt_jax._core.arrays import missing_rows
 from scorefilt_jax._core.constraints import Constraint, Interval, Real, Stable
 from scorefilt_jax._core.model import SearchSpace
+from scorefilt_jax._core.protocol import Inputs
 from scorefilt_jax.densities import Density
+from scorefilt_jax.score import design, pooled
+from scorefilt_jax.score.design import density_of, offset_of, regressors_of
 from scorefilt_jax.score.rates import RateRule, shaped_like
-from scorefilt_jax.score.recursion import density_of, masked_rows, regressors_of
+from scorefilt_jax.score.recursion import masked_rows
 from scorefilt_jax.score.updates import Implicit
 
 if TYPE_CHECKING:
@@ -40,6 +43,7 @@ LARGEST_IMPLICIT_GAIN, LARGEST_EXPLICIT_GAIN, LARGEST_SPREAD_GAIN = 1e9, 30.0, 4
 
 def _typical(model: "ScoreFilter", y: Array, x: Any) -> Density:
     """The density with each value that ``x`` sets by row at its mean over the observed rows."""
+    y, x = design.by_cell(model, y, x)
     observed = jax.vmap(model.density.is_observed)(y)
     names = model.density.values.keys() & (x if isinstance(x, dict) else ())
     return model.density.with_values({n: jnp.mean(x[n].T, -1, where=observed).T for n in names})
@@ -55,17 +59,12 @@ def _estimates(density: Density, y: Array) -> tuple[dict[str, Array], Array]:
     return jax.tree.map(lambda pair: pair[0], estimates), jax.vmap(density.state_of)(estimates)
 
 
-def _with_still_gaps(y: Array) -> Array:
-    """A missing value gets a derivative of zero, whatever the rough fit does with its NaN."""
-    return jnp.where(jnp.isnan(y), jnp.nan, y)
-
-
 def _constant_fit(
     model: "ScoreFilter", y: Array, x: Any, fixed: frozenset[str]
 ) -> tuple[Density, Array, Array]:
     """The density and state of a rough fit in which nothing moves, and the first rows' state."""
     density = _typical(model, y, x)
-    estimate, (state, first_state) = _estimates(density, y)
+    estimate, (state, first_state) = _estimates(density, pooled.unexplained(model, y, x))
     free = {name: value for name, value in estimate.items() if f"density.{name}" not in fixed}
     return density.with_values(free), state, first_state
 
@@ -94,9 +93,11 @@ def _per_coefficient(signal_value: Array, y: Array, x: Any) -> Array:
 
 def _unit_rate(model: "ScoreFilter", density: Density, state: Array, y: Array, x: Any) -> Array:
     """The learning rate of each coordinate at a gain of 1."""
-    weight = _information(density, state, y) ** (1 - model.update.scaling)
+    cells = pooled.unexplained(model, y, x)
+    weight = _information(density, state, cells) ** (1 - model.update.scaling)
     if model.regressors == "moving":
-        weight = _per_coefficient(weight, y, x) * len(model.mean)
+        reach = max(len(model.mean), design.cell_count(model, x) or 1)
+        weight = _per_coefficient(weight, *design.by_cell(model, y, x)) * reach
     return 1 / weight
 
 
@@ -117,14 +118,13 @@ def largest_rate(model: "ScoreFilter", state: Array, y: Array, x: Any) -> Array:
 
 
 def starts(model: "ScoreFilter", y: Array, x: Any, fixed: frozenset[str]) -> dict[str, Array]:
-    y = _with_still_gaps(y)  # as in ``space``, so that XLA makes the rough fit only once
+    y = pooled.with_still_gaps(y)  # as in ``space``, so that XLA makes the rough fit only once
     density, state, first_state = _constant_fit(model, y, x, fixed)
     first_state = density.nearest(first_state, state)
     levels = jnp.stack([state, jnp.where(jnp.isfinite(first_state), first_state, state)])
+    levels -= pooled.mean_offset(model, y, x)
     if model.regressors == "moving":
-        design = jnp.nan_to_num(_used_regressors(y, x)).reshape(-1, len(model.mean))
-        targets = jnp.tile(levels.reshape(2, -1), len(y))
-        levels = jnp.linalg.lstsq(design, targets.T)[0].T
+        levels = pooled.coefficients(model, density, levels, y, x)
     unit_rate = _unit_rate(model, density, state, y, x)
 
     def start(persistence: Array, gain: Array, level: Array) -> dict[str, Array]:
@@ -161,7 +161,7 @@ def _unit(density: Density, name: str, link: Constraint, linked: Array, y: Array
     return jnp.abs(linked)
 
 
-def domains(model: "ScoreFilter") -> SearchSpace:
+def domains(model: "ScoreFilter", x: Inputs = None) -> SearchSpace:
     """The model's own, but a mean that is the first prediction lies where the parameter can.
 
     The logarithm of a variance also straightens the ridge between it and the persistence.
@@ -169,26 +169,29 @@ def domains(model: "ScoreFilter") -> SearchSpace:
     rules: SearchSpace = dict(model.constraints())
     density, name = model.density, model.density.varying[0]
     is_first = model.initial is None and model.coefficients is None and model.regressors != "moving"
+    is_first = is_first and offset_of(x) is None
     if is_first and not density.state_shape and isinstance(density.link(name), Real):
         rules["mean"] = density.declared()[name].domain
     return rules
 
 
 def space(model: "ScoreFilter", y: Array, x: Any) -> SearchSpace:
-    y = _with_still_gaps(y)
+    y = pooled.with_still_gaps(y)
     density, state, _ = _constant_fit(model, y, x, frozenset())
-    rules = domains(model)
+    rules, cells = domains(model, x), pooled.unexplained(model, y, x)
     for name, value in density.values.items():
         if isinstance(rules.get(f"density.{name}"), Real):
-            rules[f"density.{name}"] = Real(value, _unit(density, name, Real(), value, y))
+            rules[f"density.{name}"] = Real(value, _unit(density, name, Real(), value, cells))
 
     pieces = [
-        jnp.ravel(_unit(density, name, density.link(name), jnp.ravel(state)[place], y))
+        jnp.ravel(_unit(density, name, density.link(name), jnp.ravel(state)[place], cells))
         for name, place in density.slices().items()
     ]
-    centre, unit = state, jnp.concatenate(pieces).reshape(state.shape)
+    centre = state - pooled.mean_offset(model, y, x)
+    unit = jnp.concatenate(pieces).reshape(state.shape)
     if model.regressors == "moving":
-        centre, unit = jnp.zeros_like(model.mean), _per_coefficient(unit**-2, y, x) ** -0.5
+        centre = jnp.zeros_like(model.mean)
+        unit = _per_coefficient(unit**-2, *design.by_cell(model, y, x)) ** -0.5
     for name in ("mean", "initial"):
         if isinstance(rules.get(name), Real):
             rules[name] = Real(centre, unit)
@@ -207,7 +210,7 @@ def space(model: "ScoreFilter", y: Array, x: Any) -> SearchSpace:
 
 
 def admits(model: Any, y: Array, x: Any) -> Array:
-    observed = jax.vmap(model.density.is_observed)(y)
+    observed = jax.vmap(design.density_for(model.density, y.shape[1:]).is_observed)(y)
     inside = jax.vmap(lambda y, x: density_of(model, x).admits(y))(y, x)
     return jnp.all(jnp.where(observed, inside, missing_rows(y)))
 
@@ -222,7 +225,9 @@ def has_collapsed(model: Any, y: Array, x: Any, log_densities: Array | None = No
     if model.density.SUPPORT.atom is not None:
         # A probability cannot be set against a density, which has units.
         y = jnp.where(y == model.density.SUPPORT.atom, jnp.nan, y)
-    observed = jax.vmap(model.density.is_observed)(y[1:])
-    repeats = (y[1:] == y[:-1]).reshape(len(y) - 1, -1).any(axis=1)
+    observed = jax.vmap(design.density_for(model.density, y.shape[1:]).is_observed)(y[1:])
+    repeats = (y[1:] == y[:-1]).reshape(len(y) - 1, -1)
+    # The cells of a panel share their spread, so one that repeats cannot collapse it.
+    repeats = repeats.all(axis=1) if design.cell_count(model, x) else repeats.any(axis=1)
     best_other = jnp.max(jnp.where(observed & ~repeats, log_densities, -jnp.inf))
     return jnp.any(repeats & (log_densities > best_other + 5))

@@ -74,40 +74,57 @@ class _Ascent(NamedTuple):
     done: Array
 
 
+# At a point: the objective, its slope, and a direction in which it rises, such as Newton's.
+Local = Callable[[Array], tuple[Array, Array, Array]]
+
+
 def damped_maximum(objective: Callable[[Array], Array], start: Array) -> Array:
     """A local maximum of a function of a vector whose curvature is of order one or more."""
-    last = _ascend(objective, start, LIMIT)
-    return jnp.where(last.done, last.point + last.direction, jnp.nan)
+    return ascend(_by_newton(objective), start, LIMIT)[0]
+
+
+def ascend(local: Local, start: Array, limit: int) -> tuple[Array, Array]:
+    """A local maximum and its height, by a line search along the directions that are given."""
+    last = _ascend(local, start, limit)
+    peak = jnp.where(last.done, last.point + last.direction, jnp.nan)
+    return peak, jnp.where(last.done, last.value, jnp.nan)
 
 
 def damped_ascent(
     objective: Callable[[Array], Array], start: Array, limit: int
 ) -> tuple[Array, Array]:
     """The best point after at most ``limit`` trials, and whether it is a maximum."""
-    last = _ascend(objective, start, limit)
+    last = _ascend(_by_newton(objective), start, limit)
     return jnp.where(last.done, last.point + last.direction, last.point), last.done
 
 
-def _ascend(objective: Callable[[Array], Array], start: Array, limit: int) -> _Ascent:
-    identity = jnp.eye(len(start), dtype=start.dtype)
-    tolerance = jnp.finfo(start.dtype).eps ** 0.8
-
+def _by_newton(objective: Callable[[Array], Array]) -> Local:
     def slope_with_value(point: Array) -> tuple[Array, tuple[Array, Array]]:
         value, slope = jax.value_and_grad(objective)(point)
         return slope, (value, slope)
 
+    def local(point: Array) -> tuple[Array, Array, Array]:
+        hessian, (value, slope) = jax.jacfwd(slope_with_value, has_aux=True)(point)
+        identity = jnp.eye(len(point), dtype=point.dtype)
+        newton = linalg.solve_definite(-hessian, slope)
+        dominant = identity * (jnp.sum(jnp.abs(hessian), axis=1) + 1e-3) - hessian
+        shifted = 2 * linalg.solve_definite(dominant, slope)
+        return value, slope, jnp.where(jnp.all(jnp.isfinite(newton)), newton, shifted)
+
+    return local
+
+
+def _ascend(local: Local, start: Array, limit: int) -> _Ascent:
+    tolerance = jnp.finfo(start.dtype).eps ** 0.8
+
     def improve(state: _Ascent) -> _Ascent:
         point = state.point + state.length * state.direction
-        hessian, (value, slope) = jax.jacfwd(slope_with_value, has_aux=True)(point)
+        value, slope, direction = local(point)
         # So close to the top, the gain is lost in rounding and Newton's step is safe.
         close = state.promise < jnp.sqrt(tolerance) * 1e-2
         accepted = jnp.isfinite(value) & (
             close | (value >= state.value + 1e-4 * state.length * state.promise)
         )
-        newton = linalg.solve_definite(-hessian, slope)
-        dominant = identity * (jnp.sum(jnp.abs(hessian), axis=1) + 1e-3) - hessian
-        shifted = 2 * linalg.solve_definite(dominant, slope)
-        direction = jnp.where(jnp.all(jnp.isfinite(newton)), newton, shifted)
         promise = jnp.sum(slope * direction)
         finished = promise < tolerance * (1 + jnp.abs(value))
         moved = _Ascent(point, value, direction, promise, jnp.ones_like(value), finished)

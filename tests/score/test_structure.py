@@ -129,11 +129,22 @@ def test_inputs_on_another_index_are_refused():
         sf.fit(sf.ScoreFilter(densities.Normal()), y, pd.DataFrame(X).iloc[::-1])
 
 
-def test_a_design_that_cannot_move_each_parameter_is_refused_in_any_units():
-    model = sf.ScoreFilter(densities.Normal(("mean", "variance")), regressors="moving")
+def test_a_design_that_scaling_must_invert_is_refused_in_any_units():
+    density = densities.Normal(("mean", "variance"))
+    model = sf.ScoreFilter(density, sf.Implicit(0.5), regressors="moving")
     with pytest.raises(ValueError, match="at least 2 moving coefficients"):
         sf.filter(model, Y, X[:, :, None])
     x = np.tile([[1.0, 1e-20], [1.0, -1e-20]], (40, 1, 1))
     x[7, 1] = 0
     with pytest.raises(ValueError, match=r"row 7 .*rank below 2"):
         sf.filter(model, Y, x)
+
+
+@pytest.mark.parametrize("regressors", ["outside", "inside", "moving"])
+def test_an_offset_shifts_a_mean_without_building_up(regressors):
+    options = {} if regressors == "moving" else {"coefficients": [0.5, 0.2]}
+    model = sf.ScoreFilter(densities.Normal(), regressors=regressors, **options)
+    plain = sf.filter(model, Y, X)
+    shifted = sf.filter(model, Y + X[:, 0] ** 2, {"regressors": X, "offset": X[:, 0] ** 2})
+    np.testing.assert_allclose(shifted.signal, plain.signal + X[:, 0] ** 2, atol=1e-12)
+    np.testing.assert_allclose(shifted.log_densities, plain.log_densities, atol=1e-12)

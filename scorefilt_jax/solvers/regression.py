@@ -1,0 +1,179 @@
+"""The implicit update of k coefficients that reach a log density through N linear signals.
+
+With design Z, rate H and score g, the move solves δ = H Zᵀ g(signals + Z δ). Each linear system
+on the way, and in the derivatives, has the smaller of N and k as its size, and Z may have any rank.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from scorefilt_jax._backend.derivative import call_with_derivative
+from scorefilt_jax._core import linalg
+from scorefilt_jax._core.trees import without_gradient
+from scorefilt_jax.solvers.newton import ascend
+
+Function = Callable[..., Array]
+
+# At large rates a logistic or exponential score needs many shortened steps.
+_TRIALS = 400
+# How much more a second start cares for its targets than for staying near the prediction.
+_PULL = 1e8
+
+
+class Regression(NamedTuple):
+    """One update.
+
+    Attributes:
+        log_density: A ``Closure`` of the signals, which is a sum with a term for each cell.
+        signals: Those at the prediction, of shape (cells, m).
+        design: Z, of shape (cells, m, k).
+        rate: H, as a diagonal or a positive definite matrix.
+    """
+
+    log_density: Callable[[Array], Array]
+    signals: Array
+    design: Array
+    rate: Array
+
+    def after(self, move: Array) -> Array:
+        """The signals after a move."""
+        return self.signals + _through(self.design, move)
+
+    def mapping(self, move: Array) -> Array:
+        score = jax.grad(lambda at: self.log_density(at))(self.after(move))
+        return linalg.times(self.rate, _back(self.design, score))
+
+    def expansion(self, signals: Array) -> tuple[Array, Array, Array]:
+        """The log density, its score, and minus its Hessian as a block for each cell."""
+        size = signals.shape[1]
+        (value, score), along = jax.linearize(
+            jax.value_and_grad(lambda at: self.log_density(at)), signals
+        )
+        units = jnp.broadcast_to(jnp.eye(size, dtype=signals.dtype)[:, None], (size, *score.shape))
+        return value, score, -jnp.stack([along(unit)[1] for unit in units], axis=-1)
+
+
+def _flat(design: Array) -> Array:
+    return design.reshape(-1, design.shape[-1])
+
+
+def _through(design: Array, vector: Array) -> Array:
+    return linalg.matmul(_flat(design), vector).reshape(design.shape[:-1])
+
+
+def _back(design: Array, by_signal: Array) -> Array:
+    return linalg.matmul(jnp.ravel(by_signal), _flat(design))
+
+
+def _weighted(blocks: Array, design: Array) -> Array:
+    return _flat(jax.vmap(linalg.matmul)(blocks, design))
+
+
+def gram(blocks: Array, design: Array) -> Array:
+    """Zᵀ W Z, where W has a block for each cell."""
+    return linalg.matmul(_flat(design).T, _weighted(blocks, design))
+
+
+def _curvature(blocks: Array, design: Array) -> Array:
+    return jnp.eye(design.shape[-1], dtype=design.dtype) + gram(blocks, design)
+
+
+def _dominant(blocks: Array) -> Array:
+    """Each block with enough added to its diagonal to be positive semi-definite, in any units."""
+    own = linalg.diagonal(blocks)
+    roots = jnp.sqrt(jnp.abs(own))
+    others = jnp.sum(jnp.abs(blocks) / jnp.where(roots > 0, roots, 1.0)[:, None], axis=-1) * roots
+    lift = jnp.maximum(others - jnp.abs(own) - own, 0.0)
+    return blocks + lift[..., None] * jnp.eye(own.shape[1], dtype=own.dtype)
+
+
+def solve(
+    problem: Regression,
+    *,
+    quadratic: bool = False,
+    concave: bool = False,
+    targets: Array | None = None,
+) -> Array:
+    """The move, or NaN if the search fails. It has no derivative: see ``differentiable``.
+
+    Args:
+        problem: The update.
+        quadratic: Whether the log density is, so that one Newton step is exact.
+        concave: Whether it is known to be.
+        targets: Signals near which there may be a second peak. The higher one is returned.
+    """
+    problem, targets = without_gradient((problem, targets))
+    rate, shape = problem.rate, problem.signals.shape
+    factor = linalg.cholesky(rate) if rate.ndim == 2 else jnp.sqrt(rate)
+    # In these coordinates the penalty is half the squared length of the move.
+    whitened, basis = _right(_flat(problem.design), factor), None
+    if len(whitened) < len(factor):
+        basis, triangle = jnp.linalg.qr(whitened.T)
+        whitened = triangle.T
+    design = whitened.reshape(*shape, -1)
+
+    def local(point: Array) -> tuple[Array, Array, Array]:
+        value, score, blocks = problem.expansion(problem.signals + _through(design, point))
+        slope = _back(design, score) - point
+
+        def direction(blocks: Array) -> Array:
+            return linalg.solve_definite(_curvature(blocks, design), slope)
+
+        newton = direction(blocks)
+        if not (concave or quadratic):
+            newton = jax.lax.cond(
+                jnp.all(jnp.isfinite(newton)), lambda: newton, lambda: direction(_dominant(blocks))
+            )
+        return value - jnp.sum(point**2) / 2, slope, newton
+
+    origin = jnp.zeros(design.shape[-1], design.dtype)
+    if quadratic:
+        peak = local(origin)[2]
+    elif targets is None:
+        peak = ascend(local, origin, _TRIALS)[0]
+    else:
+        starts = jnp.stack([origin, _towards(design, targets - problem.signals)])
+        peaks, heights = jax.lax.map(lambda start: ascend(local, start, _TRIALS), starts)
+        peak = jnp.where((heights[1] > heights[0]) | jnp.isnan(heights[0]), peaks[1], peaks[0])
+    return linalg.times(factor, peak if basis is None else linalg.matmul(basis, peak))
+
+
+def _right(matrix: Array, coefficient: Array) -> Array:
+    return linalg.matmul(matrix, coefficient) if coefficient.ndim == 2 else matrix * coefficient
+
+
+def _towards(design: Array, gaps: Array) -> Array:
+    """The move that closes these gaps in the signals, by least squares. A NaN asks for nothing."""
+    lengths = jnp.sum(design**2, axis=-1)
+    wanted = jnp.isfinite(gaps) & (lengths > 0)
+    pull = min(_PULL, float(jnp.finfo(design.dtype).eps) ** -0.5)
+    weights = jnp.where(wanted, pull / lengths, 0.0)
+    blocks = weights[..., None] * jnp.eye(gaps.shape[1], dtype=gaps.dtype)
+    slope = _back(design, weights * jnp.where(wanted, gaps, 0.0))
+    return linalg.solve_definite(_curvature(blocks, design), slope)
+
+
+def differentiable(problem: Regression, move: Array) -> Array:
+    """The solved ``move`` with its exact derivatives, of every order."""
+    given = problem, jax.lax.stop_gradient(move)
+    return call_with_derivative(lambda given: given[1], _tangent, given)
+
+
+def _tangent(given: tuple[Regression, Array], move: Array, tangents: tuple) -> Array:
+    """(I + H Zᵀ W Z)⁻¹ times the change in the mapping; by Woodbury's identity if N < k."""
+    push = eqx.filter_jvp(lambda problem: problem.mapping(move), given[:1], tangents[:1])[1]
+    if push is None:
+        return jnp.zeros_like(move)
+    problem = given[0]
+    weighted = _weighted(problem.expansion(problem.after(move))[2], problem.design)
+    reach = _right(_flat(problem.design), problem.rate.T).T
+    identity = jnp.eye(min(weighted.shape), dtype=move.dtype)
+    if len(weighted) >= len(move):
+        return linalg.solve(identity + linalg.matmul(reach, weighted), push)
+    inner = identity + linalg.matmul(weighted, reach)
+    return push - linalg.matmul(reach, linalg.solve(inner, linalg.matmul(weighted, push)))
