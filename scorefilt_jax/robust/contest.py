@@ -120,7 +120,7 @@ class Contest:
         self.value = costs.given if len(selection.penalties) == 1 else costs.default
 
         def handicap() -> Array:
-            patterned = criterion.is_patterned(problem, point.events)
+            patterned = criterion.is_patterned(problem, point)
             return jnp.where(patterned, jnp.inf, HANDICAP).astype(self.value.dtype)
 
         self.value += batching.if_any(

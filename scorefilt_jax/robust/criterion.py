@@ -4,6 +4,7 @@ The default criterion is -2 log of the joint probability of the data, of which r
 of where the breaks are, with a uniform prior on the rate of each.
 """
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax import Array
 
 from scorefilt_jax._core.arrays import without_flagged
 from scorefilt_jax.kalman.starts import previous_observed
-from scorefilt_jax.robust.evidence import Events, Point, Problem, repeat_deviances
+from scorefilt_jax.robust.evidence import Events, Point, Problem, causes
 
 # Before any are seen, outliers lie this many standard deviations out. That counts as two rows.
 TYPICAL_SHIFT, TYPICAL_WEIGHT = 7.0, 2.0
@@ -25,6 +26,8 @@ REPEAT_COST = 2.0
 CAUSE_COST = 4.0
 # The correlation, at some lag, of flags that are no accident.
 PATTERN = 0.3
+# The squared distance of five steps of rounded data, each of which is two standard deviations.
+FEW_STEPS = 100.0
 
 
 class Prices(NamedTuple):
@@ -106,18 +109,25 @@ def criteria(problem: Problem, point: Point, rates: Array) -> Criteria:
     surcharge = rates[0] - outlier_cost(problem.y.shape[1], typical)
     # Outliers with one cause repeat a shift, in a run or at any distance. Without the first story,
     # a run would look dearer than a break.
-    again, adjoins = repeat_deviances(problem, point)
+    again, adjoins, shares = causes(problem, point)
     savings = fresh - again
     repeats = flagged & (savings > REPEAT_COST)
     in_run = repeats & adjoins
     alike, run = jnp.sum(repeats, dtype=n.dtype), jnp.sum(in_run, dtype=n.dtype)
-    singly, runs, lengths, causes, broken = naming_cost(
+    singly, runs, lengths, alikes, broken = naming_cost(
         jnp.stack([flags, flags - run, run, alike, breaks]),
         jnp.stack([n, n, flags, flags, n * len(problem.directions)]),
     )
-    lengths, causes = lengths + CAUSE_COST, causes + CAUSE_COST
+    lengths, alikes = lengths + CAUSE_COST, alikes + CAUSE_COST
     by_runs = jnp.maximum(jnp.sum(savings, where=in_run) - lengths, 0.0)
-    by_cause = jnp.maximum(jnp.sum(savings, where=repeats) - causes, 0.0)
+    by_cause = jnp.maximum(jnp.sum(savings, where=repeats) - alikes, 0.0)
+    if (width := problem.y.shape[1]) > 1:
+        # Or all are wrong in one column, and the others are ordinary.
+        wrong = shares * point.distances[:, None]
+        costs = outlier_cost(1, jnp.maximum(wrong, typical)) - wrong
+        spared = (fresh - point.spreads - point.distances)[:, None] - costs
+        by_column = jnp.max(jnp.sum(spared, axis=0, where=flagged[:, None]))
+        by_cause = jnp.maximum(by_cause, by_column - CAUSE_COST - 2 * math.log(width))
     naming = jnp.minimum(singly - by_cause, runs + lengths - jnp.sum(savings, where=in_run))
 
     common = point.deviance + point.scales.cost
@@ -142,15 +152,17 @@ def _correlations(problem: Problem, events: Events) -> Array:
     return sums[1:] / sums[0] / jnp.maximum(PATTERN, 3.5 / jnp.sqrt(problem.n_observed))
 
 
-def is_patterned(problem: Problem, events: Events) -> Array:
+def is_patterned(problem: Problem, point: Point) -> Array:
     """Whether a changing scale, a season or rounding would give such flags.
 
-    They then come in stretches, or recur, or leave rows that mostly repeat one value.
+    They then come in stretches, or recur, or lie a few steps from rows that mostly repeat.
     """
+    events = point.events
     kept = without_flagged(problem.y, events.outliers)
     changes = kept - previous_observed(kept)
     tied = 2 * jnp.sum(changes == 0) > jnp.sum(~jnp.isnan(changes))
-    return tied | jnp.any(_correlations(problem, events) > 1)
+    near = 2 * jnp.sum(events.outliers & (point.distances < FEW_STEPS)) > jnp.sum(events.outliers)
+    return (tied & near) | jnp.any(_correlations(problem, events) > 1)
 
 
 def recur(problem: Problem, events: Events) -> Array:

@@ -144,11 +144,21 @@ def _judge(
     return distance, jnp.where(flagged, log_determinant, -log_determinant)
 
 
-def repeat_deviances(problem: Problem, point: Point) -> tuple[Array, Array]:
-    """The deviance (n,) of each flagged row if it repeats the shift of the last flagged row.
+class Causes(NamedTuple):
+    """What the flagged rows may have in common.
 
-    It is infinite for all other rows. The second result says whether that row is just above.
+    Attributes:
+        again: (n,), the deviance of each if it repeats the shift of the last; else infinite.
+        adjoins: (n,), whether that last one is just above.
+        shares: (n, p), the share of each column in a row's squared distance.
     """
+
+    again: Array
+    adjoins: Array
+    shares: Array
+
+
+def causes(problem: Problem, point: Point) -> Causes:
     system = problem.coordinates.to_model(point.vector).system(problem.x)
     system = with_scales(system, jnp.exp(point.scales.logs))
 
@@ -167,7 +177,9 @@ def repeat_deviances(problem: Problem, point: Point) -> tuple[Array, Array]:
     covariances = noise + noise[last] + movement + ~adjoins[:, None, None] * movement[last]
     distances, spreads = jax.vmap(_distance)(covariances, errors - errors[last])
     deviances = distances + spreads + LOG_TWO_PI * problem.widths
-    return jnp.where(whole & (last >= 0), deviances, jnp.inf), adjoins
+    squares = errors**2 / jnp.diagonal(noise + movement, axis1=1, axis2=2)
+    shares = jnp.nan_to_num(squares / jnp.sum(squares, axis=1, keepdims=True))
+    return Causes(jnp.where(whole & (last >= 0), deviances, jnp.inf), adjoins, shares)
 
 
 def shocks(problem: Problem, point: Point, smoothed: passes.Smoothed) -> Shocks:

@@ -155,6 +155,14 @@ def trim(problem: Problem, point: Point, share: Array, least: Array) -> Events:
     return Events(outliers, jnp.zeros_like(point.events.sizes))
 
 
+def one_side(problem: Problem, residuals: Array) -> Events:
+    """Flag the rows on the side to which the ``residuals`` (n, p) of a fit to all are skewed."""
+    sizes = jnp.sqrt(jnp.mean(residuals**2, axis=0))
+    residuals /= jnp.where(sizes > 0, sizes, 1.0)
+    skew = jnp.sum(residuals * jnp.sum(residuals**2, axis=1, keepdims=True), axis=0)
+    return problem.no_events()._replace(outliers=jnp.sum(residuals * skew, axis=1) > 0)
+
+
 def despike(point: Point) -> Events:
     """Also flag each row that stands far out from the rows around it, whatever their scale."""
     judged = (point.distances > 0) & jnp.isfinite(point.spreads)

@@ -26,6 +26,7 @@ class Begin(enum.IntEnum):
     WIDENED = 6
     CLEARED = 7
     CROSSED = 8
+    ONE_SIDE = 9
 
 
 class Then(enum.IntEnum):
@@ -128,7 +129,7 @@ def starts(n_values: int) -> dict[str, list[Stage]]:
         # Remove gross outliers, fit to the closest 70% of rows, then let good rows back in.
         "trimmed": [
             Stage(START, Begin.NONE, flags=True, surcharge=0.0, limit=8),
-            _trimmed(0.3),
+            *[_trimmed(0.3)] * 3,
             _free(LAST, Begin.LAST, surcharge=3.0, breaks=False),
             _free(BEST, Begin.BEST),
         ],
@@ -148,6 +149,14 @@ def starts(n_values: int) -> dict[str, list[Stage]]:
             Stage(BEST, Begin.BEST, stiffness=100.0),
             Stage(BEST, Begin.TRIMMED, stiffness=100.0),
             Stage(BEST, Begin.TRIMMED, tolerance=LOOSE),
+            _free(LAST, Begin.LAST),
+            *_MERGE,
+        ],
+        # Where many rows share one shift, a trimmed fit follows whichever are more, place by place.
+        "one side": [
+            Stage(START, Begin.NONE, tolerance=LOOSE),
+            Stage(BEST, Begin.ONE_SIDE, tolerance=LOOSE),
+            _trimmed(0.3),
             _free(LAST, Begin.LAST),
             *_MERGE,
         ],

@@ -106,6 +106,7 @@ class Stages(NamedTuple):
             lambda: moves.widen(problem, best.events),
             lambda: moves.clear(best.events),
             lambda: moves.cross(problem, best.events, last.events, savings),
+            lambda: moves.one_side(problem, state.smoothed.error_score),
             lambda: chosen.events._replace(sizes=moves.best_sizes(chosen)),
         ]
         which = jnp.where(stage.then == Then.SETTLE, len(options) - 1, stage.begin)

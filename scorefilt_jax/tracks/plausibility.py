@@ -36,6 +36,12 @@ def doubt(animal: Animal, outliers: np.ndarray, top_speed: float | None) -> str:
         return f"{longest} fixes in a row are flagged; if they are a real trip, mark them to keep"
     if top_speed is None and speeds.are_common(trips := outliers & speeds.could_be_trips(animal)):
         return f"{np.sum(trips)} flagged fixes could be brief trips; if so, give a top speed"
+    darts = speeds.darts(animal) & ~outliers & ~animal.keep
+    if top_speed is None and not count and speeds.are_common(darts):
+        return (
+            f"{np.sum(darts)} kept fixes go out and straight back at over "
+            f"{speeds.UNSEEN_TRIP:g} km/h; give a top speed"
+        )
     return words if count else ""
 
 

@@ -63,6 +63,13 @@ def could_be_trips(animal: Animal) -> np.ndarray:
     return within_reach(animal, limit) & _on_both_sides(far) & _turns_back(animal.y)
 
 
+def darts(animal: Animal) -> np.ndarray:
+    """The precise fixes far out and back, faster than a trip: many such errors hide each other."""
+    fast = of_steps(animal, np.arange(len(animal.y))) > UNSEEN_TRIP
+    legs = _on_both_sides(fast & (_lengths(animal.y, 1) > WILD_KM))
+    return animal.is_precise & legs & _turns_back(animal.y)
+
+
 def _bear_each_other_out(animal: Animal) -> np.ndarray:
     """Two precise fixes together, far off but in reach: a GPS is hardly ever so wrong twice."""
     lengths, rows = _lengths(animal.y, 1), np.arange(len(animal.y))

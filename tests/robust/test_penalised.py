@@ -284,6 +284,16 @@ def test_a_large_minority_shifted_one_way_is_flagged():
     assert fit.converged and error(fit.fitted, signal) < 0.8
 
 
+@pytest.mark.parametrize("lengths", [(9, 9), (5, 15)])
+def test_a_third_of_the_rows_shifted_in_one_column_are_found_in_most_series(lengths):
+    def miss(seed):
+        rng, (y, signal, _) = np.random.default_rng(seed + 1), track(seed, share=0.0)
+        y[:, 1] += (rng.permutation(N) < N / 3) * rng.uniform(*lengths, N)
+        return error(sf.robust.fit(MODEL, y).fitted, signal)
+
+    assert np.median([miss(seed) for seed in range(200, 212)]) < 0.8
+
+
 def test_hopeless_data_do_not_pass_for_a_fit():
     resting = np.ones((N, 2))
     resting[50] = 9

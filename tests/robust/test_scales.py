@@ -61,6 +61,29 @@ def test_published_series_keep_their_rows_and_lose_planted_spikes(name):
     assert flags[bad].all() and flags[~bad].mean() < 0.03
 
 
+@pytest.mark.parametrize("row", [0, -1])
+def test_a_misplaced_decimal_point_in_an_end_row_is_flagged(row):
+    y = MACRO["unemp"].to_numpy().copy()
+    y[row] *= 10
+    fit = sf.robust.fit(LEVEL, y)
+    assert fit.outliers[row] and fit.outliers.sum() < 3
+
+
+def test_flags_that_recur_are_doubted_and_rows_that_are_kept_stay_so():
+    rng = np.random.default_rng(0)
+    peaks = np.arange(200) % 12 == 11
+    y = np.cumsum(rng.normal(0, 0.3, 200)) + rng.normal(size=200) + 12 * peaks
+    with pytest.warns(sf.robust.DoubtWarning, match="recur"):
+        assert sf.robust.fit(LEVEL, y).doubt == sf.robust.Doubt.RECURRING
+    kept = sf.robust.fit(LEVEL, y, keep=peaks)
+    assert not kept.outliers[peaks].any() and np.array_equal(kept.keep, peaks)
+
+
+def test_coarsely_rounded_noise_is_not_flagged():
+    y = np.round(20 + np.random.default_rng(1).normal(0, 0.4, 200))
+    assert sf.robust.fit(LEVEL, y).outliers.sum() == 0
+
+
 def test_a_state_that_rests_and_jumps_by_turns_is_followed():
     rng = np.random.default_rng(2)
     steps = np.where(rng.random(250) < 0.3, rng.normal(0, 100, 250), rng.normal(0, 1, 250))

@@ -1,5 +1,7 @@
 """What only a track knows, and the next steps of an analysis. All share one compiled fit."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -38,6 +40,17 @@ def test_short_trips_are_kept_and_an_impossible_spike_is_not(legs):
     assert tracks.fixes["suspicion"].idxmax() == 115
     assert tracks.fixes["residual_north_km"][115] == pytest.approx(221, rel=0.01)
     assert tracks.fixes["activity"][8] > 100 * tracks.fixes["activity"].median()
+
+
+def test_two_far_fixes_that_agree_are_a_trip_and_a_lone_one_out_of_reach_is_not():
+    rng = np.random.default_rng(2)
+    truth = np.cumsum(rng.normal(0, 0.1, (N, 2)), axis=0)
+    truth[100:102] += 6
+    table = track_data.export(rng, np.ones(N), truth, np.full(N, 0.01), np.zeros(N), (10.0, 50.0))
+    table.loc[200, "lat"] += 0.05
+    tracks = pickle.loads(pickle.dumps(sf.tracks.fit(table.drop(columns="bad"))))
+    assert np.flatnonzero(tracks.fixes["outlier"]).tolist() == [200]
+    assert len(tracks.draw(2)) == 2 * N
 
 
 def test_regions_between_fixes_allow_for_unseen_trips():
