@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from scorefilt_jax._core import entries
 from scorefilt_jax._core.arrays import as_parameter, is_traced
 from scorefilt_jax._core.constraints import Constraint
 from scorefilt_jax._core.module import Module
@@ -19,8 +20,9 @@ from scorefilt_jax._core.protocol import Filtered, Future, Inputs, Prediction, R
 from scorefilt_jax._core.trees import Tree, select, split
 
 # A function of the model stands for a constraint that depends on the other parameters.
-SearchSpace = dict[str, Constraint | Callable[[Any], Constraint]]
-# Names of parameters to hold, or names with their values.
+Rule = Constraint | Callable[[Any], Constraint]
+SearchSpace = dict[str, Rule]
+# Names of parameters or of their entries to hold, or names with their values.
 Fixed = str | Iterable[str] | Mapping[str, Any]
 _PROTOCOL = ("init", "step", "predictive")
 
@@ -129,21 +131,28 @@ class Model(Module):
         return jax.tree.unflatten(structure, leaves)
 
     def holding(self, fixed: Fixed) -> tuple[Self, frozenset[str]]:
-        """The model with any values given in ``fixed``, and the full names of those parameters."""
-        names = frozenset(map(self.resolve, [fixed] if isinstance(fixed, str) else fixed))
-        if not isinstance(fixed, Mapping):
-            return self, names
-        values = {}
-        for name, value in fixed.items():
-            shape = self._locate(self.resolve(name)).shape
-            arrays = jnp if is_traced(value) else np
-            value = arrays.asarray(value, float)
-            if value.shape not in ((), shape):
-                raise ValueError(f"{name} has shape {shape}, but is fixed at {value}")
-            values[self.resolve(name)] = arrays.full(shape, value)
+        """The model with any values given in ``fixed``, and the full names of what is held.
+
+        A name may be that of one entry, such as ``coefficients[2]``.
+        """
+        values: dict[str, Array] = {}
+        names: set[str] = set()
+        # An entry comes after its whole parameter, so that it has the last word.
+        for given in sorted([fixed] if isinstance(fixed, str) else fixed, key=_is_entry):
+            name, inside = entries.split(given)
+            whole = values.get(name := self.resolve(name), self._locate(name))
+            index = () if inside is None else entries.position(name, inside, whole.shape)
+            names.add(entries.label(name, index))
+            if isinstance(fixed, Mapping):
+                values[name] = _with_entry(whole, index, fixed[given], given)
+        for name in {entries.split(given)[0] for given in names if _is_entry(given)}:
+            if entries.held(name, self._locate(name).shape, names).all():
+                names = {name} | {given for given in names if entries.split(given)[0] != name}
+        if not values:
+            return self, frozenset(names)
         model = self._with_arrays(values)
         Model.__check_init__(model)
-        return model, names
+        return model, frozenset(names)
 
     def resolve(self, name: str) -> str:
         """The full name of a parameter: ``df`` may stand for ``density.df``."""
@@ -284,6 +293,23 @@ class Model(Module):
     def describe(self) -> str:
         """The model in a few words, for the head of a summary."""
         return type(self).__name__
+
+
+def _is_entry(name: str) -> bool:
+    return entries.split(name)[1] is not None
+
+
+def _with_entry(whole: Array, index: entries.Index, value: Any, name: str) -> Array:
+    """With ``value`` at the index, which is empty for the whole array."""
+    arrays: Any = jnp if is_traced((value, whole) if index else value) else np
+    value, shape = arrays.asarray(value, float), () if index else whole.shape
+    if value.shape not in ((), shape):
+        raise ValueError(f"{name} has shape {shape}, but is fixed at {value}")
+    if not index:
+        return arrays.full(shape, value)
+    chosen = np.zeros(whole.shape, bool)
+    chosen[index] = True
+    return arrays.where(chosen, value, arrays.asarray(whole))
 
 
 def _scan_steps(

@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
+from scorefilt_jax._core import entries
 from scorefilt_jax._core.constraints import Constraint
-from scorefilt_jax._core.model import Model, SearchSpace
+from scorefilt_jax._core.model import Model, Rule, SearchSpace
 
 
 def inside(vectors: Array) -> Array:
@@ -21,12 +23,12 @@ def inside(vectors: Array) -> Array:
 class Coordinates:
     """The map between models like ``model`` and vectors. Build it inside the compiled function.
 
-    Parameters named in ``fixed`` keep the values they have in ``model``.
+    Parameters and entries named in ``fixed`` keep the values they have in ``model``.
     """
 
     def __init__(self, model: Model, space: SearchSpace, fixed: Iterable[str] = ()) -> None:
-        self.model = model
-        free = {name: rule for name, rule in space.items() if name not in set(fixed)}
+        self.model, self.fixed = model, frozenset(fixed)
+        free = {n: self._partly(n, rule) for n, rule in space.items() if n not in self.fixed}
         self._plain = {n: rule for n, rule in free.items() if isinstance(rule, Constraint)}
         self._dependent = {n: rule for n, rule in free.items() if not isinstance(rule, Constraint)}
         self.names = tuple(free)
@@ -35,6 +37,20 @@ class Coordinates:
         ends = np.cumsum([0, *(shapes[name].size for name in self.names)])
         self.slices = {n: slice(ends[i], ends[i + 1]) for i, n in enumerate(self.names)}
         self.size = int(ends[-1])
+
+    def _partly(self, name: str, rule: Rule) -> Rule:
+        if isinstance(rule, Constraint):
+            return entries.Partly.of(name, rule, self.model._locate(name), self.fixed)
+        return lambda model: entries.Partly.of(
+            name, rule(model), self.model._locate(name), self.fixed
+        )
+
+    def estimated(self, model: Model) -> Array:
+        """The natural value of each entry that is not fixed, in the order of their names."""
+        values = {name: model._locate(name) for name in self.names}
+        flat = ravel_pytree(values)[0]
+        places = entries.free_places({n: value.shape for n, value in values.items()}, self.fixed)
+        return flat if len(places) == len(flat) else flat[places]
 
     def to_free(self, model: Model) -> dict[str, Array]:
         """The free values by name; not finite outside the space or on its edge."""

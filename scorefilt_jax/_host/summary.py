@@ -7,6 +7,8 @@ from typing import Self
 
 import numpy as np
 
+from scorefilt_jax._core import entries
+
 
 class Summary(str):
     """Text that prints as it stands, and that a notebook shows as HTML."""
@@ -63,6 +65,4 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 def entry_names(name: str, shape: tuple[int, ...]) -> list[str]:
     """A label for each entry of a parameter: ``name``, or ``name[0]``, ``name[1]``, ..."""
-    if not shape:
-        return [name]
-    return [f"{name}[{', '.join(map(str, index))}]" for index in np.ndindex(shape)]
+    return [entries.label(name, index) for index in np.ndindex(shape)]

@@ -11,7 +11,7 @@ from jax import Array
 
 from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._core.arrays import extent, is_traced
-from scorefilt_jax._core.constraints import Constraint, Interval
+from scorefilt_jax._core.constraints import Constraint, Interval, Shared
 from scorefilt_jax._core.job import Job, Series
 from scorefilt_jax._core.model import Model, SearchSpace
 from scorefilt_jax._core.trees import without_gradient
@@ -120,12 +120,14 @@ def restrict(model: Any, space: SearchSpace, x: Any, fixed: frozenset[str]) -> S
     persistence = space["persistence"]
     if model.lags != (1,):
         persistence = ball(1, jnp.ones(model.mean.size))
-    return others | {
-        "persistence": persistence,
-        "learning_rate": lambda fitted: Interval(
-            0.0, _largest_rate(fitted, x, usual(fitted).upper)
-        ),
-    }
+
+    def rates(fitted: ScoreFilter) -> Constraint:
+        domain = usual(fitted)
+        each = domain.constraint if isinstance(domain, Shared) else domain
+        limited = Interval(0.0, _largest_rate(fitted, x, each.upper))
+        return Shared(limited, domain.groups) if isinstance(domain, Shared) else limited
+
+    return others | {"persistence": persistence, "learning_rate": rates}
 
 
 def _excess(log_rate: Array, given: tuple[Any, Any]) -> Array:

@@ -65,8 +65,8 @@ class Optimum(NamedTuple):
     def blank(cls, job: "MaximumLikelihood", series: Series) -> "Optimum":
         """One with the shapes of this search's result, for a loop of searches to begin with."""
         coordinates, zero = job.coordinates(series), jnp.zeros((), series.y.dtype)
-        vector, values = jnp.zeros(coordinates.size, zero.dtype), series.model.parameters()
-        size = sum(values[name].size for name in coordinates.names)
+        vector = jnp.zeros(coordinates.size, zero.dtype)
+        size = len(coordinates.estimated(series.model))
         return cls(
             model=series.model,
             log_likelihood=zero,

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from scorefilt_jax._core import entries
 from scorefilt_jax._core.space import Coordinates
 from scorefilt_jax.solvers.minimiser import FLAT, Hessian
 
 
 class Precision(NamedTuple):
-    """Both run over the entries of the free parameters, in the order of their names."""
+    """Both run over the free entries of the parameters, in the order of their names."""
 
     covariance: Array
     identified: Array
@@ -21,12 +22,7 @@ class Precision(NamedTuple):
 
 def precision(coordinates: Coordinates, vector: Array, hessian: Hessian) -> Precision:
     """From the Hessian of the cost. A value that moves along a flat axis is not identified."""
-
-    def natural(vector: Array) -> Array:
-        values = coordinates.to_model(vector).parameters()
-        return ravel_pytree({name: values[name] for name in coordinates.names})[0]
-
-    slopes = jax.jacfwd(natural)(vector)
+    slopes = jax.jacfwd(lambda vector: coordinates.estimated(coordinates.to_model(vector)))(vector)
     squares = (slopes @ hessian.axes) ** 2
     on_flat = jnp.sum(squares * (hessian.curvatures <= FLAT), axis=1)
     return Precision(
@@ -35,13 +31,15 @@ def precision(coordinates: Coordinates, vector: Array, hessian: Hessian) -> Prec
 
 
 def sandwich(
-    log_densities: Callable[[Any], Array], model: Any, names: tuple[str, ...], covariance: Array
+    log_densities: Callable[[Any], Array], model: Any, fixed: frozenset[str], covariance: Array
 ) -> Array:
     """The covariance that holds even if the density is wrong, from the spread of the scores."""
-    values, unravel = ravel_pytree({name: model.parameters()[name] for name in names})
+    free = {name: value for name, value in model.parameters().items() if name not in fixed}
+    values, unravel = ravel_pytree(free)
+    places = entries.free_places({name: value.shape for name, value in free.items()}, fixed)
 
-    def by_row(values: Array) -> Array:
-        return log_densities(model.with_parameters(unravel(values)))
+    def by_row(estimated: Array) -> Array:
+        return log_densities(model.with_parameters(unravel(values.at[places].set(estimated))))
 
-    influence = jax.vmap(lambda row: jax.jvp(by_row, (values,), (row,))[1])(covariance)
+    influence = jax.vmap(lambda row: jax.jvp(by_row, (values[places],), (row,))[1])(covariance)
     return influence @ influence.T

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from scorefilt_jax._backend.jaxprs import Portable, is_tracing
+from scorefilt_jax._core import entries
 from scorefilt_jax._core.arrays import is_traced
 from scorefilt_jax._core.constraints import Constraint
 from scorefilt_jax._core.job import Series
@@ -15,6 +16,7 @@ from scorefilt_jax._core.precision import in_own_precision
 from scorefilt_jax._host import verbs
 from scorefilt_jax._host.batch import Batch, names_of, split_inputs, split_series
 from scorefilt_jax._host.inputs import copied
+from scorefilt_jax.fitting import naming
 from scorefilt_jax.fitting.results import Prior
 
 
@@ -40,7 +42,7 @@ class Preparer:
     def __init__(
         self, fixed: Fixed, constraints: SearchSpace | None = None, prior: Prior | None = None
     ) -> None:
-        self._fixed = fixed if isinstance(fixed, str | Mapping) else tuple(fixed)
+        self._fixed: Fixed = fixed if isinstance(fixed, str | Mapping) else tuple(fixed)
         self._constraints, self._prior = constraints or {}, prior
         self._last: tuple[Model | None, Any] = None, None
         self._prepare: Callable[..., tuple[Any, Any, Any]] = verbs.prepare
@@ -53,8 +55,10 @@ class Preparer:
 
     def __call__(self, model: Model, y: Any, x: Any) -> Series:
         """The checked model, y and x."""
+        given = y, x
         model, y, x = self._prepare(model, y, x)
         if x is not None or model is not self._last[0]:
+            self._fixed = naming.by_position(self._fixed, model, *given)
             self._last = (model if x is None else None), self._hold(model, x)
         holding = self._last[1]
         self.check_size(y, holding.unknowns)
@@ -66,9 +70,8 @@ class Preparer:
     def _hold(self, model: Model, x: Any) -> Holding:
         held, names = model.holding(self._fixed)
         names |= held.inert(names, x)
-        free = (value.size for name, value in held.parameters().items() if name not in names)
         known = None if is_traced((model, x)) else model if is_traced(held) else held
-        return Holding(held, names, sum(free), known)
+        return Holding(held, names, entries.count_free(held.parameters(), names), known)
 
     def check_size(self, y: np.ndarray, unknowns: int) -> None:
         observed = y.size if is_traced(y) else y.size - np.count_nonzero(np.isnan(y))

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from scorefilt_jax._backend.programs import Program
+from scorefilt_jax._core import entries
 from scorefilt_jax._core.arrays import is_traced
 from scorefilt_jax._core.model import Model, SearchSpace
 from scorefilt_jax._core.status import ConvergenceWarning, Status
@@ -21,8 +22,8 @@ from scorefilt_jax._core.trees import member
 from scorefilt_jax._host import verbs
 from scorefilt_jax._host.batch import take
 from scorefilt_jax._host.records import aside, pytree
-from scorefilt_jax._host.summary import Summary, entry_names
-from scorefilt_jax.fitting import precision, summaries
+from scorefilt_jax._host.summary import Summary
+from scorefilt_jax.fitting import naming, precision, summaries
 
 # A log density for the parameters of a model.
 Prior = Callable[[Any], Any]
@@ -59,7 +60,7 @@ class Fit:
         log_prior: The value of the prior, if there is one.
         y: A copy of the data, with any pandas labels.
         x: A copy of the inputs.
-        fixed: The names of the parameters that were held.
+        fixed: The names of the parameters, and of single entries, that were held.
         errors: In a batch, why each series with status ``BAD_DATA`` was refused, by position.
         names: In a batch, the names of the series, if they had any.
         constraints: Those that were given, by full name. ``None`` if they could not be kept: in
@@ -127,8 +128,15 @@ class Fit:
 
     @property
     def labels(self) -> list[str]:
-        """A name for each estimated value."""
-        return [label for item in self._shapes.items() for label in entry_names(*item)]
+        """A name for each estimated value, with the pandas names of regressors and columns."""
+        every = [label for name in self._shapes for label in self._entry_labels[name]]
+        return [every[place] for place in entries.free_places(self._shapes, self.fixed)]
+
+    @functools.cached_property
+    def _entry_labels(self) -> dict[str, list[str]]:
+        """Those of every parameter. A batch goes by its first series."""
+        y, x = (data[0] if isinstance(data, list) else data for data in (self.y, self.x))
+        return naming.entry_labels(self._one_model, y, x)
 
     @property
     def parameters(self) -> dict[str, Numbers]:
@@ -138,7 +146,10 @@ class Fit:
 
     @property
     def std_errors(self) -> dict[str, Numbers]:
-        """Standard errors from the Hessian, by name; NaN if the fit failed or at a bound."""
+        """Standard errors from the Hessian, by name.
+
+        They are NaN if the fit failed, at a bound, and for an entry that was fixed.
+        """
         return self._errors_by_name(self.parameter_covariance)
 
     @functools.cached_property
@@ -154,8 +165,8 @@ class Fit:
         model, y, x = verbs.prepare(self.model, self.y, self.x)
         rows = verbs.Padded.of(model, y, x)
         given = self._given_to_scores(len(rows.y))
-        names, covariance = tuple(self._shapes), self.parameter_covariance
-        found = _sandwich(type(self)._log_densities, model, rows, given, names, covariance)
+        fixed, covariance = tuple(sorted(self.fixed)), self.parameter_covariance
+        found = _sandwich(type(self)._log_densities, model, rows, given, fixed, covariance)
         return found if is_traced(found) else np.asarray(found)
 
     def _given_to_scores(self, capacity: int) -> Any:
@@ -168,6 +179,11 @@ class Fit:
     def _errors_by_name(self, covariance: Numbers) -> dict[str, Numbers]:
         arrays, variances = self._arrays, covariance.diagonal(axis1=-2, axis2=-1)
         flat, start, errors = arrays.sqrt(arrays.where(self.identified, variances, np.nan)), 0, {}
+        places = entries.free_places(self._shapes, self.fixed)
+        every = np.arange(sum(map(math.prod, self._shapes.values())))
+        if len(places) < len(every):
+            nearest = np.minimum(np.searchsorted(places, every), len(places) - 1)
+            flat = arrays.where(np.isin(every, places), flat[..., nearest], np.nan)
         for name, shape in self._shapes.items():
             end = start + math.prod(shape)
             errors[name], start = flat[..., start:end].reshape(flat.shape[:-1] + shape)[()], end
@@ -313,7 +329,9 @@ def _sandwich(
     model: Model,
     rows: verbs.Padded,
     given: Any,
-    names: tuple[str, ...],
+    fixed: tuple[str, ...],
     covariance: Array,
 ) -> Array:
-    return precision.sandwich(lambda one: log_densities(one, rows, given), model, names, covariance)
+    return precision.sandwich(
+        lambda one: log_densities(one, rows, given), model, frozenset(fixed), covariance
+    )

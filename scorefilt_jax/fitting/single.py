@@ -43,6 +43,7 @@ def fit(
         y: One row per time step, as NumPy, JAX or pandas. NaN means missing.
         x: Known inputs with one row per time step, if the model takes any.
         fixed: Names of parameters to hold at the model's values, or a dict of names and values.
+            A name may be that of one entry, as a summary shows it: ``"coefficients[2]"``.
         constraints: Domains to search in place of the usual ones, by parameter name, such as
             ``{"persistence": sf.constraints.Interval(0, 0.99)}``.
         prior: ``prior(model)`` is a log density, up to a constant, to add to the log-likelihood.

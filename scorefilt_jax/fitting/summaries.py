@@ -4,10 +4,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from scorefilt_jax._core import entries
 from scorefilt_jax._core.status import Status
 from scorefilt_jax._host import driver, verbs
 from scorefilt_jax._host.batch import Batch
-from scorefilt_jax._host.summary import Summary, entry_names
+from scorefilt_jax._host.summary import Summary
 from scorefilt_jax.bounds import region, stability
 
 if TYPE_CHECKING:
@@ -18,12 +19,9 @@ def of_one(fit: "Fit", sandwich: bool) -> Summary:
     errors = fit.sandwich_std_errors if sandwich else fit.std_errors
     rows = []
     for name, values in fit.parameters.items():
-        for label, index in zip(
-            entry_names(name, values.shape), np.ndindex(values.shape), strict=True
-        ):
-            error = (
-                "fixed" if name in fit.fixed else f"{errors[name][index]:.4g}".replace("nan", "-")
-            )
+        held = entries.held(name, values.shape, fit.fixed)
+        for label, index in zip(fit._entry_labels[name], np.ndindex(values.shape), strict=True):
+            error = "fixed" if held[index] else f"{errors[name][index]:.4g}".replace("nan", "-")
             rows.append([label, f"{values[index]:.7g}", error])
     rows += fit._more_estimates()
     facts = [
@@ -46,7 +44,7 @@ def of_batch(fits: "Fit") -> Summary:
     for name, values in fits.parameters.items() if fits.converged.any() else ():
         good = values[fits.converged]
         quantiles = np.quantile(good, [0.05, 0.5, 0.95], axis=0).reshape(3, -1)
-        for label, column in zip(entry_names(name, good.shape[1:]), quantiles.T, strict=True):
+        for label, column in zip(fits._entry_labels[name], quantiles.T, strict=True):
             rows.append([label, *(f"{value:.6g}" for value in column)])
     notes = []
     for status in map(Status, np.unique(fits.status[~fits.converged])):

@@ -16,7 +16,7 @@ from scorefilt_jax._core.job import Job, Series
 from scorefilt_jax._core.model import Model, SearchSpace, Simulation
 from scorefilt_jax._core.status import ConvergenceWarning
 from scorefilt_jax._host import driver
-from scorefilt_jax._host.summary import Summary, entry_names
+from scorefilt_jax._host.summary import Summary
 from scorefilt_jax.fitting import Fit, fit_many
 from scorefilt_jax.fitting.results import Prior
 from scorefilt_jax.forecasting import checks, one_step
@@ -59,7 +59,7 @@ class Bootstrap:
         rows, values, errors = [], self.fit.parameters, self.std_errors
         for name, limits in self.interval(level).items():
             numbers = np.reshape([values[name], errors[name], *limits], (4, -1)).T
-            for label, entry in zip(entry_names(name, limits.shape[1:]), numbers, strict=True):
+            for label, entry in zip(self.fit._entry_labels[name], numbers, strict=True):
                 rows.append([label, *(f"{number:.5g}" for number in entry)])
         failed = np.sum(~self.converged)
         outcome = f"{failed} FAILED and are left out" if failed else "all converged"

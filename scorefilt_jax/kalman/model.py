@@ -322,4 +322,5 @@ def _system(model: StateSpaceModel, x: Any) -> System:
 
 
 def _free_vector(model: StateSpaceModel, fixed: frozenset[str]) -> Array:
-    return jnp.zeros(Coordinates(model, dict(model.constraints()), fixed).size)
+    domains = model.constraints()
+    return jnp.zeros(Coordinates(model, dict(domains), fixed & domains.keys()).size)

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from scorefilt_jax._backend import sizes
+from scorefilt_jax._core import entries
 from scorefilt_jax._core.arrays import is_traced, missing_rows, without_flagged
 from scorefilt_jax._core.job import Series
 from scorefilt_jax._core.model import Model
@@ -269,7 +270,7 @@ def shifts_of(y: Array, fitted: Array, outliers: Array) -> Array:
 
 def without_errors(model: Model, y: Any, fixed: frozenset[str] = frozenset()) -> dict[str, Any]:
     """The fields of a ``Fit`` for an estimator with no standard errors and no count of steps."""
-    size = sum(value.size for name, value in model.parameters().items() if name not in fixed)
+    size = entries.count_free(model.parameters(), fixed)
     return {
         "steps": np.int32(0),
         "n_parameters": np.int32(size),

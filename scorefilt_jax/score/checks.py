@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from scorefilt_jax._core import entries
 from scorefilt_jax._core.arrays import as_parameter, is_traced, missing_rows, require
 from scorefilt_jax._core.protocol import Inputs
 from scorefilt_jax.densities import Density
@@ -205,7 +206,7 @@ def fittable(model: "ScoreFilter", y: np.ndarray, x: Any, fixed: frozenset[str])
     y, x = design.by_cell(model, y, x)
     observed = ~missing_rows(y)
     rows = y if observed.all() else y[observed]
-    free = sum(value.size for name, value in model.parameters().items() if name not in fixed)
+    free = entries.count_free(model.parameters(), fixed)
     if rows.size <= free:
         raise ValueError(f"y has {len(rows)} observed rows, too few to estimate {free} parameters")
     if (rows == rows[0]).all():
@@ -215,13 +216,17 @@ def fittable(model: "ScoreFilter", y: np.ndarray, x: Any, fixed: frozenset[str])
         )
     model.density.check_fittable(rows)
     columns = regressors_of(x)
-    if columns is not None and columns.ndim == 2 and not fixed & {"coefficients"}:
-        _independent(
-            columns[observed], intercept=model.regressors != "moving" and "mean" not in fixed
-        )
+    if columns is None or columns.ndim != 2:
+        return
+    estimated = np.arange(columns.shape[1])
+    if model.coefficients is not None:
+        held = entries.held("coefficients", model.coefficients.shape, fixed)
+        estimated = np.flatnonzero(~np.atleast_2d(held).all(axis=0))
+    intercept = model.regressors != "moving" and "mean" not in fixed
+    _independent(columns[observed][:, estimated], estimated, intercept)
 
 
-def _independent(columns: np.ndarray, intercept: bool) -> None:
+def _independent(columns: np.ndarray, numbers: np.ndarray, intercept: bool) -> None:
     """Name the first regressor that adds nothing to those before it."""
     lengths = np.linalg.norm(columns, axis=0)
     scaled = (columns - intercept * columns.mean(axis=0)) / np.where(lengths > 0, lengths, 1.0)
@@ -231,4 +236,4 @@ def _independent(columns: np.ndarray, intercept: bool) -> None:
             fault = "is constant over the observed rows, so it repeats the mean"
         else:
             fault = "is collinear with the columns before it" + " and the mean" * intercept
-        raise ValueError(f"column {column} of x (counting from 0) {fault}; drop it")
+        raise ValueError(f"column {numbers[column]} of x (counting from 0) {fault}; drop it")

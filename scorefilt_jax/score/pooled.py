@@ -1,4 +1,4 @@
-"""Rough fits in which nothing moves, for the starts of a filter with offsets or panels."""
+"""What a fit of a filter with offsets or panels pools over rows, cells and coefficients."""
 
 from typing import TYPE_CHECKING
 
@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from scorefilt_jax._core.constraints import Real
+from scorefilt_jax._core import entries
+from scorefilt_jax._core.constraints import Interval, Real, Shared
+from scorefilt_jax._core.model import SearchSpace
 from scorefilt_jax._core.protocol import Inputs
 from scorefilt_jax._core.trees import without_gradient
 from scorefilt_jax.densities import Density
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
 
 # The first rows of a panel hold at least this many observations for each coefficient.
 _EARLY_CELLS = 10
+# With more coefficients, separate dynamics are slow to fit and track worse than common ones.
+MOST_SEPARATE = 10
 
 
 def with_still_gaps(y: Array) -> Array:
@@ -44,6 +48,18 @@ def unexplained(model: "ScoreFilter", y: Array, x: Inputs) -> Array:
     if is_panel:
         y = with_still_gaps(y - regressors_of(x) @ _least_squares(regressors_of(x), y))
     return y
+
+
+def with_known_effects(model: "ScoreFilter", x: Inputs, fixed: frozenset[str]) -> Inputs:
+    """The inputs with the effect of any fixed coefficients in their offset."""
+    if model.coefficients is None or model.regressors != "outside":
+        return x
+    held = entries.held("coefficients", model.coefficients.shape, fixed)
+    if not held.any():
+        return x
+    x = x if isinstance(x, dict) else {"regressors": x}
+    effects = regressors_of(x) @ jnp.where(held, model.coefficients, 0.0).T
+    return x | {"offset": x.get("offset", 0.0) + effects}
 
 
 def mean_offset(model: "ScoreFilter", y: Array, x: Inputs) -> Array | float:
@@ -96,3 +112,15 @@ def coefficients(
         return (jnp.where(jnp.all(jnp.isfinite(found)), found, start),) * 2
 
     return without_gradient(jax.lax.scan(regressed, matching(states[0]), samples)[1])
+
+
+def with_shared_dynamics(model: "ScoreFilter", rules: SearchSpace, x: Inputs) -> SearchSpace:
+    """A panel with many coefficients gets one persistence, and one gain for their rates."""
+    if design.cell_count(model, x) is None or len(model.mean) <= MOST_SEPARATE:
+        return rules
+    shared, groups = dict(rules), [0] * len(model.mean)
+    if isinstance(domain := rules["persistence"], Interval) and model.persistence.ndim == 1:
+        shared["persistence"] = Shared(domain, groups)
+    if callable(rates := rules.get("learning_rate")):
+        shared["learning_rate"] = lambda fitted: Shared(rates(fitted), groups)
+    return shared

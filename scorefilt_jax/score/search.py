@@ -119,6 +119,7 @@ def largest_rate(model: "ScoreFilter", state: Array, y: Array, x: Any) -> Array:
 
 def starts(model: "ScoreFilter", y: Array, x: Any, fixed: frozenset[str]) -> dict[str, Array]:
     y = pooled.with_still_gaps(y)  # as in ``space``, so that XLA makes the rough fit only once
+    x = pooled.with_known_effects(model, x, fixed)
     density, state, first_state = _constant_fit(model, y, x, fixed)
     first_state = density.nearest(first_state, state)
     levels = jnp.stack([state, jnp.where(jnp.isfinite(first_state), first_state, state)])
@@ -206,7 +207,7 @@ def space(model: "ScoreFilter", y: Array, x: Any) -> SearchSpace:
     if not isinstance(model.learning_rate, RateRule) and model.learning_rate.ndim < 2:
         # Tying the rate to the information keeps the gain still while a static spread moves.
         rules["learning_rate"] = lambda fitted: Interval(0.0, largest_rate(fitted, state, y, x))
-    return rules
+    return pooled.with_shared_dynamics(model, rules, x)
 
 
 def admits(model: Any, y: Array, x: Any) -> Array:
