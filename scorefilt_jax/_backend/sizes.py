@@ -1,5 +1,6 @@
 """Size classes, so that one compiled program serves many lengths."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ SHORTEST_SERIES = 128
 FINER_FROM = 2**14
 # Up to this many series, an accelerator takes no longer over more of them.
 FINER_CHUNKS_FROM = 2**10
+_ALIGNMENT, _LARGE_BYTES = 64, 2**20
 
 
 def size_class(size: int, smallest: int = SHORTEST_SERIES) -> int:
@@ -45,7 +47,17 @@ def stacked(series: Sequence[np.ndarray], capacity: int, value: Any = None) -> n
     shape, *others = {rows.shape[1:] for rows in series}
     if others:
         raise ValueError(f"the rows of a batch need one shape, but have {shape} and {others[0]}")
-    whole = np.empty((len(series), capacity, *shape), series[0].dtype)
+    whole = _aligned((len(series), capacity, *shape), series[0].dtype)
     for place, rows in zip(whole, series, strict=True):
         place[: len(rows)], place[len(rows) :] = rows, rows[-1] if value is None else value
     return whole
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An empty array that XLA on a CPU can read where it lies, if it is large."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _LARGE_BYTES:
+        return np.empty(shape, dtype)
+    room = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -room.ctypes.data % _ALIGNMENT
+    return room[start : start + size].view(dtype).reshape(shape)

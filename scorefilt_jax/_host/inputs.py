@@ -15,6 +15,13 @@ def as_rows(values: Any, name: str = "y") -> Any:
 
     Masked entries, ``None`` and ``pandas.NA`` become NaN.
     """
+    rows = _as_floats(values, name)
+    if not is_traced(rows):
+        require(~np.isinf(rows), rows, name, "is infinite; write NaN for a missing value")
+    return rows
+
+
+def _as_floats(values: Any, name: str) -> Any:
     if is_traced(values):
         return jnp.asarray(values, dtype=float)
     try:
@@ -32,7 +39,6 @@ def as_rows(values: Any, name: str = "y") -> Any:
         raise ValueError(f"{name} must have one row per time step, but it is a single number")
     if rows.size == 0:
         raise ValueError(f"{name} is empty: its shape is {rows.shape}")
-    require(~np.isinf(rows), rows, name, "is infinite; write NaN for a missing value")
     return rows
 
 
@@ -60,10 +66,12 @@ def check_aligned(y: Any, x: Any) -> None:
 
 
 def _input(values: Any, n_rows: int, name: str) -> Any:
-    rows = as_rows(values, name)
+    rows = _as_floats(values, name)
     if len(rows) != n_rows:
         raise ValueError(f"{name} has {len(rows)} rows, but {n_rows} are needed")
-    if not is_traced(rows):
+    # One pass clears large inputs, which are nearly always sound.
+    if not (is_traced(rows) or np.isfinite(rows).all()):
+        as_rows(rows, name)
         columns = getattr(values, "columns", None)
         require(
             ~np.isnan(rows), rows, name, "is missing; inputs need a value in every row", columns

@@ -68,7 +68,7 @@ class Panel(Density):
         seen = ~jnp.isnan(y)
         first = jnp.argmax(seen)
         y = jnp.where(seen, y, jnp.where(seen[first], y[first], self.SUPPORT.example))
-        state = jnp.where(seen, state.T, state[first][..., None]).T
+        state = jnp.where(seen, state.T, jax.lax.stop_gradient(state)[first][..., None]).T
         return jnp.where(seen, self.each(function, y, state, *stacks).T, 0.0).T
 
     @property

@@ -86,7 +86,9 @@ def by_cell(model: "ScoreFilter", y: Numbers, x: Inputs) -> tuple[Numbers, Input
 
 def signal(state: Array, x: Inputs) -> Array:
     """The density's state, given the moving coefficients."""
-    total = jnp.sum(regressors_of(x) * state, axis=-1)
+    design = regressors_of(x)
+    is_large = design.ndim > 1 and len(state) > linalg.SMALL
+    total = design @ state if is_large else jnp.sum(design * state, axis=-1)
     return total if offset_of(x) is None else total + offset_of(x)
 
 

@@ -21,8 +21,6 @@ Function = Callable[..., Array]
 
 # At large rates a logistic or exponential score needs many shortened steps.
 _TRIALS = 400
-# How much more a second start cares for its targets than for staying near the prediction.
-_PULL = 1e8
 
 
 class Regression(NamedTuple):
@@ -63,7 +61,9 @@ def _flat(design: Array) -> Array:
 
 
 def _through(design: Array, vector: Array) -> Array:
-    return linalg.matmul(_flat(design), vector).reshape(design.shape[:-1])
+    flat = _flat(design)
+    product = flat @ vector if len(vector) > linalg.SMALL else linalg.matmul(flat, vector)
+    return product.reshape(design.shape[:-1])
 
 
 def _back(design: Array, by_signal: Array) -> Array:
@@ -77,10 +77,6 @@ def _weighted(blocks: Array, design: Array) -> Array:
 def gram(blocks: Array, design: Array) -> Array:
     """Zᵀ W Z, where W has a block for each cell."""
     return linalg.matmul(_flat(design).T, _weighted(blocks, design))
-
-
-def _curvature(blocks: Array, design: Array) -> Array:
-    return jnp.eye(design.shape[-1], dtype=design.dtype) + gram(blocks, design)
 
 
 def _dominant(blocks: Array) -> Array:
@@ -110,34 +106,47 @@ def solve(
     problem, targets = without_gradient((problem, targets))
     rate, shape = problem.rate, problem.signals.shape
     factor = linalg.cholesky(rate) if rate.ndim == 2 else jnp.sqrt(rate)
-    # In these coordinates the penalty is half the squared length of the move.
-    whitened, basis = _right(_flat(problem.design), factor), None
-    if len(whitened) < len(factor):
-        basis, triangle = jnp.linalg.qr(whitened.T)
-        whitened = triangle.T
-    design = whitened.reshape(*shape, -1)
+    # The unknown is the move in coordinates where the penalty is half its squared length. A
+    # diagonal rate scales the results of each product, which spares a pass over the design.
+    design, scale, basis = _flat(problem.design), factor, None
+    if rate.ndim == 2 or len(design) < len(factor):
+        design, scale = _right(design, factor), jnp.ones(min(design.shape), factor.dtype)
+    if len(design) < len(factor):
+        basis, triangle = jnp.linalg.qr(design.T)
+        design = triangle.T
+    design, identity = design.reshape(*shape, -1), jnp.eye(len(scale), dtype=scale.dtype)
 
-    def local(point: Array) -> tuple[Array, Array, Array]:
-        value, score, blocks = problem.expansion(problem.signals + _through(design, point))
-        slope = _back(design, score) - point
+    def newton_step(blocks: Array, slope: Array) -> Array:
+        return _solve_definite(identity + scale[:, None] * gram(blocks, design) * scale, slope)
 
-        def direction(blocks: Array) -> Array:
-            return linalg.solve_definite(_curvature(blocks, design), slope)
-
-        newton = direction(blocks)
+    def local(point: Array, signals: Array | None = None) -> tuple[Array, Array, Array]:
+        signals = problem.signals + _through(design, scale * point) if signals is None else signals
+        value, score, blocks = problem.expansion(signals)
+        slope = scale * _back(design, score) - point
+        step = newton_step(blocks, slope)
         if not (concave or quadratic):
-            newton = jax.lax.cond(
-                jnp.all(jnp.isfinite(newton)), lambda: newton, lambda: direction(_dominant(blocks))
+            step = jax.lax.cond(
+                jnp.all(jnp.isfinite(step)),
+                lambda: step,
+                lambda: newton_step(_dominant(blocks), slope),
             )
-        return value - jnp.sum(point**2) / 2, slope, newton
+        return value - jnp.sum(point**2) / 2, slope, step
 
-    origin = jnp.zeros(design.shape[-1], design.dtype)
+    def towards(gaps: Array) -> Array:
+        """By least squares. A gap that is NaN asks for nothing."""
+        lengths = jnp.sum((design * scale) ** 2, axis=-1)
+        wanted = jnp.isfinite(gaps) & (lengths > 0)
+        weights = jnp.where(wanted, jnp.finfo(scale.dtype).eps ** -0.5 / lengths, 0.0)
+        blocks = weights[..., None] * jnp.eye(shape[1], dtype=scale.dtype)
+        return newton_step(blocks, scale * _back(design, weights * jnp.where(wanted, gaps, 0.0)))
+
+    origin = jnp.zeros_like(scale)
     if quadratic:
-        peak = local(origin)[2]
+        peak = local(origin, problem.signals)[2]
     elif targets is None:
         peak = ascend(local, origin, _TRIALS)[0]
     else:
-        starts = jnp.stack([origin, _towards(design, targets - problem.signals)])
+        starts = jnp.stack([origin, towards(targets - problem.signals)])
         peaks, heights = jax.lax.map(lambda start: ascend(local, start, _TRIALS), starts)
         peak = jnp.where((heights[1] > heights[0]) | jnp.isnan(heights[0]), peaks[1], peaks[0])
     return linalg.times(factor, peak if basis is None else linalg.matmul(basis, peak))
@@ -147,15 +156,12 @@ def _right(matrix: Array, coefficient: Array) -> Array:
     return linalg.matmul(matrix, coefficient) if coefficient.ndim == 2 else matrix * coefficient
 
 
-def _towards(design: Array, gaps: Array) -> Array:
-    """The move that closes these gaps in the signals, by least squares. A NaN asks for nothing."""
-    lengths = jnp.sum(design**2, axis=-1)
-    wanted = jnp.isfinite(gaps) & (lengths > 0)
-    pull = min(_PULL, float(jnp.finfo(design.dtype).eps) ** -0.5)
-    weights = jnp.where(wanted, pull / lengths, 0.0)
-    blocks = weights[..., None] * jnp.eye(gaps.shape[1], dtype=gaps.dtype)
-    slope = _back(design, weights * jnp.where(wanted, gaps, 0.0))
-    return linalg.solve_definite(_curvature(blocks, design), slope)
+def _solve_definite(matrix: Array, right: Array) -> Array:
+    """``linalg.solve_definite``, without the copies that a derivative or a small matrix needs."""
+    if len(matrix) <= linalg.SMALL:
+        return linalg.solve_definite(matrix, right)
+    factor = jax.lax.linalg.cholesky(matrix.T, symmetrize_input=False)
+    return jax.scipy.linalg.cho_solve((factor, True), right)
 
 
 def differentiable(problem: Regression, move: Array) -> Array:
