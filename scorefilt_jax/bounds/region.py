@@ -123,7 +123,7 @@ def restrict(model: Any, space: SearchSpace, x: Any, fixed: frozenset[str]) -> S
 
     def rates(fitted: ScoreFilter) -> Constraint:
         domain = usual(fitted)
-        each = domain.constraint if isinstance(domain, Shared) else domain
+        each: Any = domain.constraint if isinstance(domain, Shared) else domain
         limited = Interval(0.0, _largest_rate(fitted, x, each.upper))
         return Shared(limited, domain.groups) if isinstance(domain, Shared) else limited
 

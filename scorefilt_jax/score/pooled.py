@@ -118,7 +118,7 @@ def with_shared_dynamics(model: "ScoreFilter", rules: SearchSpace, x: Inputs) ->
     """A panel with many coefficients gets one persistence, and one gain for their rates."""
     if design.cell_count(model, x) is None or len(model.mean) <= MOST_SEPARATE:
         return rules
-    shared, groups = dict(rules), [0] * len(model.mean)
+    shared, groups = dict(rules), (0,) * len(model.mean)
     if isinstance(domain := rules["persistence"], Interval) and model.persistence.ndim == 1:
         shared["persistence"] = Shared(domain, groups)
     if callable(rates := rules.get("learning_rate")):
