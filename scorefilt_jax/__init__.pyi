@@ -11,6 +11,7 @@ from scorefilt_jax import plots as plots
 from scorefilt_jax import robust as robust
 from scorefilt_jax import solvers as solvers
 from scorefilt_jax import tracks as tracks
+from scorefilt_jax import volatility as volatility
 from scorefilt_jax._core import constraints as constraints
 from scorefilt_jax._core.model import Model as Model
 from scorefilt_jax._core.model import parameter as parameter

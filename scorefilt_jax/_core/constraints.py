@@ -218,6 +218,34 @@ class PositiveDefinite(Constraint):
         return f"a symmetric positive {'semi-' if self.closed else ''}definite matrix"
 
 
+class Stationary(Constraint):
+    """Coefficients of a stationary autoregression.
+
+    They correspond one to one with partial autocorrelations in (-1, 1), by the Durbin-Levinson
+    recursion. The free values are the inverse hyperbolic tangents of those.
+    """
+
+    def constrain(self, free: Array) -> Array:
+        coefficients = free[:0]
+        for partial in jnp.tanh(free):
+            coefficients = jnp.append(coefficients - partial * coefficients[::-1], partial)
+        return coefficients
+
+    def unconstrain(self, value: Array) -> Array:
+        partials = []
+        while len(value):
+            value, partial = value[:-1], value[-1]
+            value = (value + partial * value[::-1]) / (1 - partial**2)
+            partials.append(partial)
+        return jnp.arctanh(jnp.stack(partials[::-1]))
+
+    def violation(self, value: np.ndarray) -> str | None:
+        if value.ndim != 1 or not np.isfinite(value).all():
+            return "a list of finite numbers"
+        stationary = np.all(np.abs(np.roots(np.append(1.0, -value))) < 1)
+        return None if stationary else "those of a stationary autoregression"
+
+
 class Stable(Constraint):
     """Square matrices with every eigenvalue inside the unit circle.
 

@@ -231,8 +231,16 @@ class Model(Module):
         """The log-likelihood with all constants; twice differentiable in the parameters."""
         return self.filter(y, x).log_likelihood
 
+    def started(self, y: Array, x: Inputs = None) -> Self:
+        """The model with the start that a fit takes from these data, if it takes one."""
+        return self
+
+    def started_log_likelihood(self, y: Array, x: Inputs = None) -> Array:
+        """What a fit maximises."""
+        return self.started(y, x).log_likelihood(y, x)
+
     def recurrence(self, y: Array, x: Any = None) -> Recurrence | None:
-        """The log-likelihood as a sum along a recurrence, if it is one: fits are then faster."""
+        """``started_log_likelihood`` as a sum along a recurrence, if it is one: fits are faster."""
         return None
 
     def takes_padding(self, x: Any) -> bool:

@@ -18,7 +18,8 @@ class _KeepsFloat32(type(eqx.Module)):  # type: ignore[misc]
         given = [a for a in jax.tree.leaves((arguments, options)) if isinstance(a, jax.Array)]
         if not (count := count_single(given)):
             return module
-        floats = sum(map(eqx.is_inexact_array, jax.tree.leaves(module)))
+        parts = jax.tree.leaves(module, is_leaf=lambda part: hasattr(type(part), "DERIVED"))
+        floats = sum(map(eqx.is_inexact_array, parts))
         return as_single(module) if count >= floats else module
 
 

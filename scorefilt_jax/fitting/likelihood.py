@@ -116,10 +116,10 @@ class MaximumLikelihood(Job[Optimum]):
 
         def cost(vector: Array) -> Array:
             model = coordinates.to_model(vector)
-            return -model.log_likelihood(y, x) - (self.prior(model) if self.prior else 0.0)
+            return -model.started_log_likelihood(y, x) - (self.prior(model) if self.prior else 0.0)
 
         vector = optimum.minimum(cost, found.vector, found.hessian)
-        fitted = coordinates.to_model(vector)
+        fitted = coordinates.to_model(vector).started(y, x)
         return found._replace(
             model=fitted,
             log_likelihood=fitted.log_likelihood(y, x),
@@ -246,7 +246,7 @@ class _Climb(Task[Array, Optimum]):
         return self._packed(searches._replace(status=status), stage)
 
     def _cost(self, vector: Array) -> Array:
-        return -self.coordinates.to_model(vector).log_likelihood(*self.series[1:3])
+        return -self.coordinates.to_model(vector).started_log_likelihood(*self.series[1:3])
 
     def _evaluate(self, vector: Array, stage: Array) -> tuple[Array, Array, dict[str, Array]]:
         """The cost, its gradient, and what else the minimiser can be told."""
@@ -333,7 +333,7 @@ class _Climb(Task[Array, Optimum]):
     def result(self, state: Array) -> Optimum:
         searches = self._searches(state)[0]
         search = self.unpack(state[multistart.best(searches)])[0]
-        model = self.coordinates.to_model(search.trial)
+        model = self.coordinates.to_model(search.trial).started(*self.series[1:3])
         log_prior = self.job.prior(model) if self.job.prior else None
         found = Optimum(
             model=model,

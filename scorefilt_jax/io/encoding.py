@@ -12,6 +12,7 @@ import pandas as pd
 
 import scorefilt_jax
 from scorefilt_jax._core.model import Model
+from scorefilt_jax._core.start import Start
 from scorefilt_jax._core.status import Status
 from scorefilt_jax._host.inputs import as_rows
 from scorefilt_jax.densities import Density
@@ -22,7 +23,7 @@ from scorefilt_jax.robust import Doubt
 from scorefilt_jax.robust.result import without_errors
 
 # Loading builds nothing but the Equinox modules that these namespaces export, and fits.
-_NAMESPACES = ("densities", "constraints", "kalman", "bellman", "robust")
+_NAMESPACES = ("densities", "constraints", "kalman", "bellman", "robust", "volatility")
 _TOP_LEVEL = ("ScoreFilter", "Implicit", "Explicit", "KalmanRate", "Fit")
 _OPTIONAL = ("log_prior", "prior", "names")
 _DTYPES = ("bool", "int32", "int64", "float32", "float64")
@@ -34,7 +35,7 @@ class _NotBuiltIn(ValueError):
 
 @functools.cache
 def _classes() -> dict[str, type]:
-    found = {name: getattr(scorefilt_jax, name) for name in _TOP_LEVEL}
+    found = {name: getattr(scorefilt_jax, name) for name in _TOP_LEVEL} | {"Start": Start}
     for space in _NAMESPACES:
         module = getattr(scorefilt_jax, space)
         found |= {f"{space}.{name}": getattr(module, name) for name in module.__all__}
@@ -176,6 +177,9 @@ def decode(value: Any, like: Model | None = None) -> Any:
     elif kind == "robust.RobustFit" and "identified" not in arguments:
         # The file is from before robust fits had standard errors.
         arguments |= without_errors(arguments["model"], as_rows(arguments["y"]))
+    elif kind == "ScoreFilter":
+        # A file with no start is from when every fit began at the long-run state.
+        arguments.setdefault("start", None)
     return _classes()[kind](**arguments)
 
 
@@ -186,6 +190,8 @@ def _refill(like: Model | None, value: dict[str, Any]) -> Model:
             "build that model again and pass it as like="
         )
     numbers = {name: decode(array) for name, array in value["numbers"].items()}
+    if isinstance(like, scorefilt_jax.ScoreFilter) and ".start.state" not in numbers:
+        like = eqx.tree_at(lambda model: model.start, like, None, is_leaf=lambda a: a is None)
     if set(numbers) != set(_leaves(like)):
         raise ValueError(f"like has the arrays {list(_leaves(like))}, but it holds {list(numbers)}")
     return jax.tree.map_with_path(

@@ -10,7 +10,7 @@ from jax import Array
 
 from scorefilt_jax._core import linalg
 from scorefilt_jax._core.arrays import as_parameter
-from scorefilt_jax._core.constraints import Constraint, Positive, Real
+from scorefilt_jax._core.constraints import Constraint, Positive, Real, Stationary
 from scorefilt_jax._core.model import SearchSpace, parameter
 from scorefilt_jax._core.module import Converted, MaybeConverted
 from scorefilt_jax.kalman.model import StateSpaceModel
@@ -19,34 +19,6 @@ from scorefilt_jax.kalman.structural import optional_parameter
 from scorefilt_jax.kalman.system import System
 
 HIGHEST_ORDER = 50
-
-
-class Stationary(Constraint):
-    """Coefficients of a stationary autoregression.
-
-    They correspond one to one with partial autocorrelations in (-1, 1), by the Durbin-Levinson
-    recursion. The free values are the inverse hyperbolic tangents of those.
-    """
-
-    def constrain(self, free: Array) -> Array:
-        coefficients = free[:0]
-        for partial in jnp.tanh(free):
-            coefficients = jnp.append(coefficients - partial * coefficients[::-1], partial)
-        return coefficients
-
-    def unconstrain(self, value: Array) -> Array:
-        partials = []
-        while len(value):
-            value, partial = value[:-1], value[-1]
-            value = (value + partial * value[::-1]) / (1 - partial**2)
-            partials.append(partial)
-        return jnp.arctanh(jnp.stack(partials[::-1]))
-
-    def violation(self, value: np.ndarray) -> str | None:
-        if value.ndim != 1 or not np.isfinite(value).all():
-            return "a list of finite numbers"
-        stationary = np.all(np.abs(np.roots(np.append(1.0, -value))) < 1)
-        return None if stationary else "those of a stationary autoregression"
 
 
 def _location_and_spread(y: Array) -> tuple[Array, Array]:

@@ -8,6 +8,7 @@ rows are measured against, then at each λ of the path, and last at the one sele
 import dataclasses
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -17,6 +18,7 @@ from scorefilt_jax._backend.derivative import no_derivative
 from scorefilt_jax._backend.jaxprs import Portable
 from scorefilt_jax._core.arrays import missing_rows, without_flagged
 from scorefilt_jax._core.job import Job, Series, Task
+from scorefilt_jax._core.start import Start
 from scorefilt_jax._core.status import Status
 from scorefilt_jax._core.trees import blanked, select
 from scorefilt_jax.fitting.likelihood import (
@@ -138,6 +140,7 @@ class _State(NamedTuple):
 
     Attributes:
         found: The last fit, with its parameters in place of its model.
+        start: That model's.
         verdict: The last judgement of the rows.
         pilot: The first λ².
         stage: ``PILOT``, a place on the path, then one more for the selected λ, then done.
@@ -148,6 +151,7 @@ class _State(NamedTuple):
     """
 
     found: Optimum
+    start: Start | None
     verdict: Verdict
     pilot: Array
     stage: Array
@@ -188,6 +192,7 @@ class _Search(Task[_State, RobustFit]):
         record = _Record(model.parameters(), wild, zero, zero, no)
         return _State(
             found=found._replace(model=model.parameters()),
+            start=model.start,
             verdict=Verdict(rows, Reference(zeros, zero + 1), jnp.zeros_like(wild), no),
             pilot=self._at_odds(jnp.maximum(self.n / jnp.sum(wild), LEAST_ODDS)),
             stage=jnp.int32(PILOT),
@@ -208,7 +213,10 @@ class _Search(Task[_State, RobustFit]):
         )
 
     def _at(self, state: _State) -> Series:
-        return self.series._replace(model=self.series.model.with_parameters(state.found.model))
+        model = self.series.model.with_parameters(state.found.model)
+        if model.start is not None:
+            model = eqx.tree_at(lambda model: model.start, model, state.start)
+        return self.series._replace(model=model)
 
     def _fitted(self, state: _State) -> _State:
         """A rough fit goes on from the last. If it fails, a thorough one is due, as by ``fit``."""
@@ -219,6 +227,7 @@ class _Search(Task[_State, RobustFit]):
         beginning = Beginning(rough, blanked(~rough, state.found.hessian))
         task = self.job.likelihood.task(kept._replace(extra=beginning))
         found = task.result(task.last())
+        state = state._replace(start=found.model.start)
         found = found._replace(
             model=found.model.parameters(), steps=found.steps + state.found.steps
         )

@@ -10,6 +10,7 @@ from jax import Array
 from scorefilt_jax._core import entries
 from scorefilt_jax._core.arrays import as_parameter, is_traced, missing_rows, require
 from scorefilt_jax._core.protocol import Inputs
+from scorefilt_jax._core.start import Start
 from scorefilt_jax.densities import Density
 from scorefilt_jax.score import design
 from scorefilt_jax.score.design import regressors_of
@@ -52,6 +53,19 @@ def structure(model: "ScoreFilter", has_leverage: bool, has_coefficients: bool) 
     if model.regressors == "moving" and (has_leverage or has_coefficients):
         raise ValueError(
             "moving coefficients are the state, so leverage and coefficients are unused"
+        )
+
+
+def start(model: "ScoreFilter") -> None:
+    if model.start is None:
+        return
+    if model.fit_initial:
+        raise ValueError(f"fit_initial estimates the start, so it cannot be {model.start.rule!r}")
+    is_constant = model.regressors != "moving" and model.density.states_information
+    if model.start.rule == "sample" and not is_constant:
+        raise ValueError(
+            'initial="sample" needs a density that states its information, and no moving '
+            "coefficients"
         )
 
 
@@ -130,7 +144,7 @@ def input_shapes(model: "ScoreFilter", x: Inputs) -> None:
             raise ValueError(f"x[{name!r}] must have shape {wanted}, but it has {x[name].shape}")
 
 
-def sized_for(model: "ScoreFilter", columns: Any, y: Any) -> dict[str, Array]:
+def sized_for(model: "ScoreFilter", columns: Any, y: Any) -> dict[str, object]:
     """The fields that must change for the model to take these regressors, beside any ``y``."""
     count = columns.shape[-1]
     row_shape = (*model.density.state_shape, count) if model.regressors == "moving" else (count,)
@@ -142,11 +156,13 @@ def sized_for(model: "ScoreFilter", columns: Any, y: Any) -> dict[str, Array]:
         if model.mean.shape not in ((), (count,)):
             raise ValueError(f"x has {count} columns, but the state has {len(model.mean)} entries")
         names = ("mean", "persistence", "learning_rate", "initial", "score_loadings")
+        if model.mean.ndim:
+            return {}
         return {
             name: jnp.repeat(value[..., None], count, axis=-1)
-            for name in (names if model.mean.ndim == 0 else ())
+            for name in names
             if not isinstance(value := getattr(model, name), RateRule | None)
-        }
+        } | ({"start": Start.by(model.start.rule, (count,))} if model.start else {})
     changes, shape = {}, (*model.mean.shape, count)
     if model.coefficients is None:
         changes["coefficients"] = as_parameter(np.zeros(shape))
@@ -202,6 +218,14 @@ def full_rank(columns: np.ndarray) -> None:
         )
 
 
+def varies(rows: np.ndarray) -> None:
+    if (rows == rows[0]).all():
+        raise ValueError(
+            f"y is constant (every observed value is {rows[0]}), so there is no movement to fit "
+            "and the likelihood has no single maximum"
+        )
+
+
 def fittable(model: "ScoreFilter", y: np.ndarray, x: Any, fixed: frozenset[str]) -> None:
     y, x = design.by_cell(model, y, x)
     observed = ~missing_rows(y)
@@ -209,11 +233,7 @@ def fittable(model: "ScoreFilter", y: np.ndarray, x: Any, fixed: frozenset[str])
     free = entries.count_free(model.parameters(), fixed)
     if rows.size <= free:
         raise ValueError(f"y has {len(rows)} observed rows, too few to estimate {free} parameters")
-    if (rows == rows[0]).all():
-        raise ValueError(
-            f"y is constant (every observed value is {rows[0]}), so there is no movement to fit "
-            "and the likelihood has no single maximum"
-        )
+    varies(rows)
     model.density.check_fittable(rows)
     columns = regressors_of(x)
     if columns is None or columns.ndim != 2:

@@ -11,15 +11,17 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from scorefilt_jax._backend.programs import Program, shapes_of
+from scorefilt_jax._backend.running_gradient import summed
 from scorefilt_jax._core.arrays import as_parameter, is_traced
 from scorefilt_jax._core.constraints import Constraint, Positive, PositiveDefinite, Real
-from scorefilt_jax._core.model import Model, Recurrence, SearchSpace, Simulation, is_built_in
+from scorefilt_jax._core.model import Fixed, Model, Recurrence, SearchSpace, Simulation, is_built_in
 from scorefilt_jax._core.protocol import Future, Inputs, Run, as_arrays, as_one_row
+from scorefilt_jax._core.start import Start
 from scorefilt_jax.densities import Density
 from scorefilt_jax.densities.panel import prediction
 from scorefilt_jax.densities.prediction import DensityPrediction
-from scorefilt_jax.score import checks, design, linear, recursion, search
-from scorefilt_jax.score.rates import NetworkRate, RateRule
+from scorefilt_jax.score import backcast, checks, design, linear, recursion, search
+from scorefilt_jax.score.rates import KalmanRate, NetworkRate, RateRule
 from scorefilt_jax.score.recursion import Filtered, State, Step
 from scorefilt_jax.score.updates import Implicit, Update
 
@@ -47,8 +49,11 @@ class ScoreFilter(Model):
             entries are fitted separately; a matrix is fitted in full. With ``lags``, one per lag.
         learning_rate: H, shaped like ``persistence``; a ``RateRule``; or any Equinox module,
             which becomes a ``NetworkRate``.
-        initial: The filtered state one step before the first row; the long-run state by default.
-        fit_initial: Whether a fit estimates ``initial`` rather than holding it.
+        initial: The filtered state one step before the first row; or how a fit finds it: from the
+            ``"first-rows"`` (the default), from the whole ``"sample"``, or as the ``"long-run"``
+            state. Until a fit has found it, a filter starts from the long-run state.
+        fit_initial: Whether a fit estimates ``initial`` as one more parameter.
+        start: What a fit found for it.
         regressors: What the columns of ``x`` do. ``"outside"`` adds ``coefficients · x[t]`` to
             the mean; ``"inside"`` adds it to the prediction, so its effect builds up;
             ``"moving"`` makes the state the coefficients of ``x[t]``; then ``y`` may hold n
@@ -75,6 +80,7 @@ class ScoreFilter(Model):
     persistence: Array
     learning_rate: Array | RateRule
     initial: Array | None
+    start: Start | None
     coefficients: Array | None
     regressor_mean: Array | None
     score_loadings: Array | None
@@ -94,6 +100,7 @@ class ScoreFilter(Model):
         *,
         initial: Any = None,
         fit_initial: bool = False,
+        start: Start | Literal["by-rule"] | None = "by-rule",
         regressors: Literal["outside", "inside", "moving"] = "outside",
         coefficients: Any = None,
         regressor_mean: Any = None,
@@ -114,6 +121,7 @@ class ScoreFilter(Model):
         if callable(learning_rate) and not isinstance(learning_rate, RateRule):
             learning_rate = NetworkRate(learning_rate)
         shape = density.state_shape
+        rule, initial = (initial, None) if isinstance(initial, str) else (None, initial)
         if regressors == "moving":
             given = [mean, initial, learning_rate, persistence if self.lags == (1,) else None]
             shapes = [jnp.asarray(v).shape for v in given if not isinstance(v, RateRule | None)]
@@ -128,6 +136,12 @@ class ScoreFilter(Model):
         self.learning_rate = learning_rate
         initial = self.mean if initial is None and fit_initial else initial
         self.initial = None if initial is None else checks.shaped(initial, shape, "initial")
+        if rule is None:
+            # The Kalman rate has its own way with an unknown start.
+            is_set = self.initial is not None or isinstance(learning_rate, KalmanRate)
+            rule = "long-run" if is_set else "first-rows"
+        self.start = Start.by(rule, shape) if isinstance(start, str) else start
+        checks.start(self)
         self.leverage = None if leverage is None else checks.shaped(leverage, shape, "leverage")
         self.score_loadings = None
         if self.score_lags:
@@ -140,6 +154,11 @@ class ScoreFilter(Model):
         )
         if isinstance(learning_rate, RateRule):
             learning_rate.check(self)
+
+    @property
+    def intercept(self) -> Array | None:
+        """A constant that a subclass adds to each prediction."""
+        return None
 
     def initial_state(self) -> State:
         """The state before the first row."""
@@ -200,7 +219,32 @@ class ScoreFilter(Model):
         return recursion.simulate(model, n, key, x, state or model.initial_state(), length)
 
     def recurrence(self, y: Array, x: Any = None) -> Recurrence | None:
-        return recursion.recurrence(self, y, x) if is_built_in(self) else None
+        return backcast.recurrence(self, y, x) if is_built_in(self) else None
+
+    def started(self, y: Array, x: Inputs = None) -> Self:
+        if self.start is None:
+            return self
+        found = self.start.at(backcast.state(self, y, x))
+        return eqx.tree_at(lambda model: model.start, self, found)
+
+    def started_log_likelihood(self, y: Array, x: Inputs = None) -> Array:
+        terms = self.recurrence(y, x)
+        if terms is None or self.start is None or recursion.needs_blocks(self, y):
+            return super().started_log_likelihood(y, x)
+        return summed(terms, self, terms.first(self))
+
+    def holding(self, fixed: Fixed) -> tuple[Self, frozenset[str]]:
+        """A random walk has no long run, so its ``mean`` is free to be the start."""
+        model, names = super().holding(fixed)
+        if model.start is not None and model._is_held_at_unit_root(names):
+            model = eqx.tree_at(lambda model: model.start, model, None)
+        return model, names
+
+    def _is_held_at_unit_root(self, fixed: frozenset[str]) -> bool:
+        if "persistence" not in fixed or self.lags != (1,) or is_traced(self.persistence):
+            return False
+        held = np.asarray(self.persistence)
+        return bool(np.all(held == (np.eye(len(held)) if held.ndim == 2 else 1)))
 
     def takes_padding(self, x: Any) -> bool:
         return is_built_in(self)
@@ -272,15 +316,8 @@ class ScoreFilter(Model):
 
     def inert(self, fixed: frozenset[str], x: Any) -> frozenset[str]:
         names = {_DENSITY + name for name in (x if isinstance(x, dict) else ())}
-        if (
-            "persistence" in fixed
-            and self.initial is not None
-            and self.lags == (1,)
-            and not is_traced(self.persistence)
-        ):
-            held = np.asarray(self.persistence)
-            if np.all(held == (np.eye(len(held)) if held.ndim == 2 else 1)):
-                names.add("mean")
+        if self.initial is not None and self._is_held_at_unit_root(fixed):
+            names.add("mean")
         return frozenset(names & set(self.constraints()))
 
     @property

@@ -15,14 +15,16 @@ from scorefilt_jax._core.arrays import extent, last_row
 from scorefilt_jax._core.model import Recurrence, Simulation
 from scorefilt_jax._core.trees import select
 from scorefilt_jax.densities import Density
-from scorefilt_jax.score import design
+from scorefilt_jax.score import design, rates
 from scorefilt_jax.score.design import density_of, offset_of, regressors_of
-from scorefilt_jax.score.rates import RateRule, Row
+from scorefilt_jax.score.rates import RateRule
 
 if TYPE_CHECKING:
     from scorefilt_jax.score.model import ScoreFilter
 
 BLOCK = 2**16  # rows
+# An observation with any gap filled, whether it is real, and its inputs.
+Row = tuple[Array, Array, Any]
 
 
 class State(eqx.Module):
@@ -72,12 +74,27 @@ class Filtered(eqx.Module):
 
 
 def initial_state(model: "ScoreFilter") -> State:
-    zero = jnp.zeros_like(model.mean)
-    deviation = zero
     if model.initial is not None:
-        deviation = model.initial - model.mean
-    elif model.regressor_mean is not None:
-        deviation = _long_run_effect(model, _regression(model, model.regressor_mean))
+        return state_at(model, model.initial - model.mean)
+    deviation = _long_run_deviation(model)
+    if model.start is not None:
+        deviation = model.start.unless_unknown(model.start.state - model.mean, deviation)
+    return state_at(model, deviation)
+
+
+def long_run_state(model: "ScoreFilter") -> State:
+    return state_at(model, _long_run_deviation(model))
+
+
+def _long_run_deviation(model: "ScoreFilter") -> Array:
+    if model.regressor_mean is None:
+        return jnp.zeros_like(model.mean)
+    return _long_run_effect(model, _regression(model, model.regressor_mean))
+
+
+def state_at(model: "ScoreFilter", deviation: Array) -> State:
+    """That of a filter that has always stood at this deviation, and never moved."""
+    zero = jnp.zeros_like(model.mean)
     rule = model.learning_rate
     return State(
         jnp.broadcast_to(deviation, (max(model.lags), *zero.shape)),
@@ -121,6 +138,8 @@ def predict(model: "ScoreFilter", state: State, x: Any) -> tuple[Array, Array, A
         level = level + _regression(model, regressors_of(x))
     elif model.coefficients is not None:
         terms.append(_regression(model, regressors_of(x)))
+    if model.intercept is not None:
+        terms.append(model.intercept)
     predicted = sum(terms, level)
     if model.regressors == "moving":
         return level, predicted, design.signal(predicted, x)
@@ -136,7 +155,9 @@ def _advance(
     density, rate, memory = density_of(model, x), model.learning_rate, None
     columns = regressors_of(x) if model.regressors == "moving" else None
     if isinstance(rate, RateRule):
-        rate, memory = rate(state.memory, Row(model, density, signal, columns, y, observed, x))
+        rate, memory = rate(
+            state.memory, rates.Row(model, density, signal, columns, y, observed, x)
+        )
     if columns is None:
         updated, solution = model.update.apply(density, y, signal, rate, solution)
     else:
@@ -207,7 +228,7 @@ def _transition(model: "ScoreFilter", state: State, row: Any, solution: Any) -> 
     return following, solution
 
 
-def _needs_blocks(model: "ScoreFilter", y: Array) -> bool:
+def needs_blocks(model: "ScoreFilter", y: Array) -> bool:
     """Whether a gradient would hold too much: a rule or a vector state has many numbers a row."""
     return len(y) > 2 * BLOCK and (isinstance(model.learning_rate, RateRule) or model.mean.ndim > 0)
 
@@ -244,14 +265,14 @@ def recurrence(model: "ScoreFilter", y: Array, x: Any) -> Recurrence:
 
 def log_likelihood(model: "ScoreFilter", y: Array, x: Any) -> Array:
     first = initial_state(model)
-    if _needs_blocks(model, y):
+    if needs_blocks(model, y):
         return _run_in_blocks(model, y, x, first, None).log_likelihood
     parts = recurrence(model, y, x), model, first
     return carried(summed(*parts), *parts)
 
 
 def run(model: "ScoreFilter", y: Array, x: Any, first: State, length: Array | None) -> Filtered:
-    if _needs_blocks(model, y):
+    if needs_blocks(model, y):
         return _run_in_blocks(model, y, x, first, length)
     terms = recurrence(model, y, x)._replace(count=length)
     states, solutions = recur(_transition, model, first, terms.rows, length)

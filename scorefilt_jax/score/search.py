@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array
 
 from scorefilt_jax._core.arrays import missing_rows
-from scorefilt_jax._core.constraints import Constraint, Interval, Real, Stable
+from scorefilt_jax._core.constraints import Constraint, Interval, Positive, Real, Stable
 from scorefilt_jax._core.model import SearchSpace
 from scorefilt_jax._core.protocol import Inputs
 from scorefilt_jax.densities import Density
-from scorefilt_jax.score import design, pooled
+from scorefilt_jax.score import design, lags, pooled
 from scorefilt_jax.score.design import density_of, offset_of, regressors_of
 from scorefilt_jax.score.rates import RateRule, shaped_like
 from scorefilt_jax.score.recursion import masked_rows
@@ -101,6 +101,26 @@ def _unit_rate(model: "ScoreFilter", density: Density, state: Array, y: Array, x
     return 1 / weight
 
 
+def _is_positive(model: "ScoreFilter", x: Inputs) -> bool:
+    """Whether the state is one parameter that must stay above zero, with no link to see to it."""
+    density, name = model.density, model.density.varying[0]
+    is_bare = not density.state_shape and isinstance(density.link(name), Real)
+    is_bare = is_bare and model.regressors != "moving" and offset_of(x) is None
+    return is_bare and isinstance(density.declared()[name].domain, Positive)
+
+
+def _leverages(model: "ScoreFilter") -> Interval:
+    """Those with which no row, up or down, lowers the spread by being further out.
+
+    Beyond them a variance can turn negative, or collapse: it falls, so the next row is further out.
+    """
+    first = model.persistence if model.lags == (1,) else jnp.ones_like(model.mean)
+    if model.lags != (1,) and 1 in model.lags:
+        first = model.persistence[model.lags.index(1)]
+    size = jnp.abs(jnp.diagonal(first) if first.ndim == 2 else first)
+    return Interval(-size, size)
+
+
 def largest_rate(model: "ScoreFilter", state: Array, y: Array, x: Any) -> Array:
     density, implicit = _typical(model, y, x), isinstance(model.update, Implicit)
     gain = LARGEST_IMPLICIT_GAIN if implicit else LARGEST_EXPLICIT_GAIN
@@ -114,6 +134,11 @@ def largest_rate(model: "ScoreFilter", state: Array, y: Array, x: Any) -> Array:
         if model.update.scaling:
             limit *= _information(density, state, y) ** model.update.scaling
         largest = jnp.where(bounded, limit, largest)
+    if not implicit and model.update.scaling == 1 and _is_positive(model, x):
+        # At this rate the lowest row takes the state to zero.
+        lowest = getattr(density.at(state), density.CENTRE) if density.CENTRE else 0 * state
+        fall = -model.update.first_order(density, lowest, state, jnp.ones_like(state))
+        largest = jnp.where(fall > 0, state / fall, largest)
     return largest
 
 
@@ -163,7 +188,7 @@ def _unit(density: Density, name: str, link: Constraint, linked: Array, y: Array
 
 
 def domains(model: "ScoreFilter", x: Inputs = None) -> SearchSpace:
-    """The model's own, but a mean that is the first prediction lies where the parameter can.
+    """Those of a stationary filter. A mean that can be a prediction lies where the parameter can.
 
     The logarithm of a variance also straightens the ridge between it and the persistence.
     """
@@ -173,6 +198,12 @@ def domains(model: "ScoreFilter", x: Inputs = None) -> SearchSpace:
     is_first = is_first and offset_of(x) is None
     if is_first and not density.state_shape and isinstance(density.link(name), Real):
         rules["mean"] = density.declared()[name].domain
+    if model.lags != (1,):
+        rules["persistence"] = lags.domain(model.lags, model.persistence, _is_positive(model, x))
+    elif model.persistence.ndim < 2:
+        rules["persistence"] = Interval(0.0 if _is_positive(model, x) else -1.0, 1.0)
+    if model.leverage is not None:
+        rules["leverage"] = _leverages
     return rules
 
 
@@ -201,9 +232,8 @@ def space(model: "ScoreFilter", y: Array, x: Any) -> SearchSpace:
         spread = jnp.nanstd(used, axis=0)
         spread = jnp.where(spread > 0, spread, jnp.nanmax(jnp.abs(used), axis=0))
         rules["coefficients"] = Real(0.0, unit[..., None] / spread)
-    if model.lags == (1,):
-        full = model.persistence.ndim == 2
-        rules["persistence"] = Stable(unit) if full else Interval(-1.0, 1.0)
+    if model.lags == (1,) and model.persistence.ndim == 2:
+        rules["persistence"] = Stable(unit)
     if not isinstance(model.learning_rate, RateRule) and model.learning_rate.ndim < 2:
         # Tying the rate to the information keeps the gain still while a static spread moves.
         rules["learning_rate"] = lambda fitted: Interval(0.0, largest_rate(fitted, state, y, x))

@@ -1,0 +1,79 @@
+"""EGARCH: a log variance that follows a Laplace density's score, whatever the errors are."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from scorefilt_jax._core.constraints import Constraint, Interval, Positive, Real
+from scorefilt_jax._core.model import SearchSpace
+from scorefilt_jax.densities.base import Density, Values
+from scorefilt_jax.densities.standardised import MEAN, VARIANCE
+from scorefilt_jax.score import Explicit
+from scorefilt_jax.volatility.base import Volatility, WithIntercept
+
+# E|z| for a standard normal z.
+ABSOLUTE_MEAN = math.sqrt(2 / math.pi)
+# α, γ and β.
+_STARTS = np.array([(0.15, -0.08, 0.97), (0.05, -0.02, 0.99), (0.3, 0.0, 0.5)])
+# The score filter has the ratios of α, γ and β, so none may be exactly zero.
+_LEAST = 1e-8
+SPENT = 0.5
+
+
+class _Laplace(Density):
+    """With the mean absolute error of a normal of this variance: the score is |z| / E|z| − 1."""
+
+    PARAMETERS = (MEAN, VARIANCE)
+    VARYING = "variance"
+    CENTRE = "mean"
+
+    def log_pdf(self, y: Array, p: Values) -> Array:
+        size = jnp.abs(y - p.mean) * jnp.exp(-p.free.variance / 2) * (1 / ABSOLUTE_MEAN)
+        return -math.log(2 * ABSOLUTE_MEAN) - p.free.variance / 2 - size
+
+
+class EGARCH(Volatility):
+    """Nelson's EGARCH(1, 1). For the standardised residual z[t]::
+
+        log σ²[t] = ω + α (|z[t−1]| − √(2/π)) + γ z[t−1] + β log σ²[t−1]
+
+    The arguments are those of ``GARCH``. With ``leverage``, γ is usually negative.
+    """
+
+    LINK = "log"
+
+    @property
+    def persistence(self) -> Array:
+        return self.beta
+
+    def _score_filter(self, initial: Array) -> WithIntercept:
+        alpha, beta = (
+            jnp.where(jnp.abs(v) < _LEAST, v + 2 * _LEAST, v) for v in (self.alpha, self.beta)
+        )
+        return WithIntercept(
+            self.omega,
+            density=self.density,
+            update=Explicit(0, _Laplace(mean=self.mean)),
+            persistence=beta,
+            learning_rate=2 * ABSOLUTE_MEAN * alpha / beta,
+            initial=initial,
+            leverage=None if self.gamma is None else -self.gamma * beta / alpha,
+        )
+
+    def _domains(self) -> dict[str, Constraint]:
+        return {"omega": Real(), "alpha": Real(), "gamma": Real(), "beta": Interval(-1.0, 1.0)}
+
+    def _searched(self, variance: Array) -> SearchSpace:
+        return {
+            "beta": Interval(-1.0, 1.0),
+            "alpha": lambda model: Positive(-SPENT * 2 * (1 - model.beta) / ABSOLUTE_MEAN),
+            "gamma": Real(),
+            "omega": lambda model: Real((1 - model.beta) * jnp.log(variance), 1.01 - model.beta),
+        }
+
+    def _starts(self, variance: Array) -> dict[str, Array]:
+        alpha, gamma, beta = jnp.asarray(_STARTS.T, variance.dtype)
+        values = {"omega": (1 - beta) * jnp.log(variance), "alpha": alpha, "beta": beta}
+        return values if self.gamma is None else values | {"gamma": gamma}
