@@ -52,8 +52,12 @@ class _Kinked(Density):
         errors need its expectation. Values and first derivatives are exact.
         """
         value, change = self._linearised(y, state)
-        information = self.information(without_gradient(self).at(jax.lax.stop_gradient(state)))
-        return value - (information or {})["location", "location"] * change**2 / 2
+        held, y, state = without_gradient((self, y, state))
+        return value - held._bend(y, held.at(state)) * change**2 / 2
+
+    def _bend(self, y: Array, p: Values) -> Array:
+        """What stands for minus the second derivative in the location."""
+        return (self.information(p) or {})["location", "location"]
 
     def _linearised(self, y: Array, state: Array) -> tuple[Array, Array]:
         """The log density with no second derivative in the error, and the error's differential."""

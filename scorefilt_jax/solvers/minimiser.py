@@ -19,6 +19,7 @@ from jax.typing import ArrayLike
 
 from scorefilt_jax._core.status import Status
 from scorefilt_jax._core.trees import select
+from scorefilt_jax.solvers.polling import Poll
 
 RUNNING = -1
 FIRST_RADIUS = 2.0
@@ -82,6 +83,7 @@ class Search(NamedTuple):
         measured: A row of the Hessian, in its old axes, for each probe so far.
         wear: 0 if the Hessian was measured at ``vector``, and more the less it is to be trusted.
         status: A ``Status``, or ``RUNNING``.
+        poll: The direct search that follows a stall on a corner.
     """
 
     vector: Array
@@ -97,6 +99,7 @@ class Search(NamedTuple):
     wear: Array
     steps: Array
     status: Array
+    poll: Poll
 
 
 def init(vector: Array, hessian: Hessian | None = None) -> Search:
@@ -117,6 +120,7 @@ def init(vector: Array, hessian: Hessian | None = None) -> Search:
         wear=jnp.int32(wear),
         steps=jnp.int32(0),
         status=jnp.int32(RUNNING),
+        poll=Poll.unused(zero),
     )
 
 
@@ -132,7 +136,8 @@ def step(
     """Take in an evaluation at ``search.trial``, and choose the next.
 
     ``information`` is a rough positive semi-definite guess at the Hessian there, such as the outer
-    product of the scores. A true ``hessian`` takes the place of all updates and measurements.
+    product of the scores. A ``hessian`` takes the place of all updates and measurements. That
+    suits a cost with corners, so a search that stalls then goes on by polling.
     """
     finite = jnp.isfinite(cost + jnp.sum(gradient))
     first, probing = jnp.isinf(search.cost), search.probe >= 0
@@ -140,6 +145,8 @@ def step(
     move, change = (search.trial - search.vector) @ axes, (gradient - search.gradient) @ axes
     quality = jnp.where(finite, (search.cost - cost + rounding(search.cost)) / search.promise, -9)
     accepted = finite & (first | (stepping & (quality > 1e-4)))
+    if hessian is not None:
+        accepted = jnp.where(search.poll.has_begun, finite & (cost < search.cost), accepted)
 
     measured = _with_probe(search, change)
     complete = search.probe == len(move) - 1
@@ -177,7 +184,26 @@ def step(
         wear=wear,
         steps=search.steps + stepping,
     )
-    return _choose(taken, rules)
+    chosen = _choose(taken, rules)
+    return chosen if hessian is None else _polled(chosen, search.steps, rules)
+
+
+def _polled(search: Search, steps: Array, rules: Rules) -> Search:
+    """With a poll as its next trial, from a stall on. Only polls that gain count as steps."""
+    (curvatures, axes), begun = search.hessian, search.poll.has_begun
+    poll = search.poll.after(search.cost, rules.negligible)
+    steps = jnp.where(begun, steps + (poll.idle == 0), search.steps)
+    status = jnp.where(steps > rules.max_steps, Status.STEP_LIMIT, RUNNING)
+    status = jnp.where(poll.is_over(len(axes)), Status.CONVERGED, status).astype(jnp.int32)
+    move = jnp.where(status == RUNNING, poll.move(curvatures), 0.0)
+    polling = search._replace(
+        trial=search.vector + axes @ move,
+        promise=jnp.zeros_like(search.promise),
+        steps=steps,
+        status=status,
+        poll=poll,
+    )
+    return select(begun | (search.status == Status.STALLED), polling, search)
 
 
 def rounding(cost: Array) -> Array:
