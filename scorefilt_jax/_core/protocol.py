@@ -97,6 +97,13 @@ class Future(Module):
         first = self.model.predictive(self.state, first_row(self.rows))
         return as_one_row(first.marginals())
 
+    def expected(self, count: int) -> dict[str, Array]:
+        """The means of the moving parameters that have a closed form, by name, in natural units.
+
+        Each has a leading axis of ``count`` rows. Where it is NaN, simulation decides.
+        """
+        return {}
+
     def start(self, key: Array) -> State:
         """Where one path begins."""
         return self.state

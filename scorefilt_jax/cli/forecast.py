@@ -10,12 +10,24 @@ import pandas as pd
 import scorefilt_jax as sf
 from scorefilt_jax import io
 from scorefilt_jax.cli import options
+from scorefilt_jax.forecasting import Forecast, Forecasts
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FIT", help="a fit written by --save or sf.save")
     parser.add_argument("--horizon", type=int, help="steps ahead (default: 1, or all of --future)")
     parser.add_argument("--level", type=float, default=0.9, help="of the interval (default: 0.9)")
+    parser.add_argument(
+        "--risk",
+        type=float,
+        metavar="LEVEL",
+        help="add the value at risk and expected shortfall at this level, such as 0.01",
+    )
+    parser.add_argument("--tail", choices=["lower", "upper"], help="of --risk (default: lower)")
+    parser.add_argument(
+        "--cumulative", action="store_true", help="forecast the sum of the rows up to each step"
+    )
+    parser.add_argument("--parameter", metavar="NAME", help="forecast this moving parameter")
     parser.add_argument("--future", type=Path, metavar="FILE", help="a table of future regressors")
     parser.add_argument(
         "--regressors",
@@ -25,7 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--paths", type=int, default=10_000, help="futures to simulate")
     parser.add_argument("--seed", type=int, default=0, help="of the simulation (default: 0)")
-    options.add_outputs(parser, "the mean, median and interval", "a fan chart")
+    options.add_outputs(parser, "the table", "a fan chart")
     options.add_reading(parser)
 
 
@@ -36,7 +48,11 @@ def run(arguments: argparse.Namespace) -> None:
     fit = sf.load(arguments.file)
     if isinstance(fit, sf.Model):
         raise ValueError(f"{arguments.file} holds a model without its data; save a fit instead")
-    if not fit.converged:
+    if arguments.tail and arguments.risk is None:
+        raise ValueError("--tail is for --risk")
+    if fit.is_batch and (arguments.plot or fit.x is not None):
+        raise ValueError("a saved batch is forecast without --plot, and without regressors")
+    if not fit.is_batch and not fit.converged:
         raise ValueError(f"the saved fit did not converge: {fit.message}")
     horizon, future_x = _future(arguments, fit.x)
     forecast = sf.forecast(
@@ -47,7 +63,28 @@ def run(arguments: argparse.Namespace) -> None:
         paths=arguments.paths,
         key=arguments.seed,
     )
-    table = forecast.table()
+    forecast = forecast.parameter(arguments.parameter) if arguments.parameter else forecast
+    forecast = forecast.cumulative() if arguments.cumulative else forecast
+    risk = arguments.risk, arguments.tail or "lower"
+    (_report_batch if fit.is_batch else _report)(arguments, fit, forecast, risk)
+
+
+def _report_batch(
+    arguments: argparse.Namespace, fits: sf.Fit, forecasts: Forecasts, risk: tuple[float, str]
+) -> None:
+    table = forecasts.table(*risk)
+    series, times = (table.index.get_level_values(k).astype(str) for k in (0, 1))
+    rows = {"series": series.to_numpy(), times.name or "time": times.to_numpy()}
+    rows |= {name: column.to_numpy() for name, column in table.items()}
+    errors = {str(fits.names[i] if fits.names else i): e for i, e in forecasts.errors.items()}
+    record = {"level": arguments.level, **rows, "errors": errors}
+    options.report(arguments, record, table.to_string, lambda: rows, lambda: None)
+
+
+def _report(
+    arguments: argparse.Namespace, fit: sf.Fit, forecast: Forecast, risk: tuple[float, str]
+) -> None:
+    table = forecast.table(*risk)
     labels = {table.index.name or "time": table.index.astype(str).to_numpy()}
     record = {
         "model": forecast.name,
@@ -58,10 +95,15 @@ def run(arguments: argparse.Namespace) -> None:
         **{n: np.asarray(getattr(forecast, n)) for n in ("mean", "median", "lower", "upper")},
         "notes": forecast.notes,
     }
+    record |= {name: table[name].to_numpy() for name in ("quantile", "expectile") if name in table}
+    if arguments.risk is not None:
+        record |= dict(zip(("risk", "tail"), risk, strict=True))
+        for name in ("value_at_risk", "expected_shortfall"):
+            record[name] = np.asarray(getattr(forecast, name)(*risk))
     options.report(
         arguments,
         record,
-        forecast.summary,
+        lambda: forecast.summary(*risk),
         lambda: labels | dict(table),
         lambda: sf.plots.fan(forecast),
     )

@@ -1,5 +1,6 @@
 """Moving quantiles and expectiles, each as the location of a working density."""
 
+import abc
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -23,6 +24,7 @@ from scorefilt_jax.densities.base import (
     scipy_stats,
 )
 from scorefilt_jax.densities.kinked import Laplace
+from scorefilt_jax.densities.panel import Panel
 from scorefilt_jax.densities.quantiles import Quantiles
 from scorefilt_jax.densities.real import LOCATION, SCALE
 from scorefilt_jax.solvers.closed_forms import exponential_score_root
@@ -58,8 +60,14 @@ class WorkingDensity(Density):
         shown = level is not None and not is_traced(level) and not np.ndim(level)
         return type(self).__name__ + (f"({float(np.asarray(level)):g})" if shown else "")
 
-    def _located(self, y: Array, weights: Callable[[Array], Array]) -> Array:
+    @abc.abstractmethod
+    def statistic(self, y: Array) -> Array:
+        """That of a sample, in which NaN is missing."""
+
+    def _just_below(self, y: Array, weights: Callable[[Array], Array]) -> Array:
         """The root of Σ weights(y − location) · |level − 1{y < location}|, found without a sort."""
+
+        y = jax.lax.stop_gradient(y)
 
         def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
             middle = (ends[0] + ends[1]) / 2
@@ -67,6 +75,12 @@ class WorkingDensity(Density):
             return jnp.where(low, middle, ends[0]), jnp.where(low, ends[1], middle)
 
         return jax.lax.fori_loop(0, _BISECTIONS, halve, (jnp.nanmin(y), jnp.nanmax(y)))[0]
+
+
+def working_family(density: Density | None) -> WorkingDensity | None:
+    """The density, or that of a panel's cells, if it is a working one."""
+    family = density.family if isinstance(density, Panel) else density
+    return family if isinstance(family, WorkingDensity) else None
 
 
 class Quantile(WorkingDensity, Laplace):
@@ -82,6 +96,9 @@ class Quantile(WorkingDensity, Laplace):
     def _asymmetry(self, p: Values) -> Array:
         return jnp.sqrt(p.level / (1 - p.level))
 
+    def statistic(self, y: Array) -> Array:
+        return jnp.min(y, where=y >= self._just_below(y, jnp.sign), initial=jnp.inf)
+
     def _bend(self, y: Array, p: Values) -> Array:
         """Powell's kernel estimate, since real data are far sparser at a quantile in their tail
         than the working density is. Sandwich standard errors are then valid."""
@@ -91,7 +108,7 @@ class Quantile(WorkingDensity, Laplace):
         return norm.pdf(y, p.location, width) / (p.scale * balance)
 
     def estimate(self, y: Array) -> dict[str, Array]:
-        location = self._located(y, jnp.sign)
+        location = self.statistic(y)
         loss = jnp.nanmean((y - location) * (self.level - (y < location)))
         return {"location": location, "scale": loss / jnp.sqrt(self.level * (1 - self.level))}
 
@@ -134,8 +151,12 @@ class Expectile(WorkingDensity):
     def information(self, p: Values) -> Information:
         return {("location", "location"): p.scale**-2, ("scale", "scale"): 2.0}
 
+    def statistic(self, y: Array) -> Array:
+        weights = jnp.abs(self.level - (y < self._just_below(y, lambda error: error)))
+        return jnp.average(jnp.nan_to_num(y), weights=weights * ~jnp.isnan(y))
+
     def estimate(self, y: Array) -> dict[str, Array]:
-        error = y - (location := self._located(y, lambda error: error))
+        error = y - (location := self.statistic(y))
         variance = jnp.nanmean(self._precision(error, self.level) * error**2)
         return {"location": location, "scale": jnp.sqrt(variance)}
 

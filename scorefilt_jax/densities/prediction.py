@@ -144,7 +144,9 @@ class DensityPrediction(Prediction):
         p = density.at(signal)
         values = {name: getattr(p, name) for name in (*density.varying, *density.values)}
         extras, family = split(eqx.tree_at(lambda density: density.values, density, {}))
-        usable = _finite(signal, *density.values.values())
+        # Under another link a parameter can leave its domain, where its free value is not finite.
+        free = [getattr(p.free, name) for name in density.varying]
+        usable = _finite(signal, *free, *density.values.values())
         if self.covariance is None:
             closed = type(density) in (Normal, MultivariateNormal)
             return (Gaussian if closed else Numerical)(usable, values, family, extras)

@@ -20,6 +20,7 @@ from scorefilt_jax._host.verbs import Padded
 from scorefilt_jax.densities.marginals import Marginals
 from scorefilt_jax.forecasting import checks
 from scorefilt_jax.forecasting.one_step import Source
+from scorefilt_jax.forecasting.resampled import ResampledFuture
 from scorefilt_jax.forecasting.simulated import Paths
 
 _SHORTEST_HORIZON = 16
@@ -48,8 +49,12 @@ class Origin(NamedTuple):
         if rows.length is not None:
             capacity, steps = sizes.size_class(horizon, _SHORTEST_HORIZON), np.int32(horizon)
             future_x = sizes.padded_inputs(future_x, capacity)
-        future, known = _origin(data.model, rows, state, future_x, capacity, steps)
+        future, known = origin(data.model, rows, state, future_x, capacity, steps)
         return cls(future, host.fetched(known).take(slice(horizon)), horizon, capacity)
+
+    def expected(self) -> dict[str, Numbers]:
+        """The exact means of any moving parameters."""
+        return member(host.fetched(_expected(self.future, self.capacity)), slice(self.horizon))
 
     def paths(self, key: Array | int, count: int) -> Paths:
         """Each path and step has a key of its own, so none depends on how many there are."""
@@ -64,13 +69,13 @@ class Origin(NamedTuple):
         described = kind is not None or len(self.known.usable) < self.horizon
         given = self.future, checks.as_seed(key), self.capacity, described
         if is_tracing():
-            whole = _paths(*given, np.arange(count), None, differentiable=True)
+            whole = paths(*given, np.arange(count), None, differentiable=True)
             return member(host.fetched(whole), np.s_[:, : self.horizon])
         most_paths, most_numbers = devices.suited(*_BLOCKS)
         size = int(np.clip(most_numbers // (self.capacity * width), 1, most_paths))
 
         def block(first: int) -> Paths:
-            drawn = _paths(*given, first + np.arange(size), np.int32(self.horizon))
+            drawn = paths(*given, first + np.arange(size), np.int32(self.horizon))
             return member(host.fetched(drawn), np.s_[: count - first, : self.horizon])
 
         return jax.tree.map(
@@ -79,20 +84,28 @@ class Origin(NamedTuple):
 
 
 @Program
-def _origin(
+def origin(
     model: Model, rows: Padded, state: State, future_x: Inputs, capacity: int, horizon: Numbers
 ) -> tuple[Future, Marginals]:
+    """The rows ahead, and those of their distributions that need no simulation."""
     if state is None:
         future = model.future(model.last_state(rows.y, rows.x, **rows.options), rows.x, future_x)
     elif hasattr(state, "future"):
         future = state.future(model, rows, future_x)
     else:
         future = model.future(state, rows.x, future_x)
+    if ResampledFuture.suits(future):
+        future = ResampledFuture.of(future, rows)
     return future, future.known(capacity, horizon)
 
 
 @Program
-def _paths(
+def _expected(future: Future, capacity: int) -> dict[str, Array]:
+    return future.expected(capacity)
+
+
+@Program
+def paths(
     future: Future,
     seed: Array,
     capacity: int,

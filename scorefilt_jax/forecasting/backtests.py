@@ -1,13 +1,13 @@
 """Tests of whether a value at risk is exceeded as often, and as unpredictably, as it claims."""
 
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from jax import Array
 
 from scorefilt_jax._host.inputs import as_rows
-from scorefilt_jax._host.labels import Labels
 from scorefilt_jax._host.summary import Summary
 from scorefilt_jax.densities.base import scipy_stats
 from scorefilt_jax.forecasting import checks
@@ -42,6 +42,8 @@ class Backtest:
         level: The claimed chance of an exceedance.
         n_observations: The rows that were tested.
         n_skipped: Those left out, as the value or its forecast was missing.
+        n_missing: Those of them that have a value, but no forecast.
+        horizon: How many steps ahead the forecasts were made.
         exceedances: How many of the tested rows went beyond the value at risk.
         kupiec: Whether their share is ``level``.
         independence: Christoffersen's test of whether one exceedance makes the next more likely.
@@ -58,6 +60,8 @@ class Backtest:
     independence: Verdict
     christoffersen: Verdict
     dynamic_quantile: Verdict
+    n_missing: int = 0
+    horizon: int = 1
 
     @property
     def expected(self) -> float:
@@ -81,7 +85,21 @@ class Backtest:
             ("Exceedances", f"{self.exceedances}, expected {self.expected:.4g}"),
         ]
         title = f"Backtest of the {100 * self.level:g}% value at risk"
-        return Summary.build(title, facts, ["test", "statistic", "p-value", "asymptotic"], rows)
+        header = ["test", "statistic", "p-value", "asymptotic"]
+        notes = [self._on_missing()] if self.n_missing else []
+        if self.horizon > 1:
+            notes.append(
+                f"The forecasts overlap, so each test is the worst of {self.horizon} series that "
+                f"do not, with its p-values multiplied by {self.horizon}."
+            )
+        return Summary.build(title, facts, header, rows, notes)
+
+    def _on_missing(self) -> str:
+        total = self.n_missing + self.n_observations
+        return (
+            f"{self.n_missing} of {total} observed rows have no value at risk, and are left out of "
+            "the backtest. That flatters a model that fails when risk is high."
+        )
 
     def __repr__(self) -> str:
         return self.summary()
@@ -93,6 +111,7 @@ def backtest(
     level: float = 0.01,
     tail: str = "lower",
     *,
+    horizon: int = 1,
     lags: int = 4,
     simulations: int = SIMULATIONS,
     key: Array | int = 0,
@@ -105,20 +124,19 @@ def backtest(
     Args:
         y: The series.
         value_at_risk: For each row, the quantile that was forecast for it, on the scale of
-            ``y``: negative for returns. Rows where either is NaN are skipped.
+            ``y``: negative for returns. Rows where ``y`` is NaN are skipped. So are those with no
+            finite forecast, with a warning.
         level: The claimed chance of an exceedance.
         tail: ``"lower"`` counts ``y < value_at_risk``, and ``"upper"`` the reverse.
+        horizon: How many steps ahead the forecasts were made. Those of neighbouring rows then
+            overlap, so each of the series of every ``horizon``-th row is tested, and the least
+            p-value is multiplied by ``horizon`` (Bonferroni's bound).
         lags: How many earlier exceedances enter the dynamic quantile test.
         simulations: The number of simulated series.
         key: A seed or a JAX key for them.
     """
     side = checks.tail_side(level, tail)
-    values, limits = as_rows(y), as_rows(value_at_risk, "value_at_risk")
-    if len(values) != len(limits) or values.size != limits.size:
-        raise ValueError(f"y has shape {values.shape}, but value_at_risk has {limits.shape}")
-    indexes = Labels.of(y).index, Labels.of(value_at_risk).index
-    if all(index is not None for index in indexes) and not indexes[0].equals(indexes[1]):
-        raise ValueError("y and value_at_risk have different indexes; align them")
+    values, limits = as_rows(y), checks.aligned(y=y, value_at_risk=value_at_risk)[1]
     beyond = side * (values - limits.reshape(values.shape))
     hits = np.where(np.isnan(beyond), np.nan, beyond > 0)
     if level < 0.25 and np.sum(hits == 1) > max(3 * np.sum(hits == 0), 10):
@@ -126,23 +144,67 @@ def backtest(
             f"most rows lie beyond value_at_risk, which must be the {tail} quantile on the scale "
             "of y; if it is stated as a positive loss, change its sign"
         )
-    return of_exceedances(hits, limits, level, lags, simulations, key)
+    return of_exceedances(values, hits, limits, level, horizon, lags, simulations, key)
 
 
 def of_exceedances(
-    hits: np.ndarray, limits: np.ndarray, level: float, lags: int, simulations: int, key: Any
+    y: np.ndarray,
+    hits: np.ndarray,
+    limits: np.ndarray,
+    level: float,
+    horizon: int,
+    lags: int,
+    simulations: int,
+    key: Array | int,
 ) -> Backtest:
     """``hits`` is 1 at an exceedance, 0 elsewhere and NaN in rows to skip."""
-    from scipy import sparse  # slow to import, and no forecast needs it
-
     if hits.size != len(hits):
         raise ValueError("a backtest takes one column at a time")
+    horizon = checks.whole(horizon, "horizon", 1, checks.LONGEST_HORIZON)
     lags = checks.whole(lags, "lags", 0, 20)
     simulations = checks.whole(simulations, "simulations", 99, 20_000)
-    kept = ~np.isnan(hits.ravel())
-    hits, limits, n = hits.ravel()[kept], limits.ravel()[kept], int(kept.sum())
-    if n < 2 * (lags + 3):
-        raise ValueError(f"a backtest needs {2 * (lags + 3)} rows with a forecast, but has {n}")
+    hits, limits = hits.ravel(), limits.ravel()
+    kept = ~np.isnan(hits) & np.isfinite(limits)
+    spaced = [first + horizon * np.flatnonzero(kept[first::horizon]) for first in range(horizon)]
+    if (fewest := min(map(len, spaced))) < 2 * (lags + 3):
+        apart = f", {horizon} apart" if horizon > 1 else ""
+        raise ValueError(
+            f"a backtest needs {2 * (lags + 3)} rows with a forecast{apart}, but has {fewest}"
+        )
+    each = [_verdicts(hits[rows], limits[rows], level, lags, simulations, key) for rows in spaced]
+    kupiec, independence, christoffersen, dynamic = map(_worst, zip(*each, strict=True))
+    result = Backtest(
+        level,
+        int(kept.sum()),
+        int(np.sum(~kept)),
+        int(hits[kept].sum()),
+        kupiec,
+        independence,
+        christoffersen,
+        dynamic,
+        n_missing=int(np.sum(~kept & ~np.isnan(y.ravel()))),
+        horizon=horizon,
+    )
+    if result.n_missing:
+        warnings.warn(result._on_missing(), RuntimeWarning, stacklevel=3)
+    return result
+
+
+def _worst(verdicts: tuple[Verdict, ...]) -> Verdict:
+    worst, count = min(verdicts, key=lambda verdict: verdict.p_value), len(verdicts)
+    limit = min(verdict.asymptotic_p_value for verdict in verdicts)
+    return replace(
+        worst, p_value=min(count * worst.p_value, 1.0), asymptotic_p_value=min(count * limit, 1.0)
+    )
+
+
+def _verdicts(
+    hits: np.ndarray, limits: np.ndarray, level: float, lags: int, simulations: int, key: Any
+) -> tuple[Verdict, ...]:
+    """In the order of a ``Backtest``."""
+    from scipy import sparse  # slow to import, and no forecast needs it
+
+    n = len(hits)
     series = sparse.csr_array(hits[None])
     if n * level < _MANY_EXCEEDANCES:
         null = _independent_hits(checks.generator(key), simulations, n, level)
@@ -161,15 +223,11 @@ def of_exceedances(
 
     possible = np.arange(n + 1)
     binomial = np.append(0, stats.binom.pmf(possible, n, level))
-    return Backtest(
-        level,
-        n,
-        len(kept) - n,
-        int(counts[0]),
-        kupiec=verdict(np.append(coverage[0], _coverage(possible, n, level)), 1, binomial),
-        independence=verdict(independence, 1),
-        christoffersen=verdict(coverage + independence, 2),
-        dynamic_quantile=verdict(dynamic, degrees),
+    return (
+        verdict(np.append(coverage[0], _coverage(possible, n, level)), 1, binomial),
+        verdict(independence, 1),
+        verdict(coverage + independence, 2),
+        verdict(dynamic, degrees),
     )
 
 

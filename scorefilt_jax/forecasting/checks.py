@@ -6,12 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
+from scorefilt_jax._backend.host import Numbers
 from scorefilt_jax._core.arrays import is_traced
 from scorefilt_jax._host.inputs import as_inputs
+from scorefilt_jax._host.labels import Labels
 
 # Simulated numbers held at once: 800 MB in float64.
 MOST_VALUES = 10**8
+LONGEST_HORIZON = 100_000
 
 
 def whole(value: Any, name: str, lowest: int, highest: int) -> int:
@@ -47,6 +51,29 @@ def tail_side(level: Any, tail: str) -> int:
             f"risk), but it is {level!r}"
         )
     return 1 if tail == "upper" else -1
+
+
+def moving(name: str, names: tuple[str, ...]) -> None:
+    if name not in names:
+        others = f"those are {', '.join(names)}" if names else "this forecast has none"
+        raise ValueError(f"{name!r} is not a moving parameter of a density; {others}")
+
+
+def aligned(**given: ArrayLike) -> list[Numbers]:
+    """Series with the same rows, as arrays of one shape. Unlike data, they may be infinite."""
+    arrays = {
+        name: rows if is_traced(rows) else np.asarray(rows, float) for name, rows in given.items()
+    }
+    (first, values), *others = arrays.items()
+    for name, rows in others:
+        if np.shape(rows)[:1] != np.shape(values)[:1] or np.size(rows) != np.size(values):
+            raise ValueError(
+                f"{first} has shape {np.shape(values)}, but {name} has {np.shape(rows)}"
+            )
+        indexes = Labels.of(given[first]).index, Labels.of(given[name]).index
+        if all(index is not None for index in indexes) and not indexes[0].equals(indexes[1]):
+            raise ValueError(f"{first} and {name} have different indexes; align them")
+    return [rows.reshape(np.shape(values)) for rows in arrays.values()]  # type: ignore[union-attr]
 
 
 def random_key(key: Array | int) -> Array:

@@ -13,16 +13,19 @@ from scorefilt_jax._backend.host import Numbers, numbers
 from scorefilt_jax._backend.jaxprs import is_tracing
 from scorefilt_jax._backend.undefined import without_derivative
 from scorefilt_jax._core.arrays import is_traced
+from scorefilt_jax._core.trees import member
 from scorefilt_jax._host import verbs
 from scorefilt_jax._host.labels import Labels
 from scorefilt_jax._host.summary import Summary
+from scorefilt_jax.densities.levels import working_family
 from scorefilt_jax.densities.marginals import Marginals
 from scorefilt_jax.forecasting import checks, one_step
 from scorefilt_jax.forecasting.ahead import Origin
+from scorefilt_jax.forecasting.resampled import ResampledFuture
 from scorefilt_jax.forecasting.simulated import Paths
 
-LONGEST_HORIZON = 100_000
 _LISTED_STEPS = 40
+_RESAMPLED = "Only the {} is modelled. The paths add the series' own errors to it, at random."
 
 Value = TypeVar("Value")
 
@@ -55,6 +58,7 @@ class Forecast:
         exact_steps: How many of the first steps are computed rather than read off ``paths``.
         y: The series that is continued, as given; ``None`` in the forecast of a parameter.
         name: What is forecast.
+        statistic: ``"quantile"`` or ``"expectile"``, if that is all that the model follows.
     """
 
     level: float
@@ -69,6 +73,10 @@ class Forecast:
     _labels: Labels = field(default_factory=Labels)
     _notes: tuple[str, ...] = ()
     _sound: Array | bool = True
+    # The exact means of moving parameters; and, in a derived forecast, what finds its own mean.
+    _expected: Callable[[], dict[str, Numbers]] = dict
+    _find_mean: Callable[[], tuple[Numbers, Numbers]] | None = None
+    statistic: str | None = None
 
     @property
     def index(self) -> Any:
@@ -78,6 +86,12 @@ class Forecast:
     @_remembered_property
     def _paths(self) -> Paths:
         return self._draw().unwrapped()
+
+    def _drawn(self) -> "Forecast":
+        """With any paths that its figures need drawn now, once."""
+        if self.exact_steps == self.horizon:
+            return self
+        return replace(self, _draw=functools.partial(Paths, *self._draw()))
 
     @property
     def paths(self) -> Numbers:
@@ -102,6 +116,23 @@ class Forecast:
             parts.append(self._paths.from_step(self.exact_steps).quantile(probability))
         return self._labelled(self._joined(parts))
 
+    def value_at_risk(self, level: float = 0.01, tail: str = "lower") -> Any:
+        """The value beyond which each row falls with probability ``level``.
+
+        It is a quantile on the scale of the data, so for returns it is negative. Use
+        ``tail="upper"`` if the data are losses, and ``cumulative()`` for several days together.
+        """
+        return self.quantile(1 - level if checks.tail_side(level, tail) > 0 else level)
+
+    def expected_shortfall(self, level: float = 0.01, tail: str = "lower") -> Any:
+        """The mean of the quantiles beyond the value at risk. If that tail has no mean, it is
+        infinite at an exact step, and NaN at a simulated one."""
+        side = checks.tail_side(level, tail)
+        parts = [] if self._exact is None else [self._exact.shortfall(level, side)]
+        if self.exact_steps < self.horizon:
+            parts.append(self._paths.from_step(self.exact_steps).shortfall(level, side))
+        return self._labelled(self._joined(parts))
+
     def interval(self, level: float) -> tuple[Any, Any]:
         """Limits with equal tails. For counts they are whole, and hold at least ``level``."""
         tail = (1 - checks.probability(level, "level")) / 2
@@ -122,8 +153,8 @@ class Forecast:
 
     @property
     def mean(self) -> Any:
-        """The expected value; NaN from the first step at which there is none, or at which the
-        tails are too heavy for the paths to find it."""
+        """The expected value; NaN from the first step at which there is none, or at which it has
+        no closed form and the tails are too heavy for the paths to find it."""
         return self._labelled(self._mean[0])
 
     @property
@@ -134,23 +165,26 @@ class Forecast:
     @_remembered_property
     def _mean(self) -> tuple[Numbers, Numbers]:
         xp, parts = numbers(), []
+        if self._find_mean is not None:
+            return self._find_mean()
         if self._exact is not None:
             parts.append((self._exact.mean(), np.zeros(self._exact.shape)))
-        if self.exact_steps < self.horizon:
-            parts.append(self._paths.from_step(self.exact_steps).mean())
+        if (first := self.exact_steps) < self.horizon:
+            later = self._paths.from_step(first)
+            parts.append(later.mean(lambda: member(self._expected(), slice(first, None))))
         mean, error = (self._joined(list(rows)) for rows in zip(*parts, strict=True))
         exists = xp.cumsum(xp.isnan(mean), axis=0) == 0
         return xp.where(exists, mean, np.nan), xp.where(exists, error, np.nan)
 
     def parameter(self, name: str) -> "Forecast":
         """The forecast of a moving parameter, such as a volatility, in its natural units."""
-        if name not in self._moving:
-            others = (
-                f"those are {', '.join(self._moving)}" if self._moving else "this forecast has none"
-            )
-            raise ValueError(f"{name!r} is not a moving parameter of a density; {others}")
+        checks.moving(name, self._moving)
         paths = self._paths.of_parameter(name)
         like_data = paths.y.shape[2:] == self._row_shape
+
+        def mean() -> tuple[Numbers, Numbers]:
+            return paths.preferring(self._expected().get(name, np.nan), paths.mean())
+
         return replace(
             self,
             exact_steps=0,
@@ -161,6 +195,31 @@ class Forecast:
             _draw=functools.partial(Paths, *paths),
             _moving=(),
             _labels=Labels(self.index, self._labels.columns if like_data else None),
+            _find_mean=mean,
+            statistic=None,
+        )
+
+    def cumulative(self) -> "Forecast":
+        """The forecast of the running sums, such as the log return over the first h days.
+
+        From step 2 its quantiles are read off the paths. Its ``mean_error`` is an upper bound.
+        """
+        if (self._exact or self._paths).support.circular:
+            raise ValueError("angles have no running sum")
+
+        def mean() -> tuple[Numbers, Numbers]:
+            return numbers().cumsum(self._mean[0], axis=0), numbers().cumsum(self._mean[1], axis=0)
+
+        return replace(
+            self,
+            exact_steps=min(self.exact_steps, 1),
+            y=None,
+            name=f"the running sum of {self.name}",
+            _exact=self._exact and self._exact.take(slice(1)),
+            _draw=lambda: self._paths.cumulative(),
+            _moving=(),
+            _find_mean=mean,
+            statistic=None,
         )
 
     @property
@@ -175,10 +234,15 @@ class Forecast:
             )
         return notes
 
-    def _columns(self) -> dict[str, np.ndarray]:
+    def _columns(self, risk: float | None, tail: str) -> dict[str, np.ndarray]:
         names = self._labels.columns
         names = range(int(np.prod(self._row_shape))) if names is None else names
         found = {"mean": self.mean, "median": self.median, "lower": self.lower, "upper": self.upper}
+        if self.statistic is not None:
+            found = {self.statistic: self.parameter("location").mean} | found
+        if risk is not None:
+            found["value_at_risk"] = self.value_at_risk(risk, tail)
+            found["expected_shortfall"] = self.expected_shortfall(risk, tail)
         return {
             f"{name} {statistic}" if len(names) > 1 else statistic: (
                 np.asarray(rows).reshape(self.horizon, -1)[:, column]
@@ -187,16 +251,20 @@ class Forecast:
             for statistic, rows in found.items()
         }
 
-    def table(self) -> Any:
-        """A DataFrame of the mean, median, lower and upper limit at each step."""
+    def table(self, risk: float | None = None, tail: str = "lower") -> Any:
+        """A DataFrame of the mean, median, lower and upper limit at each step.
+
+        It also has any moving quantile or expectile and, for a ``risk`` such as 0.01, the value at
+        risk and expected shortfall at that level.
+        """
         import pandas as pd
 
         steps = pd.RangeIndex(1, self.horizon + 1, name="step")
-        return pd.DataFrame(self._columns(), index=steps if self.index is None else self.index)
+        return pd.DataFrame(self._columns(risk, tail), steps if self.index is None else self.index)
 
-    def summary(self) -> Summary:
+    def summary(self, risk: float | None = None, tail: str = "lower") -> Summary:
         """The table, shortened, for a terminal or a notebook."""
-        columns = self._columns()
+        columns = self._columns(risk, tail)
         labels = np.arange(1, self.horizon + 1) if self.index is None else self.index
         rows = [
             [label, *(f"{column[step]:.6g}".replace("nan", "-") for column in columns.values())]
@@ -212,6 +280,8 @@ class Forecast:
             ("Interval", f"{100 * self.level:g}%, at the given parameters"),
             ("Method", method),
         ]
+        if risk is not None:
+            facts.insert(1, ("Risk", f"{100 * risk:g}%, in the {tail} tail"))
         first = "step" if self.index is None else str(self.index.name or "")
         return Summary.build(f"Forecast of {self.name}", facts, [first, *columns], rows, notes)
 
@@ -219,46 +289,16 @@ class Forecast:
         return f"<Forecast of {self.name}; {self.horizon} steps>"
 
 
-def forecast(
-    source: Any,
-    horizon: int = 1,
-    *,
-    y: Any = None,
-    x: Any = None,
-    future_x: Any = None,
-    level: float = 0.9,
-    paths: int = 10_000,
-    key: Array | int = 0,
-    index: Any = None,
+def of_series(
+    data: one_step.Source,
+    horizon: int,
+    future_x: Any,
+    level: float,
+    paths: int,
+    key: Array | int,
+    index: Any,
 ) -> Forecast:
-    """Forecast the rows after the end of a series: p(y[n + h] | y[1], ..., y[n]).
-
-    Kalman models, online filters, robust fits and score filters with a moving Gaussian mean are
-    exact at every step. A Bellman model integrates over its Gaussian state. Other models are exact
-    one step ahead, and simulated after that. The robust ones forecast rows that are not outliers.
-    If a robust fit's last rows are flagged or follow a break, both stories are weighed.
-
-    It works under ``jit``, ``vmap`` and ``grad``, where a fit that did not converge, or a filter
-    that diverges, gives NaN.
-
-    Args:
-        source: A result of ``fit`` or ``robust.fit``, or a model.
-        horizon: The number of steps.
-        y: The series, for a model. With a fit, a series to use in place of the fitted one.
-        x: The inputs of the rows of ``y``.
-        future_x: The inputs of the ``horizon`` future rows, laid out like ``x``.
-        level: The probability between ``lower`` and ``upper``.
-        paths: The number of simulated futures.
-        key: A seed or a JAX key for them. The same one gives the same forecast.
-        index: Labels for the future rows. By default they are the dates of ``future_x``, or
-            follow on from a pandas index; ``notes`` says so if that took a guess.
-
-    Raises:
-        ValueError: If the fit did not converge, or future inputs are missing or do not match.
-    """
-    horizon = checks.whole(horizon, "horizon (the series goes in y=...)", 1, LONGEST_HORIZON)
-    level, paths = checks.probability(level, "level"), checks.whole(paths, "paths", 100, 10**7)
-    data = one_step.source_of(source, y, x)
+    """For checked options. No path is drawn until it is needed."""
     blank = np.full((horizon, *data.y.shape[1:]), np.nan, data.y.dtype)
     inputs = _future_inputs(data, future_x, blank)
     labels, dating = _future_labels(data.given_y, future_x, index, horizon)
@@ -278,11 +318,14 @@ def forecast(
             else "the filter diverges on this series, so there is no state to forecast from"
         )
     steps = len(known.usable) if known.known else 0
-    draw: Callable[[], Paths] = functools.partial(origin.paths, key, paths)
-    if steps < horizon:
-        drawn = draw()
+    statistic = family.STATISTIC if (family := working_family(kind)) else None
+    resampled = isinstance(origin.future, ResampledFuture)
+
+    def draw() -> Paths:
+        drawn = origin.paths(key, paths)
         _warn_of_lost(drawn.y)
-        draw = functools.partial(Paths, *drawn)
+        return drawn
+
     return Forecast(
         level,
         horizon,
@@ -294,8 +337,10 @@ def forecast(
         draw,
         () if kind is None else kind.varying,
         labels,
-        tuple(filter(None, (dating, ending))),
+        tuple(filter(None, (dating, ending, resampled and _RESAMPLED.format(statistic)))),
         sound,
+        origin.expected,
+        statistic=statistic,
     )
 
 
@@ -307,7 +352,7 @@ def _warn_of_lost(paths: Numbers) -> None:
             f"{lost} of {len(paths)} paths diverged, and count as lying outside the intervals; the "
             "filter is not stable on its own draws",
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=5,
         )
 
 

@@ -1,5 +1,6 @@
 """One-step predictive distributions of the rows of a series: residuals, scores and risk."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +15,9 @@ from scorefilt_jax._core.model import Model
 from scorefilt_jax._host.labels import Labels
 from scorefilt_jax._host.verbs import Padded
 from scorefilt_jax.densities import Density
-from scorefilt_jax.densities.marginals import Marginals
-from scorefilt_jax.forecasting import backtests, checks, one_step
+from scorefilt_jax.densities.levels import Quantile, working_family
+from scorefilt_jax.densities.marginals import Marginals, spread_over
+from scorefilt_jax.forecasting import backtests, checks, losses, one_step
 from scorefilt_jax.forecasting.one_step import Rows, presented
 
 
@@ -26,6 +28,10 @@ class Predictive:
     Results are shaped and labelled like the data; with several columns they are those of each
     column alone, except for ``log_score``. A row with no distribution, because its refit failed
     or a Kalman filter's start is still diffuse, is NaN in all of them.
+
+    Attributes:
+        horizon: From ``rolling``, F[t] may be given only the rows up to t − ``horizon``.
+        cumulative: Whether it is then of the sum of the ``horizon`` rows up to t.
     """
 
     _model: Model
@@ -33,6 +39,8 @@ class Predictive:
     _y: Numbers
     _labels: Labels
     _converged: Array | bool = True
+    horizon: int = 1
+    cumulative: bool = False
 
     @property
     def usable(self) -> Numbers:
@@ -78,11 +86,38 @@ class Predictive:
     def _by_row(self, values: Numbers) -> Any:
         return presented(values.reshape(self._y.shape), self._labels, self._converged)
 
+    @property
+    def is_partial(self) -> bool:
+        """Whether only one quantile or expectile is modelled, under a working density."""
+        return working_family(self._rows.marginals.kind) is not None and self.horizon == 1
+
+    def _warn_if_unmodelled(self, probability: float = np.nan) -> None:
+        if not self.is_partial or is_traced(self._rows):
+            return
+        rows = self._rows.marginals
+        at_level = np.allclose(rows.values["level"][self.usable], probability)
+        if not (at_level and isinstance(working_family(rows.kind), Quantile)):
+            warnings.warn(
+                f'{self.name} models only parameter("location"); any other figure comes from its '
+                "working density, which need not be like the data",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+
+    def parameter(self, name: str) -> Any:
+        """The forecast of a moving parameter at each row, in its natural units."""
+        marginals = host.fetched(self._rows.marginals)
+        checks.moving(name, () if marginals.kind is None else marginals.kind.varying)
+        values = marginals.values[name]
+        values = numbers().where(spread_over(marginals.usable, values), values, np.nan)
+        like_data = values.shape == self._y.shape
+        labels = self._labels if like_data else Labels(self._labels.index)
+        return presented(values, labels, self._converged)
+
     def quantile(self, probability: float) -> Any:
         """The smallest value at which F[t] reaches ``probability``."""
-        return self._by_row(
-            self._marginals.quantile(checks.probability(probability, "probability"))
-        )
+        self._warn_if_unmodelled(probability := checks.probability(probability, "probability"))
+        return self._by_row(self._marginals.quantile(probability))
 
     def interval(self, level: float = 0.9) -> tuple[Any, Any]:
         """Limits with equal tails. For counts they are whole, and hold at least ``level``."""
@@ -91,6 +126,7 @@ class Predictive:
 
     def mean(self) -> Any:
         """The expected value of each row; NaN where there is none."""
+        self._warn_if_unmodelled()
         return self._by_row(self._marginals.mean())
 
     def value_at_risk(self, level: float = 0.01, tail: str = "lower") -> Any:
@@ -103,7 +139,17 @@ class Predictive:
 
     def expected_shortfall(self, level: float = 0.01, tail: str = "lower") -> Any:
         """The mean of the quantiles beyond the value at risk; infinite if that tail has no mean."""
+        self._warn_if_unmodelled()
         return self._by_row(self._marginals.shortfall(level, checks.tail_side(level, tail)))
+
+    def quantile_loss(self, level: float = 0.01, tail: str = "lower") -> Any:
+        """``forecasting.quantile_loss`` of the value at risk; lower is better."""
+        return losses.quantile_loss(self.y, self.value_at_risk(level, tail), level, tail)
+
+    def joint_loss(self, level: float = 0.01, tail: str = "lower") -> Any:
+        """``forecasting.joint_loss`` of the value at risk and shortfall; lower is better."""
+        risks = self.value_at_risk(level, tail), self.expected_shortfall(level, tail)
+        return losses.joint_loss(self.y, *risks, level, tail)
 
     def _tail(self, side: int, key: Array | int) -> Numbers:
         """The PIT for side −1, and one minus it for side 1; each is accurate where it is small."""
@@ -136,6 +182,8 @@ class Predictive:
 
     def log_score(self) -> Any:
         """Minus the log density of each whole row; lower is better."""
+        if self.horizon > 1:
+            raise ValueError("the log score is for predictions one step ahead; use crps")
         scored = self._rows.marginals.usable & ~missing_rows(self._y)
         scores = numbers().where(scored, -self._rows.log_densities, np.nan)
         return presented(scores, self._labels, self._converged)
@@ -155,10 +203,12 @@ class Predictive:
         limits = np.asarray(self.value_at_risk(level, tail))
         chances = np.asarray(self._by_row(self._tail(checks.tail_side(level, tail), key)))
         hits = np.where(np.isnan(chances), np.nan, chances < level)
-        return backtests.of_exceedances(hits, limits, level, lags, backtests.SIMULATIONS, key)
+        options = level, self.horizon, lags, backtests.SIMULATIONS, key
+        return backtests.of_exceedances(np.asarray(self._y), hits, limits, *options)
 
     def __repr__(self) -> str:
-        return f"<Predictive of {self.name}; {len(self._y)} rows>"
+        ahead = f"; {'sums of ' * self.cumulative}{self.horizon} steps ahead" * (self.horizon > 1)
+        return f"<Predictive of {self.name}; {len(self._y)} rows{ahead}>"
 
 
 def predictive(source: Any, y: Any = None, x: Any = None) -> Predictive:

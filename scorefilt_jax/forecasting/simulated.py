@@ -21,6 +21,8 @@ from scorefilt_jax.densities.marginals import Marginals, spread_over
 
 # Paths enough for what is costly on each and needs few.
 _SAMPLED_PATHS = 200
+# A relation between paths is linear if it leaves less than this share of their spread.
+_LINEAR = 1e-6
 
 
 class Paths(NamedTuple):
@@ -34,16 +36,20 @@ class Paths(NamedTuple):
         conditionals: The distribution of each, given its path so far.
         log_weights: Zeros, the logs of those weights, if the rows depend on any choices.
         earlier_log_weights: Likewise for the choices that the ``conditionals`` depend on.
+        summed: For running sums, the support of their terms.
     """
 
     y: Numbers
     conditionals: Marginals | None = None
     log_weights: Numbers | None = None
     earlier_log_weights: Numbers | None = None
+    summed: supports.Support | None = None
 
     @property
     def support(self) -> supports.Support:
-        return supports.REAL if self.conditionals is None else self.conditionals.support
+        if self.conditionals is None:
+            return self.summed or supports.REAL
+        return self.conditionals.support
 
     def from_step(self, first: int) -> Self:
         return member(self, np.s_[:, first:])
@@ -51,6 +57,9 @@ class Paths(NamedTuple):
     def of_parameter(self, name: str) -> "Paths":
         assert self.conditionals is not None
         return Paths(self.conditionals.values[name], None, self.earlier_log_weights)
+
+    def cumulative(self) -> "Paths":
+        return Paths(numbers().cumsum(self.y, axis=1), None, self.log_weights, None, self.support)
 
     def unwrapped(self) -> Self:
         """With any angles within half a turn of each step's mean direction."""
@@ -73,17 +82,49 @@ class Paths(NamedTuple):
         y = without_derivative(self.y, self.log_weights)
         return empirical_quantile(y, probability, smooth)
 
-    @np.errstate(invalid="ignore")
-    def mean(self) -> tuple[Numbers, Numbers]:
-        """The mean and its Monte Carlo error; NaN where the paths do not settle."""
-        xp, discrete, means = numbers(), self.support.discrete, self._conditional_means()
-        values, log_weights = self.y, self.log_weights
+    @np.errstate(invalid="ignore", over="ignore")
+    def shortfall(self, level: float, side: int) -> Numbers:
+        """The mean of the quantiles in the tail that holds ``level``; NaN if it does not settle."""
+        xp, y = numbers(), self.y
+        # An error in the quantile changes this sum only to second order.
+        limit = empirical_quantile(host.constant(y), (1 + side) / 2 - side * level)
+        calm = settles(xp.maximum(side * (y - xp.median(y, axis=0)), 0.0), True)
+        calm |= self.support.discrete & xp.isfinite(y).all(axis=0)
+        excess = xp.where(calm & (side * (y - limit) > 0), y - limit, 0.0)
+        return xp.where(calm, limit + _average(excess, self.log_weights) / level, np.nan)
+
+    @np.errstate(invalid="ignore", over="ignore", divide="ignore")
+    def mean(self, expected: Callable[[], dict[str, Numbers]] = dict) -> tuple[Numbers, Numbers]:
+        """The mean and its Monte Carlo error; NaN where it is not exact and does not settle.
+
+        ``expected`` gives the exact means of any moving parameters. It is called only if needed.
+        """
+        means = self._conditional_means()
+        found = self._simulated_mean(means)
+        if self.conditionals is None or not self.conditionals.known or self.support.circular:
+            return found
+        if not is_tracing() and means is not None and np.all(means == means[0]):
+            return found
+        few, exact = self.conditionals.take(slice(_SAMPLED_PATHS)), expected()
+        names = [name for name in exact if few.values[name].shape == few.shape]
+        if not names:
+            return found
+        name = few.kind.CENTRE if few.kind and few.kind.CENTRE in names else names[0]
+        means = few.mean() if means is None else means[:_SAMPLED_PATHS]
+        return self.preferring(_along_line(few.values[name], means, exact[name]), found)
+
+    def preferring(self, exact: Numbers, found: tuple[Numbers, Numbers]) -> tuple[Numbers, Numbers]:
+        """An exact mean in place of the one found, unless it is NaN or a path has diverged."""
+        xp = numbers()
+        holds = xp.isfinite(exact) & xp.isfinite(self.y).all(axis=0)
+        return xp.where(holds, exact, found[0]), xp.where(holds, 0.0, found[1])
+
+    def _simulated_mean(self, means: Numbers | None) -> tuple[Numbers, Numbers]:
+        xp, values, log_weights = numbers(), self.y, self.log_weights
         if means is not None:
             values, log_weights = means, member(self.earlier_log_weights, slice(len(means)))
         # Rare counts are far from their median without being heavy-tailed.
-        calm = settles(values, discrete) & (
-            xp.isfinite(self.y).all(0) if discrete else settles(self.y)
-        )
+        calm = settles(values, self.support.discrete) & xp.isfinite(self.y).all(axis=0)
         # Measuring from one path keeps the mean of identical values exact.
         values = xp.where(calm, values, 0.0)
         offset = _average(values - values[0], log_weights)
@@ -104,6 +145,19 @@ class Paths(NamedTuple):
         return None
 
 
+def _along_line(parameters: Numbers, means: Numbers, target: Numbers) -> Numbers:
+    """The mean at a ``target`` parameter, if the paths show it to be linear in that; else NaN."""
+    xp = numbers()
+    known = xp.isfinite(target) & xp.isfinite(parameters + means).all(axis=0)
+    parameters, means, target = (xp.where(known, v, 0.0) for v in (parameters, means, target))
+    moves, changes = parameters - parameters[0], means - means[0]
+    size = (moves**2).sum(axis=0)
+    slope = (moves * changes).sum(axis=0) / xp.where(size > 0, size, 1.0)
+    left = xp.abs(changes - slope * moves).max(axis=0)
+    linear = (size > 0) & (left <= _LINEAR * xp.abs(changes).max(axis=0))
+    return xp.where(linear, means[0] + slope * (target - parameters[0]), np.nan)
+
+
 def _average(values: Numbers, log_weights: Numbers | None) -> Numbers:
     if log_weights is None:
         return values.mean(axis=0)
@@ -115,15 +169,19 @@ def settles(paths: Numbers, from_zero: bool = False) -> Numbers:
     """Whether an average of the paths means anything, at each step and all before it.
 
     The largest deviation's share of their sum goes to zero exactly when the mean is finite. Here
-    it must be below 2/√paths, which also keeps any one path from steering the average. Counts have
-    a natural origin, so they are measured ``from_zero`` rather than from the median.
+    it must be below 2/√paths, unless Hill's estimate of the tail shows clearly that there is a
+    mean. Counts have a natural origin, so they are measured ``from_zero``, not from the median.
     """
     xp, paths = numbers(), host.constant(paths)
-    with np.errstate(invalid="ignore", over="ignore"):
+    with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
         sizes = xp.abs(paths - (0 if from_zero else xp.median(paths, axis=0)))
-        largest = sizes.max(axis=0)
-        calm = xp.isfinite(largest) & (largest <= 2 * sizes.sum(axis=0) / math.sqrt(len(paths)))
-    return xp.cumsum(~calm, axis=0) == 0
+        largest, count = sizes.max(axis=0), round(2 * math.sqrt(len(paths)))
+        calm = largest <= 2 * sizes.sum(axis=0) / math.sqrt(len(paths))
+        if is_tracing() or not calm.all():
+            tail = xp.log(xp.sort(sizes, axis=0)[-count - 1 :])
+            # The mean exists if this is below 1, which it must be by 3.5 standard errors.
+            calm |= (tail[1:] - tail[0]).mean(axis=0) < 1 - 3.5 / math.sqrt(count)
+    return xp.cumsum(~(calm & xp.isfinite(largest)), axis=0) == 0
 
 
 def empirical_quantile(paths: Numbers, probability: float, smooth: bool = False) -> Numbers:

@@ -10,8 +10,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from scorefilt_jax._backend import sizes
+from scorefilt_jax._core.arrays import missing_rows
 from scorefilt_jax._core.job import Job, Series
 from scorefilt_jax._core.model import Fixed, Model, SearchSpace
 from scorefilt_jax._core.status import ConvergenceWarning, Status
@@ -24,6 +26,7 @@ from scorefilt_jax.fitting.preparation import Preparer
 from scorefilt_jax.fitting.results import Prior
 from scorefilt_jax.fitting.single import job_for
 from scorefilt_jax.forecasting import checks, one_step, refits
+from scorefilt_jax.forecasting.horizons import RowAhead
 from scorefilt_jax.forecasting.predictions import Predictive
 
 # A full search is made whenever this share of the first window has been added or replaced, and
@@ -37,8 +40,9 @@ class Rolling:
     """The result of ``rolling``. Arrays have a leading axis of refits.
 
     Attributes:
-        predictive: The out-of-sample distribution of every row after the first window.
-        origins: The first row that each refit predicts; its window ends just before.
+        predictive: The out-of-sample distribution of every row from ``horizon`` steps after the
+            first window.
+        origins: The row just after each refit's window.
         parameters: The parameters by name; NaN where a refit failed.
         log_likelihood: That of each window; NaN where a refit failed.
         status: Why each search stopped, as a ``Status``.
@@ -82,6 +86,10 @@ def rolling(
     window: int,
     expanding: bool = False,
     refit_every: int = 1,
+    horizon: int = 1,
+    cumulative: bool = False,
+    paths: int = 2000,
+    key: Array | int = 0,
     warm_start: bool = True,
     fixed: Fixed = (),
     constraints: SearchSpace | None = None,
@@ -90,11 +98,11 @@ def rolling(
     max_steps: int = 200,
     robust: bool | Mapping[str, Any] = False,
 ) -> Rolling:
-    """Refit a model on moving windows, as a batch, and predict each later row one step ahead.
+    """Refit a model on moving windows, as a batch, and predict each later row out of sample.
 
-    Row t is predicted by the latest fit to rows before t, with its filter run from the start of
-    that window up to row t − 1. Nothing about a prediction, not even a starting value, depends
-    on row t of ``y`` or on later rows.
+    Row t is predicted by the latest fit to rows up to t − ``horizon``, with its filter run from the
+    start of that window up to that row. Nothing about a prediction, not even a starting value,
+    depends on later rows of ``y``. Those of ``x`` are taken as known.
 
     Args:
         model: A score-driven, Kalman or Bellman model.
@@ -103,6 +111,10 @@ def rolling(
         window: The rows in each window, or in the first one if they expand.
         expanding: Keep every earlier row, rather than drop the oldest.
         refit_every: The rows between refits. The filter is still updated at every row.
+        horizon: How many steps ahead to predict.
+        cumulative: Predict the sum of the ``horizon`` rows up to row t, such as a ten-day return.
+        paths: The simulated futures behind each such prediction that is not exact.
+        key: A seed or a JAX key for them.
         warm_start: Search from every start only each time 5% of ``window`` is new, or after 32
             refits. In between, follow the last such optimum, and search in full if that fails.
         fixed: As for ``fit``.
@@ -122,8 +134,17 @@ def rolling(
     data = one_step.source_of(model, y, x)
     n = len(data.y)
     window = checks.whole(window, f"window, for a series of {n} rows,", 1, n - 1)
-    refit_every = min(checks.whole(refit_every, "refit_every", 1, 10**9), n - window)
-    origins = np.arange(window, n, refit_every)
+    horizon = checks.whole(horizon, f"horizon, with {n - window} rows to predict,", 1, n - window)
+    count, paths = n - window - horizon + 1, checks.whole(paths, "paths", 100, 10**6)
+    if horizon > 1 and robust is not False:
+        raise ValueError("robust refits predict one step ahead only; drop robust or horizon")
+    if horizon > 1 and max(count, horizon) * paths * data.y[0].size > checks.MOST_VALUES:
+        raise ValueError(
+            f"{paths:,} paths for each of {count:,} rows would hold more than "
+            f"{checks.MOST_VALUES:,} numbers; ask for fewer paths"
+        )
+    refit_every = min(checks.whole(refit_every, "refit_every", 1, 10**9), count)
+    origins = np.arange(window, window + count, refit_every)
     if len(origins) > MOST_REFITS:
         raise ValueError(
             f"{len(origins):,} refits are more than {MOST_REFITS:,}; raise refit_every"
@@ -164,11 +185,26 @@ def rolling(
             raise ValueError(message)
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
 
-    rows = predict(converged, data, firsts, origins, refit_every)
+    leaders, targets = np.arange(count) // refit_every, data.y[window:]
+    if horizon == 1:
+        rows = predict(converged, data, firsts, origins, refit_every).take(slice(count))
+    else:
+        ahead = RowAhead(horizon, bool(cumulative), paths, checks.as_seed(key))
+        models = [member(best.model, (i, ...)) if ok else None for i, ok in enumerate(converged)]
+        rows = ahead.predict([models[i] for i in leaders], data, firsts[leaders])
+        targets = ahead.targets(targets)
+    lost = converged[leaders] & ~rows.marginals.usable & ~missing_rows(targets)
+    if lost.any():
+        warnings.warn(
+            f"{lost.sum()} of {count} rows have no prediction, as the filter diverges after its "
+            f"window; the first is row {n - count + lost.argmax()} (counting from 0)",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     past = Labels.of(y)
-    labels = past if past.index is None else replace(past, index=past.index[window:])
+    labels = past if past.index is None else replace(past, index=past.index[-count:])
     return Rolling(
-        Predictive(data.model, rows.take(slice(n - window)), data.y[window:], labels),
+        Predictive(data.model, rows, targets, labels, True, horizon, bool(cumulative)),
         origins,
         {
             name: np.where(converged, best.model._locate(name).T, np.nan).T

@@ -82,9 +82,12 @@ def fan(
             draw(after, lower[:, column], upper[:, column], linewidth=width, label=label, **style)
         marker = "." if len(median) <= 30 else ""
         panel.plot(after, median[:, column], marker=marker, color=ESTIMATE, label="median")
+        if forecast.statistic is not None:
+            path = _columns(forecast.parameter("location").mean)
+            panel.plot(after, path, marker=marker, color=OUTLIER, label=forecast.statistic)
         panel.set_ylabel("" if forecast.y is None else names[column])
         _tidy_dates(panel)
-    axes[0].legend(loc="upper left", fontsize="small", ncols=len(levels) + 1)
+    axes[0].legend(loc="upper left", fontsize="small", ncols=len(levels) + 2)
     axes[0].set_title(literal(f"Forecast of {forecast.name}"), fontsize="medium")
     return axes[0].figure
 
@@ -154,7 +157,7 @@ def diagnostics(source: Any, column: int = 0, key: int = 0) -> Any:
 def value_at_risk(
     source: Any, level: float = 0.01, tail: str = "lower", axes: Axes | None = None
 ) -> Any:
-    """Draw a series with its one-step value at risk, and mark the rows beyond it.
+    """Draw a series with its value at risk, and mark the rows beyond it and any that have none.
 
     Args:
         source: A result of ``rolling`` or ``predictive``, or a fit, of one column.
@@ -171,8 +174,13 @@ def value_at_risk(
     panel.plot(times, y, ".", color=DATA, markersize=3)
     panel.plot(times, limit, color=ESTIMATE, linewidth=1, label=f"{100 * level:g}% value at risk")
     panel.plot(times[beyond], y[beyond], ".", color=OUTLIER, label=f"{beyond.sum()} beyond it")
-    panel.set_ylabel(_names(predictions.y)[0])
+    if (missing := ~np.isfinite(limit) & ~np.isnan(y)).any():
+        style: dict[str, Any] = {"color": OUTLIER, "markersize": 4, "markeredgewidth": 0.6}
+        panel.plot(times[missing], y[missing], "x", label=f"{missing.sum()} with none", **style)
+    name, steps = _names(predictions.y)[0], predictions.horizon
+    span = f", sum of {steps} rows" if predictions.cumulative else f", {steps} steps ahead"
+    panel.set_ylabel(name + span * (steps > 1))
     panel.set_title(literal(predictions.name), fontsize="medium")
-    panel.legend(fontsize="small", ncols=2)
+    panel.legend(fontsize="small", ncols=3)
     _tidy_dates(panel)
     return panel.figure

@@ -13,7 +13,7 @@ from scorefilt_jax._core.protocol import Future, Inputs
 from scorefilt_jax.densities import MultivariateNormal, Normal
 from scorefilt_jax.densities.marginals import Marginals
 from scorefilt_jax.densities.panel import prediction
-from scorefilt_jax.score import recursion
+from scorefilt_jax.score import means, recursion
 from scorefilt_jax.score.design import density_of
 from scorefilt_jax.score.rates import KalmanRate, RateRule
 
@@ -24,7 +24,8 @@ Moments = tuple[Array, Array]
 
 
 def future(model: "ScoreFilter", state: recursion.State, rows: Inputs) -> Future:
-    return (LinearFuture if is_linear(model) else Future)(model, state, rows)
+    kind = LinearFuture if is_linear(model) else means.future_type(model, rows)
+    return kind(model, state, rows)
 
 
 def is_linear(model: "ScoreFilter") -> bool:
@@ -33,14 +34,13 @@ def is_linear(model: "ScoreFilter") -> bool:
         type(density) in (Normal, MultivariateNormal)
         and density.varying == ("mean",)
         and density.has_default_links
+        and model.update.driver is None
         and (type(rate) is KalmanRate or not isinstance(rate, RateRule))
     )
 
 
-class LinearFuture(Future):
+class LinearFuture(means.MartingaleFuture):
     """The state is linear in the surprises, so its mean and covariance follow recursions."""
-
-    model: "ScoreFilter"
 
     def known(self, count: int, length: Array | None) -> Marginals:
         model, (start, unravel) = self.model, ravel_pytree(self.state)

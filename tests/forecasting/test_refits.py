@@ -61,7 +61,10 @@ def test_a_failed_refit_is_named_and_predicts_nothing(y):
     missing = np.arange(2 * WINDOW + 7) // WINDOW == 1
     for values in (result.predictive.value_at_risk(), result.predictive.log_score()):
         np.testing.assert_array_equal(np.isnan(values), missing)
-    assert result.predictive.backtest().n_skipped == WINDOW
+    with pytest.warns(RuntimeWarning, match="400 of 807 observed rows have no value at risk"):
+        assert result.predictive.backtest().n_skipped == WINDOW
+    with pytest.warns(RuntimeWarning, match="400 of 807 observed rows lack a prediction"):
+        assert compare([result]).missing[0] == WINDOW
 
 
 def test_expanding_windows_keep_every_row_and_filter_between_refits(y, fit):

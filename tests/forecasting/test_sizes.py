@@ -56,7 +56,7 @@ def test_figures_and_tables_of_a_new_length_compile_nothing():
         sf.plots.filtered(short)
         sf.plots.state_band(sf.filter(MODELS["bellman"], short.y))
         sf.forecasting.compare([short])
-        _paths(short)
+        _paths(short, short.y)
         sf.plots.value_at_risk(robust[n])
         sf.plots.fan(sf.forecast(robust[n], n // 10))
 
