@@ -10,7 +10,6 @@ import pandas as pd
 import scorefilt_jax as sf
 from scorefilt_jax import io
 from scorefilt_jax.cli import options
-from scorefilt_jax.forecasting import Forecast, Forecasts
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -50,9 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"{arguments.file} holds a model without its data; save a fit instead")
     if arguments.tail and arguments.risk is None:
         raise ValueError("--tail is for --risk")
-    if fit.is_batch and (arguments.plot or fit.x is not None):
-        raise ValueError("a saved batch is forecast without --plot, and without regressors")
-    if not fit.is_batch and not fit.converged:
+    if not fit.converged:
         raise ValueError(f"the saved fit did not converge: {fit.message}")
     horizon, future_x = _future(arguments, fit.x)
     forecast = sf.forecast(
@@ -66,24 +63,6 @@ def run(arguments: argparse.Namespace) -> None:
     forecast = forecast.parameter(arguments.parameter) if arguments.parameter else forecast
     forecast = forecast.cumulative() if arguments.cumulative else forecast
     risk = arguments.risk, arguments.tail or "lower"
-    (_report_batch if fit.is_batch else _report)(arguments, fit, forecast, risk)
-
-
-def _report_batch(
-    arguments: argparse.Namespace, fits: sf.Fit, forecasts: Forecasts, risk: tuple[float, str]
-) -> None:
-    table = forecasts.table(*risk)
-    series, times = (table.index.get_level_values(k).astype(str) for k in (0, 1))
-    rows = {"series": series.to_numpy(), times.name or "time": times.to_numpy()}
-    rows |= {name: column.to_numpy() for name, column in table.items()}
-    errors = {str(fits.names[i] if fits.names else i): e for i, e in forecasts.errors.items()}
-    record = {"level": arguments.level, **rows, "errors": errors}
-    options.report(arguments, record, table.to_string, lambda: rows, lambda: None)
-
-
-def _report(
-    arguments: argparse.Namespace, fit: sf.Fit, forecast: Forecast, risk: tuple[float, str]
-) -> None:
     table = forecast.table(*risk)
     labels = {table.index.name or "time": table.index.astype(str).to_numpy()}
     record = {

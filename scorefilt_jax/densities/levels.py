@@ -12,6 +12,7 @@ from jax import Array
 from jax.scipy.stats import norm
 from jax.typing import ArrayLike
 
+from scorefilt_jax._backend.host import Numbers
 from scorefilt_jax._core.arrays import is_traced
 from scorefilt_jax._core.constraints import Interval
 from scorefilt_jax.densities.base import (
@@ -117,7 +118,7 @@ class Quantile(WorkingDensity, Laplace):
         return scipy_stats().laplace_asymmetric(asymmetry, p.location, p.scale)
 
 
-def _stretch(level: Array, above: bool) -> Array:
+def _stretch(level: Numbers, above: bool) -> Numbers:
     """The deviation of one half of the density, in units of its scale."""
     return (level / (1 - level)) ** (0.25 - 0.5 * above)
 
@@ -163,7 +164,7 @@ class Expectile(WorkingDensity):
     def distribution(self, p: Values) -> object:
         normal, up, down = scipy_stats().norm, _stretch(p.level, True), _stretch(p.level, False)
 
-        def below(z: np.ndarray, up: np.ndarray, down: np.ndarray) -> np.ndarray:
+        def below(z: np.ndarray, up: Numbers, down: Numbers) -> np.ndarray:
             reach = np.where(z > 0, up, down)
             tail = 2 * reach / (up + down) * normal.cdf(-np.abs(z) / reach)
             return np.where(z > 0, 1 - tail, tail)

@@ -1,5 +1,6 @@
 """What follows a fit: forecasts, refits, the bootstrap, risk and diagnostics."""
 
+from scorefilt_jax._core.protocol import Future
 from scorefilt_jax.densities.prediction import DensityPrediction, GaussianPrediction, Prediction
 from scorefilt_jax.forecasting.backtests import Backtest, Verdict, backtest
 from scorefilt_jax.forecasting.comparison import compare
@@ -22,6 +23,7 @@ __all__ = [
     "DieboldMariano",
     "Forecast",
     "Forecasts",
+    "Future",
     "GaussianPrediction",
     "Prediction",
     "Predictive",

@@ -101,11 +101,11 @@ def compare(
     for name, fit in named.items():
         record = {"model": fit.model.describe() if in_sample else fit.predictive.name}
         record["converged"] = bool(np.all(fit.converged))
+        if not in_sample:
+            record["missing"] = int(np.sum(unpredicted[name] & observed))
         if name in predictions:
             size = in_sample and fit.n_parameters
             record |= _scores(predictions[name], shared, losses[name], size)
-        if not in_sample:
-            record["missing"] = int(np.sum(unpredicted[name] & observed))
         records.append(record)
     by_bic = in_sample and comparable and level is None
     ranking = loss or ("bic" if by_bic else next(iter(common), "crps"))

@@ -25,7 +25,10 @@ from scorefilt_jax.forecasting.resampled import ResampledFuture
 from scorefilt_jax.forecasting.simulated import Paths
 
 _LISTED_STEPS = 40
-_RESAMPLED = "Only the {} is modelled. The paths add the series' own errors to it, at random."
+_RESAMPLED = (
+    "Only the {} is modelled. For the other figures the series' own errors are added to it at "
+    "random, as if the whole distribution moved with it."
+)
 
 Value = TypeVar("Value")
 
@@ -320,6 +323,7 @@ def of_series(
     steps = len(known.usable) if known.known else 0
     statistic = family.STATISTIC if (family := working_family(kind)) else None
     resampled = isinstance(origin.future, ResampledFuture)
+    resampling = _RESAMPLED.format(statistic) if resampled else None
 
     def draw() -> Paths:
         drawn = origin.paths(key, paths)
@@ -337,7 +341,7 @@ def of_series(
         draw,
         () if kind is None else kind.varying,
         labels,
-        tuple(filter(None, (dating, ending, resampled and _RESAMPLED.format(statistic)))),
+        tuple(filter(None, (dating, ending, resampling))),
         sound,
         origin.expected,
         statistic=statistic,

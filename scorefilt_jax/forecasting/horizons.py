@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from scorefilt_jax._backend.host import Numbers
 from scorefilt_jax._core.job import Job, Series
 from scorefilt_jax._core.model import Model
 from scorefilt_jax._core.trees import member
@@ -28,7 +29,7 @@ class Sampled(Marginals):
     Diverged paths are infinite, half of them on each side. These take plain calls only.
     """
 
-    draws: np.ndarray
+    draws: Numbers
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -102,7 +103,7 @@ class RowAhead(Job[Marginals]):
         first = known.take(0)
         values = dict(first.values)
         for name in () if first.kind is None else first.kind.varying:
-            values[name] = jnp.mean(drawn.conditionals.values[name][:, -1], axis=0)
+            values[name] = jnp.mean(drawn.of_parameter(name).y[:, -1], axis=0)
         draws = jnp.sum(drawn.y, axis=1) if self.cumulative else drawn.y[:, -1]
         return Sampled(first.usable, values, first.family, first.extras, draws)
 
@@ -110,11 +111,10 @@ class RowAhead(Job[Marginals]):
         """From each of the last origins that leave room for it, given its model and first row."""
         ends = len(data.y) - self.horizon + 1 - np.arange(len(models), 0, -1)
         ys, xs = data.cut(firsts, ends)
-        series = [
-            model
-            and Series(model, ys[k], xs and xs[k], extra=(self._inputs(data, end), np.int32(end)))
-            for k, (model, end) in enumerate(zip(models, ends, strict=True))
-        ]
+        series: list[Series | None] = [None] * len(models)
+        for k, (model, end) in enumerate(zip(models, ends, strict=True)):
+            extra = member(data.x, slice(end, end + self.horizon)), np.int32(end)
+            series[k] = None if model is None else Series(model, ys[k], xs and xs[k], extra=extra)
         marginals = driver.run_many(self, series)
         if isinstance(marginals, Sampled):
             draws = marginals.draws
@@ -122,9 +122,6 @@ class RowAhead(Job[Marginals]):
             np.copyto(draws, lost, where=np.isnan(draws))
             draws.sort(axis=1)
         return Rows(marginals, np.full(len(series), np.nan))
-
-    def _inputs(self, data: Source, end: int) -> object:
-        return member(data.x, slice(end, end + self.horizon))
 
     def targets(self, y: np.ndarray) -> np.ndarray:
         """What is predicted from the start of ``y``, and from each later row."""

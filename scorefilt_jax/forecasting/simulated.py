@@ -87,7 +87,7 @@ class Paths(NamedTuple):
         """The mean of the quantiles in the tail that holds ``level``; NaN if it does not settle."""
         xp, y = numbers(), self.y
         # An error in the quantile changes this sum only to second order.
-        limit = empirical_quantile(host.constant(y), (1 + side) / 2 - side * level)
+        limit = empirical_quantile(y, (1 + side) / 2 - side * level)
         calm = settles(xp.maximum(side * (y - xp.median(y, axis=0)), 0.0), True)
         calm |= self.support.discrete & xp.isfinite(y).all(axis=0)
         excess = xp.where(calm & (side * (y - limit) > 0), y - limit, 0.0)

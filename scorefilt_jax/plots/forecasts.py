@@ -173,10 +173,10 @@ def value_at_risk(
     panel = axes or new_figure()[1][0]
     panel.plot(times, y, ".", color=DATA, markersize=3)
     panel.plot(times, limit, color=ESTIMATE, linewidth=1, label=f"{100 * level:g}% value at risk")
-    panel.plot(times[beyond], y[beyond], ".", color=OUTLIER, label=f"{beyond.sum()} beyond it")
     if (missing := ~np.isfinite(limit) & ~np.isnan(y)).any():
         style: dict[str, Any] = {"color": OUTLIER, "markersize": 4, "markeredgewidth": 0.6}
         panel.plot(times[missing], y[missing], "x", label=f"{missing.sum()} with none", **style)
+    panel.plot(times[beyond], y[beyond], ".", color=OUTLIER, label=f"{beyond.sum()} beyond it")
     name, steps = _names(predictions.y)[0], predictions.horizon
     span = f", sum of {steps} rows" if predictions.cumulative else f", {steps} steps ahead"
     panel.set_ylabel(name + span * (steps > 1))

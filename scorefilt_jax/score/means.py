@@ -142,11 +142,12 @@ def _quadrature(model: "ScoreFilter", state: State, x: Inputs) -> tuple[Array, A
     density, signal = density_of(model, x), recursion.predict(model, state, x)[2]
     p, name, limits = density.at(signal), density.varying[0], jnp.finfo(signal.dtype)
     spread = jnp.sqrt(p.variance) if name == "variance" else p.scale
-    ends = np.arcsinh([math.log(limits.eps), math.log(limits.max) / 3])
-    grid = np.linspace(*ends, _NODES_A_SIDE, dtype=signal.dtype)
+    near, far = math.asinh(math.log(limits.eps)), math.asinh(math.log(limits.max) / 3)
+    grid = np.linspace(near, far, _NODES_A_SIDE, dtype=signal.dtype)
     errors = np.concatenate([-np.exp(np.sinh(grid[::-1])), np.exp(np.sinh(grid))])
     log_widths = np.log(np.abs(errors) * np.cosh(np.concatenate([grid[::-1], grid])))
-    centre, log_densities = density.centre(p), jax.vmap(Density.log_density, (None, 0, None))
+    centre = getattr(p, str(density.CENTRE))
+    log_densities = jax.vmap(Density.log_density, (None, 0, None))
     # Where the density overflows, no infinity may reach a derivative.
     held = without_gradient((density, centre + spread * errors, signal))
     reached = jnp.isfinite(log_densities(*held))

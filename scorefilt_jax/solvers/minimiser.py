@@ -5,7 +5,8 @@ to ``step``, so the objective is compiled once. Costs are minus log-likelihoods 
 vectors, which gives the tolerances their meaning.
 
 The Hessian follows BFGS updates. It is measured, by differences of the gradient along its own
-axes, when those wear out and before any verdict.
+axes, when those wear out and before any verdict. Where corners or jumps stall it, ``polling``
+takes over.
 """
 
 from collections.abc import Callable
