@@ -42,6 +42,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         help="columns that shift the state",
     )
     group.add_argument("--trials", metavar="N", help="of a binomial: a number, or a column")
+    group.add_argument("--level", type=float, help="of a quantile or expectile, such as 0.05")
     options.add_fixed(group)
 
 
@@ -57,6 +58,10 @@ def build(arguments: argparse.Namespace) -> Any:
         given["dimension"] = len(options.names(arguments.column or ""))
     if arguments.trials is not None and arguments.trials.isdigit():
         given["trials"] = int(arguments.trials)
+    if (arguments.density in ("quantile", "expectile")) != (arguments.level is not None):
+        raise ValueError("--level goes with --density quantile or expectile, which need it")
+    if arguments.level is not None:
+        given["level"] = arguments.level
     update = sf.Implicit if arguments.update == "implicit" else sf.Explicit
     density = BY_NAME[arguments.density](**given)
     return sf.ScoreFilter(density, update(arguments.scaling), leverage=arguments.leverage)

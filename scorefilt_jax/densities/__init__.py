@@ -12,6 +12,7 @@ from scorefilt_jax.densities.custom import Custom
 from scorefilt_jax.densities.elliptical import MultivariateNormal, MultivariateStudentT
 from scorefilt_jax.densities.inflated import ZeroInflated
 from scorefilt_jax.densities.kinked import GED, AsymmetricLaplace, Laplace
+from scorefilt_jax.densities.levels import Expectile, Quantile
 from scorefilt_jax.densities.lifetimes import (
     BirnbaumSaunders,
     Burr,
@@ -42,6 +43,8 @@ BY_NAME: dict[str, Callable[..., Density]] = {
     "standardised-ged": StandardisedGED,
     "laplace": Laplace,
     "asymmetric-laplace": AsymmetricLaplace,
+    "quantile": Quantile,
+    "expectile": Expectile,
     "logistic": Logistic,
     "poisson": Poisson,
     "negative-binomial": NegativeBinomial,
@@ -90,6 +93,7 @@ __all__ = [
     "Density",
     "Dirichlet",
     "DoublePoisson",
+    "Expectile",
     "Exponential",
     "ExponentialLogarithmic",
     "Fisk",
@@ -110,6 +114,7 @@ __all__ = [
     "Parameter",
     "PlackettLuce",
     "Poisson",
+    "Quantile",
     "Rayleigh",
     "Skellam",
     "SkewT",

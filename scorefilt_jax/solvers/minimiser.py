@@ -29,6 +29,8 @@ FLAT = 1e-4
 # A Newton step this short, with this little to gain, needs no evaluation, and changes the standard
 # errors by under a thousandth.
 LAST_STEP, LAST_GAIN = 5e-4, 1e-4
+# Steps held to this share of a standard error have as good as stalled.
+CRAWL = 0.01
 # What a step, and a step that fails, take out of a Hessian; and the wear at which it is measured.
 WEAR_OF_STEP, WEAR_OF_FAILURE, WORN_OUT = 1, 5, 20
 
@@ -204,7 +206,10 @@ def _polled(search: Search, steps: Array, rules: Rules) -> Search:
         status=status,
         poll=poll,
     )
-    return select(begun | (search.status == Status.STALLED), polling, search)
+    # Steps that zigzag along a corner can each gain a little, and yet get nowhere.
+    reach = search.radius * jnp.sqrt(jnp.max(jnp.abs(curvatures), initial=1.0))
+    crawls = (search.status == RUNNING) & (reach < CRAWL) & (search.gain > rules.negligible)
+    return select(begun | crawls | (search.status == Status.STALLED), polling, search)
 
 
 def rounding(cost: Array) -> Array:

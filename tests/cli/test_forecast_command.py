@@ -95,3 +95,16 @@ def test_risk_over_several_rows_is_reported(command, level):
     np.testing.assert_allclose(json.loads(out)["expected_shortfall"], expected.expected_shortfall)
     assert "is for --risk" in command("forecast fit.json --tail upper")[2]
     assert "not a moving parameter" in command("forecast fit.json --parameter scale")[2]
+
+
+def test_an_expectile_is_fitted_saved_and_forecast(command):
+    pd.DataFrame({"date": DATES[:60], "y": NOISE[:, 0].cumsum()}).to_csv("y.csv", index=False)
+    line = "fit y.csv --column y --density expectile --update explicit"
+    assert "--level" in command(line)[2]
+    assert command(f"{line} --level 0.2 --save fit.json")[0] == 0
+    fit, (status, out, _) = sf.load("fit.json"), command("forecast fit.json --json --plot fan.png")
+    mean, persistence = fit.parameters["mean"], fit.parameters["persistence"]
+    expected = mean + persistence * (sf.filter(fit.model, fit.y).filtered.iloc[-1] - mean)
+    assert status == 0
+    assert fit.model.density.level == 0.2
+    np.testing.assert_allclose(json.loads(out)["expectile"], [expected])

@@ -31,6 +31,17 @@ def standardised_ged(y, mean, variance, shape):
     return stats.gennorm.logpdf(y, shape, mean, variance**0.5 / stats.gennorm.std(shape))
 
 
+def check_loss(y, location, scale, level):
+    width = scale * np.sqrt(level * (1 - level))
+    return np.log(level * (1 - level) / width) - (y - location) * (level - (y < location)) / width
+
+
+def asymmetric_squares(y, location, scale, level):
+    variance = scale**2 * np.sqrt(level * (1 - level))
+    total = np.sqrt(np.pi * variance / 2) * (level**-0.5 + (1 - level) ** -0.5)
+    return -np.abs(level - (y < location)) * (y - location) ** 2 / (2 * variance) - np.log(total)
+
+
 def double_poisson(y, mean, precision):
     def kernel(k):
         saturated = stats.poisson.logpmf(k, k)
@@ -91,6 +102,8 @@ CASES = {
         REAL | {"asymmetry": 1.6},
         scipy("laplace_asymmetric", "asymmetry", "location", "scale"),
     ),
+    "quantile": (REAL | {"level": 0.3}, check_loss),
+    "expectile": (REAL | {"level": 0.2}, asymmetric_squares),
     "logistic": (REAL, scipy("logistic", "location", "scale")),
     "poisson": ({"mean": 3.5}, scipy("poisson", "mean")),
     "negative-binomial": ({"mean": 6.0, "size": 3.0}, negative_binomial),
@@ -177,6 +190,8 @@ def blank(name, varying=None, **values):
     """The family, in the case's dimension, with default values for all that is not given."""
     first = next(iter(CASES[name][0].values()))
     size = {"dimension": len(first)} if np.ndim(first) else {}
+    # Like the other families with a corner, these are fitted with a fixed location.
+    varying = varying or ("scale" if "level" in CASES[name][0] else None)
     return densities.BY_NAME[name](varying=varying, **size, **values)
 
 
@@ -187,7 +202,7 @@ def build(name, varying=None, **changes):
 
 
 def unknowns(name):
-    return tuple(key for key in CASES[name][0] if key != "trials")
+    return tuple(key for key in CASES[name][0] if key not in ("trials", "level"))
 
 
 def panels(edges, order=12):

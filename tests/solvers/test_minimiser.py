@@ -244,3 +244,26 @@ def test_searches_give_way_and_are_called_up(given, expected):
 def test_a_distant_search_gives_way_only_if_it_has_nothing_to_offer(options, costs, second):
     given = searches([*costs, np.inf], [RUNNING, RUNNING, UNUSED], **options)
     assert reviewed(given).tolist() == [RUNNING, second, UNUSED]
+
+
+def test_polling_confirms_a_minimum_on_a_corner():
+    def corner(v):
+        return 30 * np.abs(v - [1, -2]).sum(), 30 * np.sign(v - [1, -2])
+
+    found = minimum(corner, [0.3, 0.1], lambda _: 100 * np.eye(2), negligible=0.05)
+    assert found.status == Status.CONVERGED
+    assert found.poll.count > 0
+    np.testing.assert_allclose(found.trial, [1, -2], atol=0.02)
+
+
+def test_polling_descends_a_staircase_whose_slope_points_uphill():
+    def stairs(v):
+        steps = np.floor(20 * np.abs(v - 3))
+        return np.sum(steps - 10 * (np.abs(v - 3) - steps / 20)), -10 * np.sign(v - 3)
+
+    def ending(**rules):
+        return minimum(stairs, [0.01, 0.02], lambda _: 100 * np.eye(2), negligible=0.05, **rules)
+
+    assert ending().status == Status.CONVERGED
+    np.testing.assert_allclose(ending().trial, 3, atol=0.05)
+    assert ending(max_steps=int(ending().steps) - 2).status == Status.STEP_LIMIT
