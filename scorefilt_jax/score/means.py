@@ -32,6 +32,9 @@ if TYPE_CHECKING:
     from scorefilt_jax.score.model import ScoreFilter
 
 _NODES_A_SIDE = 400
+# The largest error, as a power of the largest float. A square has a mean only just if df is near 2,
+# whereas an exponential soon shows whether it has one.
+_POWER_REACH, _EXPONENT_REACH = 1 / 3, 1 / 10
 # An integral has not converged if its outermost nodes hold more of it than this.
 _LAST_SHARE = 1e-6
 # Their score in the mean is a multiple of y − mean, so any of them can drive any other.
@@ -98,7 +101,7 @@ class SpreadFuture(MartingaleFuture):
     linear in the state, so the mean step from the mean state is exact."""
 
     def _average_step(self, state: State, x: Inputs) -> State:
-        rows, log_weights = _quadrature(self.model, state, x)
+        rows, log_weights = _quadrature(self.model, state, x, _POWER_REACH)
         states = jax.vmap(lambda y: self.model.step(state, y, x)[0])(rows)
 
         def average(values: Array) -> Array:
@@ -118,7 +121,7 @@ class LogSpreadFuture(Future):
 
     def expected(self, count: int) -> dict[str, Array]:
         model = self.model
-        rows, log_weights = _quadrature(model, self.state, first_row(self.rows))
+        rows, log_weights = _quadrature(model, self.state, first_row(self.rows), _EXPONENT_REACH)
         # The last is missing, and the others' responses are measured from it.
         rows = jnp.append(rows, jnp.nan)
 
@@ -127,7 +130,7 @@ class LogSpreadFuture(Future):
             terms = log_weights + (records.signal[:-1] - records.signal[-1])
             factor = jax.nn.logsumexp(terms)
             converged = jnp.maximum(terms[0], terms[-1]) - factor < math.log(_LAST_SHARE)
-            return (states, rows * jnp.nan), (records.signal[-1], factor, converged)
+            return (states, jnp.full_like(rows, jnp.nan)), (records.signal[-1], factor, converged)
 
         states = jax.vmap(lambda _: self.state)(rows)
         signals, factors, converged = jax.lax.scan(step, (states, rows), self.rows, count)[1]
@@ -136,13 +139,13 @@ class LogSpreadFuture(Future):
         return {model.density.varying[0]: jnp.where(finite, means, jnp.nan)}
 
 
-def _quadrature(model: "ScoreFilter", state: State, x: Inputs) -> tuple[Array, Array]:
+def _quadrature(model: "ScoreFilter", state: State, x: Inputs, reach: float) -> tuple[Array, Array]:
     """Rows and log weights for a mean over the next row, by the exp-sinh rule on each side of its
     centre. That reaches far enough for a power tail, and does not mind a corner at the centre."""
     density, signal = density_of(model, x), recursion.predict(model, state, x)[2]
     p, name, limits = density.at(signal), density.varying[0], jnp.finfo(signal.dtype)
     spread = jnp.sqrt(p.variance) if name == "variance" else p.scale
-    near, far = math.asinh(math.log(limits.eps)), math.asinh(math.log(limits.max) / 3)
+    near, far = math.asinh(math.log(limits.eps)), math.asinh(reach * math.log(limits.max))
     grid = np.linspace(near, far, _NODES_A_SIDE, dtype=signal.dtype)
     errors = np.concatenate([-np.exp(np.sinh(grid[::-1])), np.exp(np.sinh(grid))])
     log_widths = np.log(np.abs(errors) * np.cosh(np.concatenate([grid[::-1], grid])))

@@ -47,7 +47,7 @@ def test_gjr_with_skewed_errors_gains_persistence_from_its_falls(df):
     np.testing.assert_allclose(found, reverting(found[0], 0.2 / (1 - total), total), 1e-5)
     if df > 4:
         slope = (variances(0.9 + 1e-6) - variances(0.9 - 1e-6)) / 2e-6
-        np.testing.assert_allclose(jax.jit(jax.jacfwd(variances))(0.9), slope, 1e-5)
+        np.testing.assert_allclose(jax.jit(jax.jacrev(variances))(0.9), slope, 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Moving quantiles and expectiles of real series."""
 
+import functools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -18,10 +20,9 @@ def economy():
     return pd.DataFrame(columns)[1:]
 
 
-def loss(parameters, y, family, implicit):
-    """The mean loss of the filter, by a plain loop."""
-    (mean, persistence, rate), total = parameters[:3], 0.0
-    state = mean + persistence * (parameters[3] - mean)
+def loss(parameters, y, state, family, implicit):
+    """The mean loss of the filter, by a plain loop from its first prediction."""
+    (mean, persistence, rate), total = parameters, 0.0
     for row in y:
         error, weight = row - state, abs(LEVEL - (row < state))
         total += weight * abs(error) ** (1 if family is Quantile else 2)
@@ -48,13 +49,9 @@ def test_a_fit_converges_to_the_least_loss_nearby_with_the_right_share_below(
         sizes = abs(errors) ** (power - 1)
         assert np.sum(sizes * (errors < 0)) / sizes.sum() == pytest.approx(LEVEL, abs=0.03)
         rate = model.learning_rate / model.density.scale**power / np.sqrt(LEVEL * (1 - LEVEL))
-        initial = model.mean if model.initial is None else model.initial
-        *found, initial = np.array([model.mean, model.persistence, rate, initial])
-
-        def cost(point, y=y, initial=initial, model=model):
-            first = point[0] if model.initial is None else initial
-            return loss([*point, first], y, family, update is sf.Implicit)
-
+        found = np.array([model.mean, model.persistence, rate])
+        given = {"y": y, "state": (y - errors)[0], "family": family}
+        cost = functools.partial(loss, **given, implicit=update is sf.Implicit)
         assert cost(found) == pytest.approx(
             np.mean(abs(LEVEL - (errors < 0)) * sizes * abs(errors))
         )
