@@ -209,7 +209,9 @@ def _polled(search: Search, steps: Array, rules: Rules) -> Search:
     # Steps that zigzag along a corner can each gain a little, and yet get nowhere.
     reach = search.radius * jnp.sqrt(jnp.max(jnp.abs(curvatures), initial=1.0))
     crawls = (search.status == RUNNING) & (reach < CRAWL) & (search.gain > rules.negligible)
-    return select(begun | crawls | (search.status == Status.STALLED), polling, search)
+    # Polls can also confirm that the last step left next to nothing, as far along a ridge.
+    spent = (search.status == Status.STEP_LIMIT) & (steps > 0) & (search.gain < rules.negligible)
+    return select(begun | crawls | spent | (search.status == Status.STALLED), polling, search)
 
 
 def rounding(cost: Array) -> Array:

@@ -267,3 +267,12 @@ def test_polling_descends_a_staircase_whose_slope_points_uphill():
     assert ending().status == Status.CONVERGED
     np.testing.assert_allclose(ending().trial, 3, atol=0.05)
     assert ending(max_steps=int(ending().steps) - 2).status == Status.STEP_LIMIT
+
+
+@pytest.mark.parametrize(("steps", "status"), [(2, Status.STEP_LIMIT), (9, Status.CONVERGED)])
+def test_polling_confirms_the_end_of_a_ridge_at_the_step_limit(steps, status):
+    def ridge(v):
+        return 50 * np.exp(-v[0]), -50 * np.exp(-v)
+
+    found = minimum(ridge, [0.0], lambda v: 50 * np.exp(-v[None]), negligible=0.05, max_steps=steps)
+    assert found.status == status
