@@ -98,7 +98,7 @@ def test_risk_over_several_rows_is_reported(command, level):
 
 
 def test_an_expectile_is_fitted_saved_and_forecast(command):
-    pd.DataFrame({"date": DATES[:60], "y": NOISE[:, 0].cumsum()}).to_csv("y.csv", index=False)
+    pd.DataFrame({"y": NOISE.cumsum()}).to_csv("y.csv", index=False)
     line = "fit y.csv --column y --density expectile --update explicit"
     assert "--level" in command(line)[2]
     assert command(f"{line} --level 0.2 --save fit.json")[0] == 0
