@@ -6,21 +6,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core.constraints import Constraint, Real, Stationary
+from scorefilt_jax._core.constraints import Constraint, Real
 
-# Up to this many evenly spaced lags go by their partial autocorrelations, which are unrolled.
-MOST_PARTIALS = 12
-_SQUARINGS = 24
+_BISECTIONS, _SQUARINGS = 56, 24
+# The shrinking sets in where the variance is 1 / _ONSET times that of the shocks, and then takes
+# this much off the last lag for each factor of e by which the variance grows.
+_ONSET, _PACE = 0.1, 0.025
 
 
 def domain(lags: tuple[int, ...], persistence: Array, is_positive: bool) -> Constraint:
     """``is_positive`` says that the state must stay above zero, as a variance does."""
     if persistence.ndim == 3:
-        return _Walled(lags)
-    if is_positive:
-        return _Shares(lags)
-    spaced = sorted(lags) == [min(lags) * (k + 1) for k in range(len(lags))]
-    return _Partials(lags) if spaced and len(lags) <= MOST_PARTIALS else _Summed(lags)
+        return _Matrices(lags)
+    return _Shares(lags) if is_positive else _Shrunk(lags)
 
 
 class _Lagged(Constraint):
@@ -30,20 +28,6 @@ class _Lagged(Constraint):
 
     def violation(self, value: np.ndarray) -> str | None:
         return Real().violation(value)
-
-    def _if_stationary(self, value: Array) -> Array:
-        """Otherwise NaN, from which a search steps back."""
-        test = _matrices_are_stationary if value.ndim == 3 else _is_stationary
-        return value * jnp.where(test(self.lags, jax.lax.stop_gradient(value)), 1, jnp.nan)
-
-
-class _Partials(_Lagged):
-    def constrain(self, free: Array) -> Array:
-        ranks = np.argsort(np.argsort(self.lags))
-        return jnp.apply_along_axis(Stationary().constrain, 0, free)[ranks]
-
-    def unconstrain(self, value: Array) -> Array:
-        return jnp.apply_along_axis(Stationary().unconstrain, 0, value[np.argsort(self.lags)])
 
 
 class _Shares(_Lagged):
@@ -56,45 +40,73 @@ class _Shares(_Lagged):
         return jnp.log(value) - jnp.log1p(-jnp.sum(value, axis=0))
 
 
-class _Summed(_Lagged):
-    """Lags with gaps have no smooth map. Their sum has one, and is the bound that trends press on."""
+class _Shrunk(_Lagged):
+    """Free coefficients whose roots are all shrunk by one factor, which leaves absent lags absent.
+
+    Partial autocorrelations would not. The log of the factor is −pace · log(1 + onset · V), where V
+    is the variance of the autoregression that results. That is smooth and one to one.
+    """
+
+    def _scaled(self, values: Array, depth: Array) -> Array:
+        return values * jnp.exp(
+            -_PACE * depth * jnp.asarray(self.lags, values.dtype) / max(self.lags)
+        )
+
+    def _precision(self, value: Array) -> tuple[Array, Array]:
+        """1 / V, and whether there is a V, by Levinson's recursion backwards."""
+        order = max(self.lags)
+
+        def lower(carry: tuple[Array, Array], last: Array) -> tuple[tuple[Array, Array], Array]:
+            coefficients, left = carry
+            partial, mirrored = coefficients[last], jnp.roll(coefficients[::-1], last - order)
+            kept = 1 - partial**2
+            lowered = jnp.where(jnp.arange(order) < last, coefficients + partial * mirrored, 0.0)
+            return (lowered / jnp.where(kept == 0, 1.0, kept), left * kept), kept > 0
+
+        spread = jnp.zeros(order, value.dtype).at[np.array(self.lags) - 1].set(value)
+        first = spread, jnp.ones((), value.dtype)
+        (_, precision), inside = jax.lax.scan(lower, first, jnp.arange(order), reverse=True)
+        return precision, jnp.all(inside)
+
+    def _constrain_one(self, free: Array) -> Array:
+        def excess(depth: Array, free: Array = free) -> tuple[Array, Array]:
+            precision, inside = self._precision(self._scaled(free, depth))
+            return precision - _ONSET / jnp.expm1(depth), inside
+
+        def halved(_: Array, ends: Array) -> Array:
+            middle = jnp.mean(ends)
+            gap, inside = excess(middle, held)
+            return ends.at[(inside & (gap > 0)).astype(int)].set(middle)
+
+        def corrected(_: Array, depth: Array) -> Array:
+            gap, slope = jax.jvp(lambda depth: excess(depth)[0], (depth,), (jnp.ones_like(depth),))
+            return depth - gap / slope
+
+        held = jax.lax.stop_gradient(free)
+        depth = jax.lax.fori_loop(0, _BISECTIONS, halved, jnp.array([0, 80], free.dtype))[1]
+        # Two of Newton's steps give the first and second derivatives.
+        return self._scaled(free, jax.lax.fori_loop(0, 2, corrected, depth))
+
+    def _unconstrain_one(self, value: Array) -> Array:
+        precision, inside = self._precision(value)
+        return self._scaled(value, -jnp.log1p(_ONSET / jnp.where(inside, precision, jnp.nan)))
 
     def constrain(self, free: Array) -> Array:
-        first = 1 - jnp.exp(free[0]) - jnp.sum(free[1:], axis=0)
-        return self._if_stationary(jnp.concatenate([first[None], free[1:]]))
+        return jnp.apply_along_axis(self._constrain_one, 0, free)
 
     def unconstrain(self, value: Array) -> Array:
-        return jnp.concatenate([jnp.log1p(-jnp.sum(value, axis=0))[None], value[1:]])
+        return jnp.apply_along_axis(self._unconstrain_one, 0, value)
 
 
-class _Walled(_Lagged):
+class _Matrices(_Lagged):
+    """NaN unless a high power of the companion matrix is small, so that a search steps back."""
+
     def constrain(self, free: Array) -> Array:
-        return self._if_stationary(free)
+        order, size, held = max(self.lags), free.shape[1], jax.lax.stop_gradient(free)
+        top = jnp.zeros((order, size, size), free.dtype).at[np.array(self.lags) - 1].set(held)
+        companion = jnp.eye(order * size, k=-size, dtype=free.dtype).at[:size].set(jnp.hstack(top))
+        power = jax.lax.fori_loop(0, _SQUARINGS, lambda _, power: power @ power, companion)
+        return free * jnp.where(jnp.max(jnp.abs(power)) < 1, 1, jnp.nan)
 
     def unconstrain(self, value: Array) -> Array:
         return value
-
-
-def _is_stationary(lags: tuple[int, ...], value: Array) -> Array:
-    """Whether every partial autocorrelation is within one, by Levinson's recursion backwards."""
-    order = max(lags)
-    spread = jnp.zeros((order, *value.shape[1:]), value.dtype).at[np.array(lags) - 1].set(value)
-
-    def lower(done: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        coefficients, inside = carry
-        partial = coefficients[order - 1 - done]
-        mirrored = jnp.roll(coefficients[::-1], -done - 1, axis=0)
-        # A sum that has rounded to one is at the bound, not past it.
-        inside &= jnp.all(jnp.abs(partial) < 1 + 1e-9)
-        return (coefficients + partial * mirrored) / (1 - partial**2), inside
-
-    return jax.lax.fori_loop(0, order, lower, (spread, jnp.asarray(True)))[1]
-
-
-def _matrices_are_stationary(lags: tuple[int, ...], value: Array) -> Array:
-    """Whether a high power of the companion matrix is small."""
-    order, size = max(lags), value.shape[1]
-    top = jnp.zeros((order, size, size), value.dtype).at[np.array(lags) - 1].set(value)
-    companion = jnp.eye(order * size, k=-size, dtype=value.dtype).at[:size].set(jnp.hstack(top))
-    power = jax.lax.fori_loop(0, _SQUARINGS, lambda _, power: power @ power, companion)
-    return jnp.max(jnp.abs(power)) < 1

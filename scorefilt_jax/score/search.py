@@ -12,7 +12,7 @@ from scorefilt_jax._core.arrays import missing_rows
 from scorefilt_jax._core.constraints import Constraint, Interval, Positive, Real, Stable
 from scorefilt_jax._core.model import SearchSpace
 from scorefilt_jax._core.protocol import Inputs
-from scorefilt_jax.densities import Density
+from scorefilt_jax.densities import Density, supports
 from scorefilt_jax.score import design, lags, pooled
 from scorefilt_jax.score.design import density_of, offset_of, regressors_of
 from scorefilt_jax.score.rates import RateRule, shaped_like
@@ -130,6 +130,9 @@ def largest_rate(model: "ScoreFilter", state: Array, y: Array, x: Any) -> Array:
     if implicit and model.regressors != "moving" and (limit := density.largest_rate()) is not None:
         # Past this the update can have two peaks and jump between them, and the likelihood too.
         bounded = jnp.isfinite(limit)
+        if density.SUPPORT is supports.REAL:
+            # But a centre held to it could not keep up with a Gaussian one, which it nests.
+            bounded &= (np.array(density.coordinates()) != density.CENTRE).reshape(state.shape)
         limit = jnp.where(bounded, limit, 1.0)
         if model.update.scaling:
             limit *= _information(density, state, y) ** model.update.scaling
