@@ -49,7 +49,7 @@ def _from_sample(model: "ScoreFilter", y: Array, x: Inputs) -> Array:
     """The one state that suits all rows best, less any offset and outside regression."""
     values, observed = recursion.masked_rows(model.density, y)
 
-    def slope(state: Array, y: Array, x: Inputs) -> tuple[Array, Array]:
+    def slope(state: Array, y: Array, x: Inputs) -> tuple[Array, Array | None]:
         if offset_of(x) is not None:
             state += offset_of(x)
         if model.coefficients is not None and model.regressors == "outside":

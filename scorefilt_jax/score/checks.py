@@ -163,7 +163,8 @@ def sized_for(model: "ScoreFilter", columns: Any, y: Any) -> dict[str, object]:
             for name in names
             if not isinstance(value := getattr(model, name), RateRule | None)
         } | ({"start": Start.by(model.start.rule, (count,))} if model.start else {})
-    changes, shape = {}, (*model.mean.shape, count)
+    changes: dict[str, object] = {}
+    shape = (*model.mean.shape, count)
     if model.coefficients is None:
         changes["coefficients"] = as_parameter(np.zeros(shape))
     elif model.coefficients.shape != shape:

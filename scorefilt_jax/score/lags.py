@@ -8,7 +8,7 @@ from jax import Array
 
 from scorefilt_jax._core.constraints import Constraint, Real
 
-_BISECTIONS, _SQUARINGS = 56, 24
+_BISECTIONS, _SQUARINGS = 64, 24
 # The shrinking sets in where the variance is 1 / _ONSET times that of the shocks, and then takes
 # this much off the last lag for each factor of e by which the variance grows.
 _ONSET, _PACE = 0.1, 0.025
@@ -48,12 +48,11 @@ class _Shrunk(_Lagged):
     """
 
     def _scaled(self, values: Array, depth: Array) -> Array:
-        return values * jnp.exp(
-            -_PACE * depth * jnp.asarray(self.lags, values.dtype) / max(self.lags)
-        )
+        shares = jnp.asarray(self.lags, values.dtype) / max(self.lags)
+        return values * jnp.exp(-_PACE * depth * shares)
 
     def _precision(self, value: Array) -> tuple[Array, Array]:
-        """1 / V, and whether there is a V, by Levinson's recursion backwards."""
+        """1 / V less a margin for rounding, and whether there is a V: Levinson's recursion."""
         order = max(self.lags)
 
         def lower(carry: tuple[Array, Array], last: Array) -> tuple[tuple[Array, Array], Array]:
@@ -66,12 +65,12 @@ class _Shrunk(_Lagged):
         spread = jnp.zeros(order, value.dtype).at[np.array(self.lags) - 1].set(value)
         first = spread, jnp.ones((), value.dtype)
         (_, precision), inside = jax.lax.scan(lower, first, jnp.arange(order), reverse=True)
-        return precision, jnp.all(inside)
+        return precision - jnp.finfo(value.dtype).eps ** 0.6, jnp.all(inside)
 
     def _constrain_one(self, free: Array) -> Array:
         def excess(depth: Array, free: Array = free) -> tuple[Array, Array]:
             precision, inside = self._precision(self._scaled(free, depth))
-            return precision - _ONSET / jnp.expm1(depth), inside
+            return precision + _ONSET * jnp.exp(-depth) / jnp.expm1(-depth), inside
 
         def halved(_: Array, ends: Array) -> Array:
             middle = jnp.mean(ends)
@@ -83,7 +82,10 @@ class _Shrunk(_Lagged):
             return depth - gap / slope
 
         held = jax.lax.stop_gradient(free)
-        depth = jax.lax.fori_loop(0, _BISECTIONS, halved, jnp.array([0, 80], free.dtype))[1]
+        # At this depth the coefficients' sizes sum to less than a half.
+        slowest = _PACE * min(self.lags) / max(self.lags)
+        deepest = 1 + jnp.log1p(2 * jnp.sum(jnp.abs(held))) / slowest
+        depth = jax.lax.fori_loop(0, _BISECTIONS, halved, jnp.stack([0 * deepest, deepest]))[1]
         # Two of Newton's steps give the first and second derivatives.
         return self._scaled(free, jax.lax.fori_loop(0, 2, corrected, depth))
 

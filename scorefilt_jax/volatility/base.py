@@ -253,7 +253,9 @@ class Volatility(Model):
     def recurrence(self, y: Array, x: Inputs = None) -> Recurrence:
         inner = recursion.recurrence(self.score_filter(), y, None)
 
-        def unwrapped(model: Self, state: State, row: recursion.Row) -> tuple:
+        def unwrapped(
+            model: Self, state: State, row: recursion.Row
+        ) -> tuple[ScoreFilter, recursion.State, recursion.Row]:
             if not isinstance(state, Lagged):
                 return model.score_filter(), state, row
             return model.score_filter(), state.variance, (*row[:2], model._mean_after(state.past))
