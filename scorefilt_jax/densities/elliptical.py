@@ -136,7 +136,7 @@ class MultivariateNormal(_Elliptical):
         if self.varying != ("mean",):
             return None
         seen, rate = ~jnp.isnan(y), linalg.as_matrix(rate, self.dimension)
-        total = _observed_block(rate + self.covariance, seen)
+        total = observed_block(rate + self.covariance, seen)
         error = jnp.where(seen, y - prediction, 0.0)
         return prediction + linalg.matmul(rate, linalg.solve_definite(total, error))
 
@@ -226,7 +226,7 @@ def _split(covariance: Array, dimension: int) -> dict[str, Array]:
     return {"variance": variance, "correlation": _scatter(variance**-0.5, covariance)}
 
 
-def _observed_block(matrix: Array, seen: Array) -> Array:
+def observed_block(matrix: Array, seen: Array) -> Array:
     """The matrix with the rows and columns of missing coordinates set to those of the identity."""
     return jnp.where(seen[:, None] & seen, matrix, jnp.eye(len(seen), dtype=matrix.dtype))
 
@@ -237,7 +237,7 @@ def _measure(
     """Of the observed coordinates: their count, half the log determinant, the squared distance."""
     seen = ~jnp.isnan(y)
     log_spread = jnp.where(seen, log_spread, 0.0)
-    factor = linalg.cholesky(_observed_block(correlation, seen))
+    factor = linalg.cholesky(observed_block(correlation, seen))
     white = linalg.solve_lower(factor, jnp.where(seen, y - centre, 0.0) * jnp.exp(-log_spread))
     diagonal = jnp.sum(factor * jnp.eye(len(y), dtype=factor.dtype), axis=1)
     return jnp.sum(seen, dtype=y.dtype), jnp.sum(log_spread + jnp.log(diagonal)), jnp.sum(white**2)
