@@ -12,11 +12,14 @@ from scorefilt_jax._core.job import Series
 from scorefilt_jax._core.model import Fixed, Model, SearchSpace
 from scorefilt_jax._core.status import Status
 from scorefilt_jax._core.trees import member
+from scorefilt_jax._core.two_step import TwoStepModel
 from scorefilt_jax._host import driver
 from scorefilt_jax.bounds import region
+from scorefilt_jax.fitting.correlations import CorrelationFit
 from scorefilt_jax.fitting.likelihood import MaximumLikelihood, Optimum, Review, with_status
 from scorefilt_jax.fitting.preparation import Preparer
 from scorefilt_jax.fitting.results import Fit, Prior
+from scorefilt_jax.fitting.two_step import TwoStep
 
 
 def fit(
@@ -80,6 +83,8 @@ def job_for(
         region.check(series, prepare.held, options["constraints"])
     arrays: Any = jnp if is_tracing() else np
     limits = arrays.array([arrays.minimum(max_steps, 2**30), starts == "model"], np.int32)
+    if isinstance(series.model, TwoStepModel):
+        return TwoStep(**options, limits=limits).checked(series.model)
     return MaximumLikelihood(**options, certified=bool(certified), limits=limits)
 
 
@@ -122,4 +127,5 @@ def maxima(
 
 
 def as_fit(found: Optimum, job: MaximumLikelihood, record: dict[str, Any]) -> Fit:
-    return Fit(**found.fields(), certified=job.certified, **record).presented()
+    kind = CorrelationFit if isinstance(job, TwoStep) else Fit
+    return kind(**found.fields(), certified=job.certified, **record).presented()

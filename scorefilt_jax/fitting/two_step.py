@@ -1,6 +1,6 @@
 """Estimation in two steps: the margins, then how the columns depend on each other."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -30,12 +30,13 @@ class TwoStepOptimum(Optimum):
 class TwoStep(MaximumLikelihood):
     """``fit`` for a ``TwoStepModel``. Each step is an ordinary search with the same options."""
 
-    def check(self, model: TwoStepModel) -> None:
+    def checked(self, model: TwoStepModel) -> Self:
         name, searched = type(model).__name__, {*model.second_space(self.fixed), *_margin_names(model)}
         if self.prior is not None:
             raise ValueError(f"{name} is fitted in two steps, so it cannot take a prior")
         for targeted in self.constraints.keys() - searched:
             raise ValueError(f"{targeted} is set to a moment of the data; it can only be fixed")
+        return self
 
     def task(self, series: Series) -> None:  # type: ignore[override]
         return None
