@@ -1,5 +1,7 @@
 """The fit of a DCC model, which speaks of its assets by name."""
 
+import functools
+import itertools
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -7,10 +9,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jax.typing import ArrayLike
 
+from scorefilt_jax._core import entries
 from scorefilt_jax._host import verbs
 from scorefilt_jax._host.inputs import as_rows
 from scorefilt_jax._host.labels import Labels, arranged
 from scorefilt_jax._host.records import pytree
+from scorefilt_jax._host.summary import Summary
 from scorefilt_jax.fitting.results import Fit, Numbers
 
 if TYPE_CHECKING:
@@ -35,7 +39,7 @@ class CorrelationFit(Fit):
     @property
     def assets(self) -> list[Hashable]:
         """The names of the data's columns, or their positions."""
-        columns = Labels.of(self.y).columns
+        columns = Labels.of(self.y[0] if isinstance(self.y, list) else self.y).columns
         return list(range(self.margin_status.shape[-1]) if columns is None else columns)
 
     def conditional_volatility(self, y: ArrayLike | None = None) -> "pd.DataFrame":
@@ -88,6 +92,14 @@ class CorrelationFit(Fit):
         columns = self.assets if rows.ndim == 2 else pairs
         return pd.DataFrame(rows.reshape(len(rows), -1), Labels.of(y).index, columns)
 
+    @functools.cached_property
+    def _entry_labels(self) -> dict[str, list[str]]:
+        names = self.assets
+        return {
+            name: [entries.label(name, index) for index in itertools.product(names, repeat=v.ndim)]
+            for name, v in self._one_model.parameters().items()
+        }
+
     def _sandwich(self) -> Numbers:
         return self.parameter_covariance
 
@@ -97,5 +109,24 @@ class CorrelationFit(Fit):
         others = f" (also failed: {', '.join(failed[1:])})" if failed[1:] else ""
         return where + super()._ending() + others
 
-    def _facts(self) -> list[tuple[str, str]]:
-        return [*super()._facts(), ("Estimation", "two steps, with sandwich errors for both")]
+    def summary(self, sandwich: bool = False) -> Summary:
+        """A table of the estimates, in which each pair of assets stands once."""
+        if self.is_batch:
+            return super().summary()
+        rows, errors, assets = [], self.std_errors, self.assets
+        for name, values in self.parameters.items():
+            pairs = itertools.combinations(range(len(assets)), 2)
+            for index in pairs if values.ndim == 2 else np.ndindex(values.shape):
+                error = "fixed" if name in self.fixed else f"{errors[name][index]:.4g}"
+                label = entries.label(name, [assets[i] for i in index])
+                rows.append([label, f"{values[index]:.7g}", error.replace("nan", "-")])
+        facts = [
+            ("Status", self.message if self.converged else f"NOT CONVERGED: {self.message}"),
+            ("Observations", str(self.n_observations)),
+            *self._facts(),
+            ("Estimation", "margins, then correlations; the errors allow for both steps"),
+        ]
+        loose = ", ".join(label for label, _, error in rows if error == "-" and self.converged)
+        note = f"No standard error for {loose}: at a bound, or without effect on the fit."
+        header = ["parameter", "estimate", "sandwich error"]
+        return Summary.build(self._title(), facts, header, rows, [note] if loose else [])

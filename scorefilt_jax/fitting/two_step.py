@@ -36,6 +36,8 @@ class TwoStep(MaximumLikelihood):
             raise ValueError(f"{name} is fitted in two steps, so it cannot take a prior")
         for targeted in self.constraints.keys() - searched:
             raise ValueError(f"{targeted} is set to a moment of the data; it can only be fixed")
+        for entry in self.fixed - model.constraints().keys():
+            raise ValueError(f"{name} can fix a parameter for all assets at once, but not {entry}")
         return self
 
     def task(self, series: Series) -> None:  # type: ignore[override]

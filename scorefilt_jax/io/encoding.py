@@ -17,6 +17,7 @@ from scorefilt_jax._core.status import Status
 from scorefilt_jax._host.inputs import as_rows
 from scorefilt_jax.densities import Density
 from scorefilt_jax.fitting import Fit
+from scorefilt_jax.fitting.correlations import CorrelationFit
 from scorefilt_jax.io import labels
 from scorefilt_jax.kalman.custom import GivenMatrices, LinearGaussian
 from scorefilt_jax.robust import Doubt
@@ -35,7 +36,8 @@ class _NotBuiltIn(ValueError):
 
 @functools.cache
 def _classes() -> dict[str, type]:
-    found = {name: getattr(scorefilt_jax, name) for name in _TOP_LEVEL} | {"Start": Start}
+    found = {name: getattr(scorefilt_jax, name) for name in _TOP_LEVEL}
+    found |= {"Start": Start, "CorrelationFit": CorrelationFit}
     for space in _NAMESPACES:
         module = getattr(scorefilt_jax, space)
         found |= {f"{space}.{name}": getattr(module, name) for name in module.__all__}

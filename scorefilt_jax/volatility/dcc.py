@@ -1,7 +1,7 @@
 """Dynamic conditional correlations over GARCH margins."""
 
-import dataclasses
-from typing import Literal, Self
+import functools
+from typing import Any, Literal, Self
 
 import equinox as eqx
 import jax
@@ -13,9 +13,11 @@ from jax.typing import ArrayLike
 from scorefilt_jax._backend.host import Numbers
 from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._core.arrays import as_parameter, is_traced
-from scorefilt_jax._core.constraints import Constraint, Interval, Positive, Real
+from scorefilt_jax._core.constraints import Constraint, Interval, Real
 from scorefilt_jax._core.model import Model, SearchSpace, Simulation, is_built_in
 from scorefilt_jax._core.protocol import Inputs, Run, as_arrays
+from scorefilt_jax._core.start import Rule, Start
+from scorefilt_jax._core.trees import member
 from scorefilt_jax._core.two_step import TwoStepModel
 from scorefilt_jax.densities import MultivariateNormal, MultivariateStudentT
 from scorefilt_jax.densities.base import checked_dimension
@@ -27,7 +29,7 @@ from scorefilt_jax.volatility.correlation import correlation_filter, normalised
 from scorefilt_jax.volatility.garch import GARCH
 
 _SHARE = Interval(closed=True)
-_MARGIN = {"mean": Real(), "omega": Positive(), "alpha": _SHARE, "beta": _SHARE}
+_MARGIN_FIELDS = ("mean", "omega", "alpha", "gamma", "beta", "initial", "start")
 # Starts for a and b. The first suits many assets, and the second a short memory.
 _GRID = np.array([(0.01, 0.98), (0.06, 0.75)])
 
@@ -82,39 +84,46 @@ class DCC(TwoStepModel):
 
     Args:
         errors: ``"normal"``, or ``"t"`` for a multivariate Student's t with unit variances.
-        mean: With ``omega``, ``alpha`` and ``beta``, the margins' parameters as in ``GARCH``: one
+        leverage: Whether the margins are GJR models, with a ``gamma``.
+        mean: With ``omega``, ``alpha``, ``gamma`` and ``beta``, as in ``GARCH``: one
             number for all assets, or one for each.
         a: The weight of the last row in Q.
         b: The weight of the last Q. The sum of ``a`` and ``b`` is at most 1.
         df: The degrees of freedom of t errors, above 2.
         correlation: The long-run correlation matrix, or one number for every pair.
         initial: As for ``GARCH``.
+        start: What a fit found for it.
     """
 
     errors: str = eqx.field(static=True)
     mean: Array
     omega: Array
     alpha: Array
+    gamma: Array | None
     beta: Array
     a: Array
     b: Array
     df: Array | None
     correlation: Array
     initial: Array | None
+    start: Start | None
 
     def __init__(
         self,
         errors: Literal["normal", "t"] = "normal",
+        leverage: bool = False,
         *,
         mean: ArrayLike = 0.0,
         omega: ArrayLike = 0.05,
         alpha: ArrayLike = 0.05,
+        gamma: ArrayLike | None = None,
         beta: ArrayLike = 0.9,
         a: ArrayLike = 0.03,
         b: ArrayLike = 0.95,
         df: ArrayLike | None = None,
         correlation: ArrayLike = 0.0,
-        initial: ArrayLike | None = None,
+        initial: Rule | ArrayLike | None = "first-rows",
+        start: Start | None = None,
     ) -> None:
         if errors not in ("normal", "t"):
             raise ValueError(f'errors must be "normal" or "t", but it is {errors!r}')
@@ -124,15 +133,26 @@ class DCC(TwoStepModel):
         self.df = None if errors == "normal" else as_parameter(DF.default if df is None else df)
         if any(np.ndim(value) for value in (a, b, df)):
             raise ValueError("a, b and df are single numbers, which all the assets share")
-        given = {"mean": mean, "omega": omega, "alpha": alpha, "beta": beta, "initial": initial}
-        values = {n: None if v is None else as_parameter(v) for n, v in given.items()}
-        values["correlation"] = as_parameter(correlation)
-        sizes = [len(value) for value in values.values() if np.ndim(value)]
+        # One asset's model has the defaults, and checks the options.
+        rule = initial if isinstance(initial, str) else "long-run"
+        usual = GARCH(leverage=leverage, initial=rule)
+        given = {"mean": mean, "omega": omega, "alpha": alpha, "beta": beta}
+        values = {name: as_parameter(value) for name, value in given.items()} | {
+            "gamma": usual.gamma if gamma is None else as_parameter(gamma),
+            "initial": None if isinstance(initial, str | None) else as_parameter(initial),
+            "start": start or usual.start,
+            "correlation": as_parameter(correlation),
+        }
+        sizes = [len(value) for value in jax.tree.leaves(values) if value.ndim]
         for name, value in (_for_assets(values, sizes[0]) if sizes else values).items():
             setattr(self, name, value)
 
     def __check_init__(self) -> None:
         self._check_sums(frozenset(self.constraints()))
+        if not is_traced(values := self._margin_fields()):
+            values = jax.device_get(values)
+            for index in np.ndindex(self.mean.shape):
+                GARCH(**member(values, index))
 
     def _check_sums(self, names: frozenset[str]) -> None:
         if {"a", "b"} <= names and not is_traced((self.a, self.b)):
@@ -152,14 +172,23 @@ class DCC(TwoStepModel):
     def constraints(self) -> dict[str, Constraint]:
         tails = {} if self.df is None else {"df": DF.domain}
         target = Correlation() if self.correlation.ndim else Interval(-1.0, 1.0)
-        return _MARGIN | {"a": _SHARE, "b": _SHARE} | tails | {"correlation": target}
+        margin = _margin_domains(self.gamma is not None)
+        return margin | {"a": _SHARE, "b": _SHARE} | tails | {"correlation": target}
+
+    def _margin_fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _MARGIN_FIELDS}
+
+    def _with_fields(self, values: dict[str, Any]) -> Self:
+        names = [name for name, value in values.items() if value is not None]
+        return eqx.tree_at(
+            lambda model: [getattr(model, name) for name in names], self, [values[n] for n in names]
+        )
 
     def margins(self) -> GARCH:
-        values = {name: getattr(self, name) for name in (*_MARGIN, "initial")}
-        return jax.vmap(lambda own: GARCH(**own), axis_size=self.assets)(values)
+        return jax.vmap(lambda own: GARCH(**own), axis_size=self.assets)(self._margin_fields())
 
     def with_margins(self, margins: Model) -> Self:
-        return self.with_parameters({name: getattr(margins, name) for name in _MARGIN})
+        return self._with_fields({name: getattr(margins, name) for name in _MARGIN_FIELDS})
 
     def _correlation_filter(self) -> ScoreFilter:
         return correlation_filter(self.correlation, self.a, self.b, self.df)
@@ -243,9 +272,10 @@ class DCC(TwoStepModel):
             raise ValueError(f"this DCC is of {self.assets} assets, but y has {y.shape[1]} columns")
         if self.mean.ndim:
             return self, y, x
-        values = {name: getattr(self, name) for name in (*_MARGIN, "initial", "correlation")}
-        values["initial"] = (jnp if is_traced(y) else np).nanvar(y[:75], axis=0)
-        return dataclasses.replace(self, **_for_assets(values, y.shape[1])), y, x
+        values = self._margin_fields() | {"correlation": self.correlation}
+        sized = self._with_fields(_for_assets(values, y.shape[1]))
+        Model.__check_init__(sized)  # A common correlation can be too negative for this many.
+        return sized, y, x
 
     def check_fittable(self, y: np.ndarray, x: Inputs, fixed: frozenset[str]) -> None:
         self._check_sums(fixed)
@@ -285,8 +315,8 @@ class DCC(TwoStepModel):
 
     def search_space(self, y: Array, x: Inputs) -> SearchSpace:
         means = {"mean": Real(jnp.nanmean(y, axis=0), jnp.nanstd(y, axis=0))}
-        margins: SearchSpace = {"beta": lambda model: Interval(0.0, 1 - model.alpha)}
-        return self.constraints() | means | margins | self.second_space(frozenset())
+        margins = member(self.margins(), 0).search_space(y[:, 0], None) | means
+        return margins | self.second_space(frozenset()) | {"correlation": Correlation()}
 
     def starts(self, y: Array, x: Inputs, fixed: frozenset[str]) -> dict[str, Array]:
         return dict(zip("ab", jnp.asarray(_GRID.T, y.dtype), strict=True))
@@ -299,11 +329,16 @@ class DCC(TwoStepModel):
         return self.assets * (self.assets + 1)
 
     def describe(self) -> str:
-        errors = "normal" if self.df is None else "Student-t"
-        return f"DCC(1, 1) over GARCH(1, 1), {errors} errors"
+        margins = "GARCH" if self.gamma is None else "GJR-GARCH"
+        return f"DCC(1, 1) over {margins}(1, 1), {self.errors} errors"
 
 
-def _for_assets(values: dict[str, Array | None], count: int) -> dict[str, Array | None]:
+@functools.cache
+def _margin_domains(leverage: bool) -> dict[str, Constraint]:
+    return GARCH(leverage=leverage).constraints()
+
+
+def _for_assets(values: dict[str, Any], count: int) -> dict[str, Any]:
     """With each single number repeated for every asset, or every pair."""
     arrays = jnp if is_traced(values) else np
 
@@ -318,7 +353,7 @@ def _for_assets(values: dict[str, Array | None], count: int) -> dict[str, Array 
             value = arrays.where(np.eye(count, dtype=bool), 1.0, value)
         return as_parameter(arrays.broadcast_to(value, shape))
 
-    return {name: None if value is None else spread(name, value) for name, value in values.items()}
+    return {n: jax.tree.map(functools.partial(spread, n), value) for n, value in values.items()}
 
 
 @Program
