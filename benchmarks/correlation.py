@@ -28,7 +28,14 @@ def against_scivol(assets: int, errors: str) -> list[object]:
 
     # With more jobs, scivol spends longer on its workers than on these margins.
     mine, theirs = side_by_side(ours, lambda: scivol.DCC(1, 1).fit(y, n_jobs=1).params.a, repeats=5)
-    return [assets, errors, 1e3 * mine.warm, 1e3 * theirs.warm, mine.warm / theirs.warm, mine.compile]
+    return [
+        assets,
+        errors,
+        1e3 * mine.warm,
+        1e3 * theirs.warm,
+        mine.warm / theirs.warm,
+        mine.compile,
+    ]
 
 
 def main() -> None:

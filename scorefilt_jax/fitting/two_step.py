@@ -31,7 +31,10 @@ class TwoStep(MaximumLikelihood):
     """``fit`` for a ``TwoStepModel``. Each step is an ordinary search with the same options."""
 
     def checked(self, model: TwoStepModel) -> Self:
-        name, searched = type(model).__name__, {*model.second_space(self.fixed), *_margin_names(model)}
+        name, searched = (
+            type(model).__name__,
+            {*model.second_space(self.fixed), *_margin_names(model)},
+        )
         if self.prior is not None:
             raise ValueError(f"{name} is fitted in two steps, so it cannot take a prior")
         for targeted in self.constraints.keys() - searched:
@@ -68,7 +71,9 @@ class TwoStep(MaximumLikelihood):
             y.T,
         )
         model = model.with_margins(margins.model)
-        targets = {name: value for name, value in model.targets(y).items() if name not in self.fixed}
+        targets = {
+            name: value for name, value in model.targets(y).items() if name not in self.fixed
+        }
         found = self._second(model)(series._replace(model=model.with_parameters(targets)))
 
         # Refits that lend each other a Hessian have no use for a covariance, which is large.
@@ -135,4 +140,6 @@ def _margin_names(model: TwoStepModel) -> frozenset[str]:
 
 def _moved(model: Model, names: list[str], moves: Array) -> Model:
     values = model.parameters()
-    return model.with_parameters({n: values[n] + move for n, move in zip(names, moves, strict=True)})
+    return model.with_parameters(
+        {n: values[n] + move for n, move in zip(names, moves, strict=True)}
+    )

@@ -54,7 +54,9 @@ class _Gaussian(VectorDensity):
         """Of the observed assets: their count, the log determinant and the squared distance."""
         seen = ~jnp.isnan(y)
         block = observed_block(q, seen)
-        return jnp.sum(seen, dtype=y.dtype), *determinant_and_distance(block, jnp.where(seen, y, 0.0))
+        return jnp.sum(seen, dtype=y.dtype), *determinant_and_distance(
+            block, jnp.where(seen, y, 0.0)
+        )
 
     def log_pdf(self, y: Array, p: Values) -> Array:
         count, log_determinant, distance = self._measure(y, p.q)
@@ -100,5 +102,7 @@ class _TErrors(_NormalErrors):
 
     def log_pdf(self, y: Array, p: Values) -> Array:
         count, log_determinant, distance = self._measure(y, p.q)
-        peak = log_gamma_ratio(p.df / 2, count / 2) - count * (LOG_TWO_PI + jnp.log1p(-2 / p.df)) / 2
+        peak = (
+            log_gamma_ratio(p.df / 2, count / 2) - count * (LOG_TWO_PI + jnp.log1p(-2 / p.df)) / 2
+        )
         return peak - (log_determinant + (p.df + count) * jnp.log1p(distance / (p.df - 2))) / 2

@@ -131,16 +131,14 @@ class DCC(TwoStepModel):
             raise ValueError('normal errors have no df; use errors="t"')
         self.errors, self.a, self.b = errors, as_parameter(a), as_parameter(b)
         self.df = None if errors == "normal" else as_parameter(DF.default if df is None else df)
-        if any(np.ndim(value) for value in (a, b, df)):
+        if any(value.ndim for value in jax.tree.leaves((self.a, self.b, self.df))):
             raise ValueError("a, b and df are single numbers, which all the assets share")
-        # One asset's model has the defaults, and checks the options.
-        rule = initial if isinstance(initial, str) else "long-run"
-        usual = GARCH(leverage=leverage, initial=rule)
+        gamma = 0.0 if leverage and gamma is None else gamma
         given = {"mean": mean, "omega": omega, "alpha": alpha, "beta": beta}
         values = {name: as_parameter(value) for name, value in given.items()} | {
-            "gamma": usual.gamma if gamma is None else as_parameter(gamma),
+            "gamma": None if gamma is None else as_parameter(gamma),
             "initial": None if isinstance(initial, str | None) else as_parameter(initial),
-            "start": start or usual.start,
+            "start": start or (Start.by(initial) if isinstance(initial, str) else None),
             "correlation": as_parameter(correlation),
         }
         sizes = [len(value) for value in jax.tree.leaves(values) if value.ndim]
@@ -148,16 +146,16 @@ class DCC(TwoStepModel):
             setattr(self, name, value)
 
     def __check_init__(self) -> None:
-        self._check_sums(frozenset(self.constraints()))
+        self._check_sum(frozenset(self.constraints()))
         if not is_traced(values := self._margin_fields()):
             values = jax.device_get(values)
             for index in np.ndindex(self.mean.shape):
                 GARCH(**member(values, index))
 
-    def _check_sums(self, names: frozenset[str]) -> None:
-        if {"a", "b"} <= names and not is_traced((self.a, self.b)):
-            if (total := float(self.a) + float(self.b)) > 1 + 1e-12:
-                raise ValueError(f"a + b must be at most 1, but it is {total:g}")
+    def _check_sum(self, names: frozenset[str]) -> None:
+        is_known = {"a", "b"} <= names and not is_traced((self.a, self.b))
+        if is_known and (total := float(self.a) + float(self.b)) > 1 + 1e-12:
+            raise ValueError(f"a + b must be at most 1, but it is {total:g}")
 
     @property
     def assets(self) -> int:
@@ -211,7 +209,9 @@ class DCC(TwoStepModel):
         return _step(self, state, as_arrays(y))
 
     def predictive(self, state: State, x: Inputs = None) -> DensityPrediction:
-        variances = jax.vmap(lambda one, at: one.predictive(at).signal)(self.margins(), state.margins)
+        variances = jax.vmap(lambda one, at: one.predictive(at).signal)(
+            self.margins(), state.margins
+        )
         q = self._correlation_filter().predictive(state.correlation).signal
         return self._prediction(variances, self._correlations(q))
 
@@ -233,7 +233,7 @@ class DCC(TwoStepModel):
     def filter(self, y: Array, x: Inputs = None, **padding: Array) -> Filtered:
         margins = self._of_margins(y, **padding)
         z, rescaling = self._standardised(y, margins.predicted.T)
-        q = self._correlation_filter().filter(z, **padding)
+        q = self._correlation_filter().filter(z, length=padding.get("length"))
         log_densities = q.log_densities + rescaling
         return Filtered(
             self._covariances(margins.predicted.T, q.predicted),
@@ -278,7 +278,7 @@ class DCC(TwoStepModel):
         return sized, y, x
 
     def check_fittable(self, y: np.ndarray, x: Inputs, fixed: frozenset[str]) -> None:
-        self._check_sums(fixed)
+        self._check_sum(fixed)
         MultivariateNormal(self.assets).check_fittable(y)
         complete, needed = np.sum(~np.isnan(y).any(axis=1)), 2 * self.assets + 1
         if "correlation" not in fixed and complete < needed:
@@ -304,7 +304,9 @@ class DCC(TwoStepModel):
         surprises = left * right - correlations * (left**2 + right**2) / 2
         # Each surprise lives on in later rows, though not past the last.
         echo = 1 + self.a / (1 - self.a - self.b + 2 / count)
-        return {"correlation": jnp.where(np.eye(self.assets, dtype=bool), 0.0, surprises * echo / count)}
+        return {
+            "correlation": jnp.where(np.eye(self.assets, dtype=bool), 0.0, surprises * echo / count)
+        }
 
     def second_space(self, fixed: frozenset[str]) -> SearchSpace:
         space: SearchSpace = {
@@ -335,7 +337,7 @@ class DCC(TwoStepModel):
 
 @functools.cache
 def _margin_domains(leverage: bool) -> dict[str, Constraint]:
-    return GARCH(leverage=leverage).constraints()
+    return GARCH(leverage=leverage).constraints()  # type: ignore[call-arg]
 
 
 def _for_assets(values: dict[str, Any], count: int) -> dict[str, Any]:
@@ -361,7 +363,9 @@ def _step(model: DCC, state: State, y: Array) -> tuple[State, Step]:
     y = jnp.asarray(y, model.mean.dtype)
     if y.shape != (model.assets,):
         raise ValueError(f"a row needs a value for each of {model.assets} assets, not {y.shape}")
-    margins, each = jax.vmap(lambda one, *given: one.step(*given))(model.margins(), state.margins, y)
+    margins, each = jax.vmap(lambda one, *given: one.step(*given))(
+        model.margins(), state.margins, y
+    )
     z, rescaling = model._standardised(y, each.predicted)
     correlation, q = model._correlation_filter().step(state.correlation, z)
     return State(margins, correlation), Step(

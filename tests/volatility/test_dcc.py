@@ -1,5 +1,6 @@
 """DCC against a textbook loop, and its two-step fit against SciPy's optimiser."""
 
+import argparse
 import itertools
 
 import jax
@@ -10,6 +11,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, stats
 
 import scorefilt_jax as sf
+from scorefilt_jax.cli import dcc
 from scorefilt_jax.volatility.dcc import DCC
 from scorefilt_jax.volatility.inverses import determinant_and_distance
 from tests.checks import differences
@@ -27,7 +29,7 @@ TRUTH = {
 }
 
 
-def textbook(y, first, mean, omega, alpha, beta, a, b, correlation, df=None):
+def textbook(y, first, mean, omega, alpha, beta, a, b, correlation, df=None, gamma=0.0):
     """The covariance matrix and the log density of each row."""
     variances, q, covariances, logs = np.array(first), correlation, [], np.zeros(len(y))
     for t, error in enumerate(y - mean):
@@ -42,26 +44,29 @@ def textbook(y, first, mean, omega, alpha, beta, a, b, correlation, df=None):
         slopes = q[:, seen] @ np.linalg.inv(q[block])
         z = slopes @ (error / np.sqrt(variances))[seen]
         q = (1 - a - b) * correlation + a * (np.outer(z, z) + q - slopes @ q[seen]) + b * q
-        variances = omega + alpha * np.where(seen, error**2, variances) + beta * variances
+        shock = np.where(
+            seen, (alpha + gamma * (error < 0)) * error**2, (alpha + gamma / 2) * variances
+        )
+        variances = omega + shock + beta * variances
     return np.array(covariances), logs
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def returns():
     y = np.array(sf.simulate(DCC("t", **TRUTH), 500, key=1).y)
     y[[5, 300]] = y[7, 0] = y[9:12, 1:] = np.nan
     return pd.DataFrame(y, pd.bdate_range("2020-01-01", periods=len(y)), NAMES)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def fit(returns):
     return sf.fit(DCC("t"), returns)
 
 
 @pytest.mark.parametrize("errors", ["normal", "t"])
 def test_filter_and_steps_follow_the_textbook_recursion(errors, returns):
-    values, y = TRUTH | {"df": 7.0 if errors == "t" else None}, returns.to_numpy()
-    model = DCC(errors, **values).prepare(y)[0]
+    values, y = TRUTH | ({} if errors == "t" else {"df": None, "gamma": 0.04}), returns.to_numpy()
+    model = DCC(errors, **values)
     result = sf.filter(model, y)
     covariances, logs = textbook(y, np.diagonal(result.predicted[0]), **values)
     assert_allclose(result.predicted, covariances, rtol=1e-10)
@@ -78,7 +83,7 @@ def test_filter_and_steps_follow_the_textbook_recursion(errors, returns):
 
 def test_derivatives_through_the_whole_series(returns):
     y, moves = returns.to_numpy()[:20], np.random.default_rng(0).normal(size=(4, 3))
-    model = DCC("t", **TRUTH).prepare(y)[0]
+    model = DCC("t", **TRUTH)
 
     def total(p):
         target = TRUTH["correlation"] + p[3] * (1 - np.eye(3))
@@ -186,6 +191,18 @@ def test_the_figure_names_its_lines(fit):
         assert_allclose(line.get_ydata(), fit.conditional_correlations()[pair])
 
 
+def test_the_command_writes_each_pair(fit, returns, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    returns.rename_axis("date").to_csv("r.csv")
+    dcc.configure(parser := argparse.ArgumentParser())
+    line = "r.csv --columns sp,nq,oil --errors t --out o.csv --save f.json --plot p.png"
+    dcc.run(parser.parse_args(line.split()))
+    assert "correlation[nq, oil]" in capsys.readouterr().out
+    expected = fit.conditional_correlations()["sp", "oil"]
+    assert_allclose(pd.read_csv("o.csv")["correlation_sp_oil"], expected, atol=1e-6)
+    assert sf.load("f.json").assets == NAMES
+
+
 def test_rolling_predicts_from_each_window_alone(fit, returns):
     longer = pd.concat([returns, returns.iloc[20:24]], ignore_index=True)
     rolled = sf.forecasting.rolling(DCC("t"), longer, window=500, refit_every=2)
@@ -203,6 +220,7 @@ def test_rolling_predicts_from_each_window_alone(fit, returns):
         (lambda y: DCC(a=0.3, b=0.8), "a \\+ b must be at most 1"),
         (lambda y: DCC(correlation=-0.9, mean=np.zeros(3)), "positive definite"),
         (lambda y: DCC(mean=np.zeros(3), omega=np.ones(2)), "for 3 assets, omega must"),
+        (lambda y: DCC(gamma=[0.0, -0.2]), "alpha \\+ gamma"),
         (lambda y: sf.simulate(DCC(), 10, key=0), "how many assets"),
         (lambda y: sf.fit(DCC(), y["sp"]), "two or more assets"),
         (lambda y: sf.fit(DCC(), y, np.ones(len(y))), "takes no x"),
