@@ -140,11 +140,11 @@ def test_margins_are_those_of_each_asset_alone(fit, returns):
 
 def test_standard_errors_match_the_spread_of_simulated_fits():
     truth = DCC("t", **TRUTH)
-    fits = sf.fit_many(DCC("t"), [sf.simulate(truth, 500, key=key).y for key in range(100)])
-    assert fits.converged.mean() > 0.95
+    fits = sf.fit_many(DCC("t"), [sf.simulate(truth, 500, key=key).y for key in range(60)])
+    assert fits.converged.all()
     for name, entry in (("a", ()), ("df", ()), ("correlation", (0, 1)), ("correlation", (0, 2))):
         errors = ((fits.parameters[name] - TRUTH[name]) / fits.std_errors[name])[:, *entry]
-        # The median of |t| is 0.67. Without its allowance for persistence, a target's is 1.3.
+        # The median of |t| is 0.67.
         assert 0.5 < np.nanmedian(np.abs(errors)) < 0.95, name
 
 
