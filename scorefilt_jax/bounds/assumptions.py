@@ -1,6 +1,7 @@
 """What is known about the true state, and the moments that follow from it."""
 
 import itertools
+import math
 from typing import Any
 
 import equinox as eqx
@@ -12,11 +13,14 @@ from jax import Array
 from scorefilt_jax._core import linalg
 from scorefilt_jax._core.arrays import as_parameter, is_traced
 from scorefilt_jax._core.module import Converted, Module
+from scorefilt_jax._core.protocol import Inputs
 from scorefilt_jax.bounds import contraction
-from scorefilt_jax.score import ScoreFilter, covariance
+from scorefilt_jax.score import ScoreFilter, covariance, design
+from scorefilt_jax.solvers.regression import gram
 
 # Gauss-Hermite nodes along each coordinate, by the size of the state.
 _NODES = {1: 96, 2: 32, 3: 16, 4: 10}
+_CELL_NODES = 48
 
 
 def _optional(value: Any) -> Array | None:
@@ -97,9 +101,11 @@ def check_sizes(known: Known, size: int | None) -> None:
         raise ValueError(f"state_mean has shape {centre.shape}, but the state has size {size}")
 
 
-def score_covariance(model: ScoreFilter, known: Known) -> Array:
-    """G as a matrix; it is infinite if the assumptions do not bound it."""
-    density: Any = model.density
+def score_covariance(model: ScoreFilter, known: Known, x: Inputs = None) -> Array:
+    """G as a matrix, for one row of inputs; it is not finite if the assumptions do not bound it."""
+    if model.regressors == "moving":
+        return _through_design(model, known, x)
+    density: Any = design.density_of(model, x)
     size = model.mean.size
     if known.score_covariance is not None:
         return linalg.as_matrix(known.score_covariance, size)
@@ -114,12 +120,47 @@ def score_covariance(model: ScoreFilter, known: Known) -> Array:
         np.array(list(itertools.product(values, repeat=size)), model.mean.dtype)
         for values in np.polynomial.hermite_e.hermegauss(_NODES[size])
     )
-    states = model.mean + (nodes @ linalg.semidefinite_factor(spread).T).reshape(
-        -1, *model.mean.shape
-    )
+    centre = model.mean if design.offset_of(x) is None else model.mean + design.offset_of(x)
+    states = centre + (nodes @ linalg.semidefinite_factor(spread).T).reshape(-1, *model.mean.shape)
     information = jax.vmap(density.fisher)(states).reshape(-1, size, size)
     weights = weights.prod(axis=1)
     return jnp.where(stationary, jnp.tensordot(weights / weights.sum(), information, 1), greatest)
+
+
+def _through_design(model: ScoreFilter, known: Known, x: Inputs) -> Array:
+    """For moving coefficients G is Zᵀ I Z, for a bound I on each observation's information.
+
+    It includes the update's scaling, which may differ between the observations of a row.
+    """
+    size, width = model.mean.size, math.prod(model.density.state_shape)
+    if known.score_covariance is not None:
+        weights = contraction.each_cell(model, x, lambda _, weight: weight)
+        return jnp.max(weights) ** 2 * linalg.as_matrix(known.score_covariance, size)
+    columns = design.regressors_of(x).reshape(-1, width, size)
+    centres = design.signal(model.mean, x).reshape(len(columns), *model.density.state_shape)
+    has_law = isinstance(known, Correct) and width == 1 and model.density.states_information
+    spread, stationary = stationary_covariance(model, known) if has_law else (None, False)
+    nodes, chances = (
+        v.astype(centres.dtype) for v in np.polynomial.hermite_e.hermegauss(_CELL_NODES)
+    )
+
+    def information(cell: Any, weight: Array, centre: Array, rows: Array) -> tuple[Array, Array]:
+        if contraction.has_constant_information(cell):
+            found = jnp.atleast_2d(cell.fisher(centre))
+        else:
+            found = jnp.where(np.eye(width, dtype=bool), cell.curvature()[1], 0.0).astype(
+                rows.dtype
+            )
+            if spread is not None:
+                deviation = linalg.semidefinite_factor(linalg.sandwich(rows, spread))[0, 0]
+                signals = centre + (deviation * nodes).reshape(-1, *centre.shape)
+                mean = jnp.ravel(jax.vmap(cell.fisher)(signals)) @ (chances / chances.sum())
+                found = jnp.where(stationary, mean, found)
+        bounded = jnp.all(jnp.isfinite(found))
+        return weight**2 * jnp.where(bounded, found, 0.0), bounded
+
+    blocks, bounded = contraction.each_cell(model, x, information, centres, columns)
+    return jnp.where(jnp.all(bounded), gram(blocks, columns), jnp.inf)
 
 
 def stationary_covariance(model: ScoreFilter, known: Any) -> tuple[Array, Array]:

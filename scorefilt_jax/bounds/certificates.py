@@ -12,10 +12,11 @@ from jax import Array
 
 from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._core.arrays import is_traced
+from scorefilt_jax._core.protocol import Inputs
 from scorefilt_jax._host import verbs
 from scorefilt_jax._host.inputs import as_rows
 from scorefilt_jax.bounds import contraction
-from scorefilt_jax.score import ScoreFilter
+from scorefilt_jax.score import ScoreFilter, design
 from scorefilt_jax.score.recursion import empirical_contraction
 
 
@@ -126,8 +127,7 @@ def stability(model: ScoreFilter, y: Any = None, x: Any = None) -> Stability:
     contraction.require_score_filter(model)
     rows = y
     if y is None and x is not None:
-        first = next(iter(x.values())) if isinstance(x, dict) else x
-        rows = np.full((len(as_rows(first, "x")), *model.density.row_shape), np.nan)
+        rows = blank_rows(model, x)
     if rows is not None:
         model, rows, x = verbs.prepare(model, rows, x)
     inputs = x if rows is None else verbs.Padded.of(model, rows, x).x
@@ -136,6 +136,12 @@ def stability(model: ScoreFilter, y: Any = None, x: Any = None) -> Stability:
     if y is not None and (is_traced(verdict) or not verdict.certified):
         measured = _measure(model, rows, x)
     return jax.tree.map(plain, dataclasses.replace(verdict, empirical_rate=measured))
+
+
+def blank_rows(model: ScoreFilter, x: Inputs) -> np.ndarray:
+    """A series with nothing observed, against which to check these inputs."""
+    count = len(as_rows(next(iter(x.values())) if isinstance(x, dict) else x, "x"))
+    return np.full((count, *design.row_shape(model, x)), np.nan)
 
 
 def plain(value: Any) -> Any:

@@ -4,6 +4,7 @@ Lengths are in the norm |v|² = h · vᵀ H⁻¹ v, where H is the learning rate
 eigenvalue. It is never below the ordinary length, and equals it for a scalar state.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,10 +13,12 @@ import numpy as np
 from jax import Array
 
 from scorefilt_jax import densities
+from scorefilt_jax._backend import loop
 from scorefilt_jax._core import linalg
+from scorefilt_jax._core.protocol import Inputs
 from scorefilt_jax.densities import Density
 from scorefilt_jax.score import Implicit, RateRule, ScoreFilter
-from scorefilt_jax.score.design import density_of, regressors_of
+from scorefilt_jax.score.design import as_panel, density_of, regressors_of
 
 # Where the state is the natural parameter of an exponential family, curvature is free of y.
 _NATURAL = {
@@ -74,7 +77,7 @@ def require_score_filter(model: Any) -> None:
 
 def obstacle(model: ScoreFilter, x: Any = None) -> str | None:
     """Why the proofs do not cover a model of this structure, whatever its numbers."""
-    density = model.density
+    density = model.update.driving(model.density)
     family, moving = density.name, " and ".join(density.varying)
     if isinstance(model.learning_rate, RateRule):
         return "the learning rate changes with time, and the proof needs a constant one"
@@ -102,17 +105,24 @@ def is_implicit(model: ScoreFilter) -> bool:
     return isinstance(model.update, Implicit)
 
 
+def over_rows(model: ScoreFilter, function: Callable[..., Any], *rows: Inputs) -> Any:
+    """``vmap``, unless each row has a matrix to factorise: batches of those can deadlock a CPU."""
+    return loop.each(function, *rows) if model.regressors == "moving" else jax.vmap(function)(*rows)
+
+
 def spectrum(model: ScoreFilter, x: Any = None) -> Spectrum:
     """The spectrum over all rows of the inputs, for a model without an ``obstacle``."""
     if not jax.tree.leaves(x):
         return _row_spectrum(model, None)
-    rows = jax.vmap(lambda row: _row_spectrum(model, row))(x)
+    rows = over_rows(model, lambda row: _row_spectrum(model, row), x)
     ends = (rows.low.min(), rows.high.max(), rows.spread.max())
     return Spectrum(rows.largest.max(), rows.shape[0], *ends, rows.regular.all())
 
 
 def _row_spectrum(model: ScoreFilter, x: Any) -> Spectrum:
-    density: Any = density_of(model, x)
+    if model.regressors == "moving" and regressors_of(x) is not None:
+        return _design_spectrum(model, x)
+    density: Any = model.update.driving(density_of(model, x))
     rate: Any = model.learning_rate
     alpha, beta = (jnp.asarray(end, rate.dtype) for end in density.curvature())
     anywhere = jnp.zeros(density.state_shape, rate.dtype)
@@ -121,19 +131,55 @@ def _row_spectrum(model: ScoreFilter, x: Any) -> Spectrum:
     largest, smallest, shape, regular = _decompose(jnp.atleast_1d(rate))
 
     reach = (smallest, largest)
-    if model.regressors == "moving" and regressors_of(x) is None:
+    if model.regressors == "moving":
         alpha, beta = jnp.where(alpha < 0, -jnp.inf, 0.0), jnp.full_like(beta, jnp.inf)
-    elif model.regressors == "moving":
-        seen = jnp.atleast_2d(regressors_of(x)) @ _factor(shape)
-        powers = jnp.sum(seen**2)[None] if len(seen) == 1 else jnp.linalg.eigvalsh(seen.T @ seen)
-        reach = (largest * powers[0] * (len(seen) >= len(shape)), largest * powers[-1])
     elif has_constant_curvature(density):
-        factor = _factor(shape)
+        factor = factor_of(shape)
         powers = largest * jnp.linalg.eigvalsh(factor.T @ density.fisher(anywhere) @ factor)
         return Spectrum(largest, shape, powers[0], powers[-1], 0 * largest, regular)
-    low = _product(alpha, jnp.where(alpha >= 0, *reach))
-    spread = 0 * largest if curvature_ignores_y(density) else _product(beta - alpha, reach[1])
-    return Spectrum(largest, shape, low, _product(beta, reach[1]), spread, regular)
+    return Spectrum(largest, shape, *_ends(density, alpha, beta, reach), regular)
+
+
+def _ends(
+    density: Density, alpha: Array, beta: Array, reach: tuple[Array, Array]
+) -> tuple[Array, Array, Array]:
+    """``low``, ``high`` and ``spread``, given the extreme rates that reach the density's state."""
+    spread = 0 * reach[1] if curvature_ignores_y(density) else _product(beta - alpha, reach[1])
+    return _product(alpha, jnp.where(alpha >= 0, *reach)), _product(beta, reach[1]), spread
+
+
+def each_cell(model: ScoreFilter, x: Inputs, function: Callable[..., Any], *stacks: Array) -> Any:
+    """``function(density, weight, ...)`` for each observation in a row of moving coefficients.
+
+    The density is the one that drives the update, whose scaling multiplies its score by the weight.
+    """
+    panel = as_panel(density_of(model, x))
+
+    def one(cell: Density, weight: Array, *own: Array) -> Any:
+        cell = model.update.driving(cell)
+        if model.update.scaling:
+            weight = model.update.scaled(weight, cell.fisher(0 * weight))  # type: ignore[arg-type]
+        return function(cell, weight, *own)
+
+    return panel.each(one, jnp.ones(panel.size, model.mean.dtype), *stacks)
+
+
+def _design_spectrum(model: ScoreFilter, x: Inputs) -> Spectrum:
+    """The curvature in the coefficients is Zᵀ J Z, where J has a block for each observation."""
+    rate: Any = model.learning_rate
+    largest, _, shape, regular = _decompose(rate)
+    seen = regressors_of(x).reshape(-1, len(shape)) @ factor_of(shape)
+    powers = jnp.linalg.eigvalsh(seen.T @ seen if len(seen) >= len(shape) else seen @ seen.T)
+    # Rounding must not pass for a direction that the row informs.
+    rounding = 4 * len(shape) * jnp.finfo(rate.dtype).eps * powers[-1]
+    least = jnp.where((powers[0] > rounding) & (len(seen) >= len(shape)), powers[0], 0.0)
+
+    def ends(cell: Any, weight: Array) -> list[Array]:
+        return [_product(jnp.asarray(end, rate.dtype), weight) for end in cell.curvature()]
+
+    alphas, betas = each_cell(model, x, ends)
+    driver, reach = model.update.driving(model.density), (largest * least, largest * powers[-1])
+    return Spectrum(largest, shape, *_ends(driver, alphas.min(), betas.max(), reach), regular)
 
 
 def _decompose(rate: Array) -> tuple[Array, Array, Array, Array]:
@@ -156,7 +202,8 @@ def _product(curvature: Array, rate: Array) -> Array:
     return jnp.where(finite | (rate == 0), jnp.where(finite, curvature, 0.0) * rate, curvature)
 
 
-def _factor(shape: Array) -> Array:
+def factor_of(shape: Array) -> Array:
+    """The lower triangular root of a diagonal or a matrix."""
     return linalg.cholesky(shape) if shape.ndim == 2 else jnp.diag(jnp.sqrt(shape))
 
 
@@ -164,7 +211,7 @@ def operator_norm(coefficient: Array, shape: Array) -> Array:
     """The most that a number, a diagonal or a matrix stretches a vector."""
     if coefficient.ndim == 0 or (coefficient.ndim == 1 and shape.ndim == 1):
         return jnp.max(jnp.abs(coefficient))
-    factor = _factor(shape)
+    factor = factor_of(shape)
     # Taking out a multiple of the identity first keeps the norm of a unit root exactly 1.
     identity = jnp.eye(len(shape), dtype=shape.dtype)
     matrix = linalg.as_matrix(coefficient, len(shape))
@@ -181,7 +228,7 @@ def operator_norm(coefficient: Array, shape: Array) -> Array:
 
 def mean_square(covariance: Array, shape: Array) -> Array:
     """The mean squared length of a vector with this second moment."""
-    whitening = linalg.solve_lower(_factor(shape), jnp.eye(len(shape), dtype=shape.dtype))
+    whitening = linalg.solve_lower(factor_of(shape), jnp.eye(len(shape), dtype=shape.dtype))
     return jnp.sum(whitening @ linalg.as_matrix(covariance, len(shape)) * whitening)
 
 

@@ -14,10 +14,13 @@ from scorefilt_jax._backend import sizes
 from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._core import linalg
 from scorefilt_jax._core.arrays import as_parameter, is_traced
+from scorefilt_jax._core.protocol import Inputs
+from scorefilt_jax._host import verbs
 from scorefilt_jax.bounds import assumptions, contraction
 from scorefilt_jax.bounds.assumptions import Correct, Known
-from scorefilt_jax.bounds.certificates import Stability, certify, plain
-from scorefilt_jax.score import ScoreFilter
+from scorefilt_jax.bounds.certificates import Stability, blank_rows, certify, plain
+from scorefilt_jax.score import ScoreFilter, design
+from scorefilt_jax.solvers.regression import gram
 
 LATEST_STEP = 10**7
 
@@ -177,11 +180,13 @@ def _path(terms: Terms, initial: Array, valid: Array, rows: np.ndarray, length: 
     return tuple(jnp.where(finite, path, jnp.inf)[rows] for path in paths)
 
 
-def mse(model: ScoreFilter, known: Known, initial_error: Any = None) -> ErrorBound:
+def mse(
+    model: ScoreFilter, known: Known, initial_error: Any = None, *, x: Inputs = None
+) -> ErrorBound:
     """Bound the mean squared error of a filter, at any step and in the long run.
 
     The bound is differentiable in the numbers of both arguments. It takes every row to be
-    observed, with the static parameters that the model holds.
+    observed.
 
     Args:
         model: A ``ScoreFilter`` with one lag and a constant learning rate.
@@ -189,10 +194,16 @@ def mse(model: ScoreFilter, known: Known, initial_error: Any = None) -> ErrorBou
         initial_error: The mean squared error of the initial state, one step before the first
             row. By default the true state is then as spread out as ``known`` says it is in the
             long run; one that wanders without limit starts where the filter does.
+        x: The inputs, if they hold moving regressors or an offset, or set static parameters by
+            row. The bound then holds along any sequence of these rows.
 
     Returns:
         The bounds. Where an assumption fails they are infinite, and ``reason`` names it.
     """
+    contraction.require_score_filter(model)
+    if x is not None:
+        model, rows, x = verbs.prepare(model, blank_rows(model, x), x)
+        x = verbs.Padded.of(model, rows, x).x
     check(model, known)
     if initial_error is not None:
         initial_error = as_parameter(initial_error)
@@ -200,38 +211,43 @@ def mse(model: ScoreFilter, known: Known, initial_error: Any = None) -> ErrorBou
             is_traced(initial_error) or 0 <= float(initial_error) < np.inf
         ):
             raise ValueError(f"initial_error must be a number, zero or more: {initial_error}")
-    bound = compute(model, known, initial_error)
+    bound = compute(model, known, initial_error, x)
     limits = (plain(bound.asymptotic), plain(bound.asymptotic_predicted))
     return eqx.tree_at(lambda b: (b.asymptotic, b.asymptotic_predicted), bound, limits)
 
 
 def check(model: ScoreFilter, known: Known) -> None:
     contraction.require_score_filter(model)
-    assumptions.check_sizes(known, None if model.regressors == "moving" else model.mean.size)
+    unsized = model.regressors == "moving" and not model.mean.ndim
+    assumptions.check_sizes(known, None if unsized else model.mean.size)
 
 
-def obstacle(model: ScoreFilter, known: Known) -> str | None:
+def obstacle(model: ScoreFilter, known: Known, x: Inputs = None) -> str | None:
     """Why the error of a model of this structure has no bound."""
     if model.lags != (1,) or model.score_lags or model.leverage is not None:
         return "the proof needs a prediction from one lag, without score lags or leverage"
-    if model.regressors == "moving":
-        return "one row says nothing about some directions of a state of moving coefficients"
+    if model.update.driver is not None:
+        return "the proof needs the update to follow the score of the model's own density"
+    if model.regressors == "moving" and x is None:
+        return "the error of moving coefficients depends on the regressors, so they are needed as x"
     if model.regressors == "inside" and not isinstance(known, Correct):
         return "regressors inside the prediction push it by an amount that nothing bounds"
-    return contraction.obstacle(model)
+    return contraction.obstacle(model, x)
 
 
 @Program
-def compute(model: ScoreFilter, known: Known, initial_error: Array | None = None) -> ErrorBound:
+def compute(
+    model: ScoreFilter, known: Known, initial_error: Array | None = None, x: Inputs = None
+) -> ErrorBound:
     """``mse`` as compiled code, on checked arguments."""
     zero = jnp.zeros((), model.mean.dtype)
-    if words := obstacle(model, known):
+    if words := obstacle(model, known, x):
         infinite, terms = zero + jnp.inf, Terms(*[zero] * 6)
         verdict = Stability.uncovered(words)
         gap = jnp.asarray(int(Gap.NONE))
         return ErrorBound(infinite, infinite, verdict, zero, zero, terms, gap, known.estimated)
 
-    found, verdict = contraction.spectrum(model), certify(model, None, np.False_)
+    found, verdict = contraction.spectrum(model, x), certify(model, x, np.False_)
     persistence = contraction.operator_norm(model.persistence, found.shape)
     # An ordinary mean square, times this, bounds the one in the norm of the proof.
     widening = 1 / jnp.min(
@@ -247,7 +263,7 @@ def compute(model: ScoreFilter, known: Known, initial_error: Array | None = None
     else:
         drift, initial, gaps = _drift(model, known, found.shape, persistence)
         drift, initial, state_noise = jnp.sqrt(widening) * drift, widening * initial, zero
-    stretch, cross, score_noise, gaps[Gap.SCORE] = _update_terms(model, known, found)
+    stretch, cross, score_noise, gaps[Gap.SCORE] = _update_terms(model, known, found, x)
     terms = Terms(persistence, drift, state_noise, stretch, cross, score_noise)
 
     gap = jnp.select(list(gaps.values()), list(map(int, gaps)), int(Gap.NONE))
@@ -267,19 +283,37 @@ def initial_state(model: ScoreFilter) -> Array:
 
 
 def _update_terms(
-    model: ScoreFilter, known: Known, found: contraction.Spectrum
+    model: ScoreFilter, known: Known, found: contraction.Spectrum, x: Inputs
 ) -> tuple[Array, Array, Array, Array]:
     """The update's three terms, and whether the score's covariance is unbounded."""
     least, most, finite = contraction.update_range(model, found)
     stretch = jnp.maximum(most, -least)
-    scores = assumptions.score_covariance(model, known)
-    unbounded = ~jnp.all(jnp.isfinite(scores))
-    shape = linalg.as_matrix(found.shape, len(scores))
-    noise = found.largest**2 * jnp.sum(shape * jnp.where(unbounded, 0.0, scores))
-    if contraction.is_implicit(model):
-        return stretch, jnp.zeros_like(noise), stretch**2 * noise, unbounded
+    implicit = contraction.is_implicit(model)
+    is_linear = implicit and model.regressors == "moving" and design.is_gaussian_mean(model.density)
+    root = contraction.factor_of(found.shape)
+
+    def row_noise(x: Inputs) -> tuple[Array, Array]:
+        scores = assumptions.score_covariance(model, known, x)
+        unbounded = ~jnp.all(jnp.isfinite(scores))
+        passed = _linear_gain(model, x, root, found.largest) if is_linear else root.T
+        moves = passed @ jnp.where(unbounded, 0.0, scores) * passed
+        return found.largest**2 * jnp.sum(moves), unbounded
+
+    by_row = jax.tree.leaves(x)
+    noises, gaps = contraction.over_rows(model, row_noise, x) if by_row else row_noise(None)
+    noise, unbounded = jnp.max(noises), jnp.any(gaps)
+    if implicit:
+        return stretch, jnp.zeros_like(noise), noise * (1 if is_linear else stretch**2), unbounded
     # Curvature that depends on y is correlated with the score, which adds a cross term.
     return stretch, jnp.where(finite, found.spread / 2, 0.0) * _root(noise), noise, unbounded
+
+
+def _linear_gain(model: ScoreFilter, x: Inputs, root: Array, largest: Array) -> Array:
+    """What an implicit update of a Gaussian mean makes of the score, in the norm of the proof."""
+    precisions = contraction.each_cell(model, x, lambda cell, weight: weight / cell.variance)
+    seen = design.regressors_of(x).reshape(-1, 1, len(root)) @ root
+    curvature = largest * gram(precisions[:, None, None], seen)
+    return linalg.solve_definite(jnp.eye(len(root), dtype=root.dtype) + curvature, root.T)
 
 
 def _drift(

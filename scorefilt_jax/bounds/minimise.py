@@ -43,6 +43,10 @@ def tune(model: ScoreFilter, known: Known) -> ScoreFilter:
             traced numbers nothing can be raised, and the learning rate is NaN.
     """
     errors.check(model, known)
+    if model.regressors == "moving":
+        raise ValueError(
+            "cannot tune moving coefficients by the bound; use fit, which has the data"
+        )
     if words := errors.obstacle(model, known):
         raise ValueError(f"cannot tune by the bound, since there is none: {words}")
     lowest = model.density.curvature()[0]  # type: ignore[index]

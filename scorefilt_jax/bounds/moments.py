@@ -11,11 +11,14 @@ from jax import Array
 from scorefilt_jax._backend import sizes
 from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._core import linalg
+from scorefilt_jax._core.protocol import Inputs
 from scorefilt_jax._host import verbs
 from scorefilt_jax.bounds import contraction, errors
 from scorefilt_jax.bounds.assumptions import Correct, Misspecified
-from scorefilt_jax.score import ScoreFilter
+from scorefilt_jax.densities import Density
+from scorefilt_jax.score import ScoreFilter, covariance, design
 from scorefilt_jax.score.recursion import masked_rows
+from scorefilt_jax.solvers.regression import gram
 
 FEWEST_ROWS = 10
 _LAGS = 40  # spaced geometrically, up to a third of the series
@@ -38,7 +41,9 @@ class Estimate:
     misspecified: Misspecified
 
 
-def estimate(model: ScoreFilter, y: Any, *, keep_persistence: bool = False) -> Estimate:
+def estimate(
+    model: ScoreFilter, y: Any, x: Inputs = None, *, keep_persistence: bool = False
+) -> Estimate:
     """Estimate how the state moves, by the method of moments.
 
     Each row becomes a reading z of the state: y itself if a centre moves, and otherwise one
@@ -47,22 +52,36 @@ def estimate(model: ScoreFilter, y: Any, *, keep_persistence: bool = False) -> E
     R + c (1 − φᵏ) / (1 − φ). That curve is fitted by weighted least squares. A vector state gets
     one φ. The density's static parameters are taken as they stand in the model.
 
+    With moving coefficients the step is a regression, so only rows whose regressors have full rank
+    give a reading.
+
     Args:
-        model: A ``ScoreFilter`` with one lag and no regressors.
+        model: A ``ScoreFilter`` with one lag, and no regressors unless their coefficients move.
         y: One row per time step, with at least 10 complete ones. NaN means missing.
+        x: The inputs of a model with moving coefficients.
         keep_persistence: Take the model's mean and persistence as right, as after a fit.
     """
     contraction.require_score_filter(model)
-    if model.coefficients is not None or model.regressors != "outside":
-        raise ValueError("the moments can be estimated only for a model without regressors")
-    if words := errors.obstacle(model, Correct(0.0)):
+    moving = model.regressors == "moving"
+    if not moving and (
+        model.coefficients is not None or model.regressors != "outside" or x is not None
+    ):
+        raise ValueError("the moments can be estimated only without regressors, unless they move")
+    if moving and model.density.row_shape:
+        raise ValueError("the moments of moving coefficients can be estimated only from numbers")
+    if words := errors.obstacle(model, Correct(0.0), x):
         raise ValueError(f"this model's error has no bound to estimate: {words}")
-    model, y, _ = verbs.prepare(model, y)
-    complete = ~np.isnan(y).reshape(len(y), -1).any(axis=1)
+    model, y, x = verbs.prepare(model, y, x)
+    if moving:
+        readings = np.asarray(_regressions(model, *verbs.Padded.of(model, y, x)[:2]))[: len(y)]
+        complete, kind = np.isfinite(readings).all(axis=1), "rows with regressors of full rank"
+    else:
+        complete, kind = ~np.isnan(y).reshape(len(y), -1).any(axis=1), "complete rows"
     if complete.sum() < FEWEST_ROWS:
-        raise ValueError(f"y has {complete.sum()} complete rows, and {FEWEST_ROWS} are needed")
-    padded: Any = sizes.padded(y, sizes.size_class(len(y)))
-    readings, information = map(np.asarray, _readings(model, padded))
+        raise ValueError(f"y has {complete.sum()} {kind}, and {FEWEST_ROWS} are needed")
+    if not moving:
+        padded: Any = sizes.padded(y, sizes.size_class(len(y)))
+        readings, information = map(np.asarray, _readings(model, padded))
     readings = np.where(complete[:, None], readings[: len(y)].reshape(len(y), -1), np.nan)
     if not np.all(np.ptp(readings[complete], axis=0) > 0):
         raise ValueError("y is constant, so it does not show how the state moves")
@@ -77,7 +96,7 @@ def estimate(model: ScoreFilter, y: Any, *, keep_persistence: bool = False) -> E
     centre, shape = centre.reshape(model.mean.shape), 2 * model.mean.shape
     alpha, beta = model.density.curvature()  # type: ignore[misc]
     score = None
-    if alpha == beta or contraction.has_constant_curvature(model.density):
+    if not moving and (alpha == beta or contraction.has_constant_curvature(model.density)):
         score = (np.atleast_2d(information) @ noise @ np.atleast_2d(information)).reshape(shape)
     identity = np.eye(len(noise)) if model.persistence.ndim == 2 else np.ones(model.mean.shape)
     spread = np.trace(growth) / (1 - persistence) if persistence < 1 else np.inf
@@ -104,6 +123,33 @@ def _readings(model: ScoreFilter, y: Array) -> tuple[Array, Array]:
     scores = jax.vmap(density.score, (0, None))(rows, centre).reshape(len(y), -1)
     steps = jnp.linalg.solve(jnp.atleast_2d(information), scores.T).T
     return centre + steps, information
+
+
+@Program
+def _regressions(model: ScoreFilter, y: Array, x: Inputs) -> Array:
+    """A reading of moving coefficients from each row; NaN if it does not pin them all down."""
+    centre = model.starts(y, x, frozenset(model.constraints()))["mean"][0]
+
+    def reading(y: Array, x: Inputs) -> Array:
+        panel = design.as_panel(design.density_of(model, x))
+        y = y.reshape(panel.size)
+        signals = design.signal(centre, x).reshape(panel.state_shape)
+        columns = design.regressors_of(x).reshape(panel.size, -1, len(centre))
+        blocks = panel.each_observed(_information, y, signals).reshape(*columns.shape[:2], -1)
+        matrix = gram(blocks, columns)
+        pivots = linalg.diagonal(linalg.cholesky(matrix)) ** 2
+        step = linalg.solve_definite(
+            matrix, jnp.ravel(panel.score(y, signals)) @ columns.reshape(-1, len(centre))
+        )
+        is_full = jnp.all(pivots > jnp.finfo(y.dtype).eps ** 0.5 * linalg.diagonal(matrix))
+        return jnp.where(is_full, centre + step, jnp.nan)
+
+    return contraction.over_rows(model, reading, y, x)
+
+
+def _information(density: Density, y: Array, state: Array) -> Array:
+    fisher = density.fisher(state)
+    return covariance.information(density, y, state) if fisher is None else fisher
 
 
 def _fit_variogram(

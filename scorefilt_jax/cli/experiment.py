@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 import scorefilt_jax as sf
-from scorefilt_jax.experiments import Results, connect, dcrw, local_level, poisson
+from scorefilt_jax.experiments import Results, connect, dcrw, local_level, poisson, regression
 
 
 class _Study(NamedTuple):
@@ -29,6 +29,9 @@ _STUDIES = {
     ),
     "local-level": _Study(
         local_level.study, local_level.table, 1000, ("mse",), "the error bound against simulation"
+    ),
+    "regression": _Study(
+        regression.study, regression.table, 100, ("mse",), "tracking 50 moving coefficients"
     ),
     "dcrw-1": _Study(dcrw.study_1, dcrw.table, 200, _FITS, "robust fits, by kind of outlier"),
     "dcrw-2": _Study(dcrw.study_2, dcrw.table, 200, _FITS, "by the share and size of outliers"),

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullLocator
 
-from scorefilt_jax.experiments import Results, dcrw, local_level, poisson
+from scorefilt_jax.experiments import Results, dcrw, local_level, poisson, regression
 from scorefilt_jax.plots.figure import COLOURS, DATA, ESTIMATE, OUTLIER, Figure, new_figure
 
 _POISSON_METHODS = ("implicit", *poisson.RIVALS)
@@ -29,11 +29,12 @@ _LABELS = {
 
 
 def study(results: Results) -> Figure:
-    """The figure of a study from ``experiments.poisson``, ``local_level`` or ``dcrw``."""
+    """The figure of one of the studies in ``experiments``."""
     figures = {
         "poisson": _divergence,
         "poisson-fitted": _fitted_errors,
         "local-level": _bound_and_error,
+        "regression": _tracking,
         "dcrw-1": _by_length,
         "dcrw-2": _by_contamination,
         "dcrw-3": _forecast_errors,
@@ -121,6 +122,39 @@ def _bound_and_error(results: Results) -> Figure:
     ratios.set(xlabel="learning rate", ylabel="simulated error over bound, ± 2 standard errors")
     figure.legend(loc="outside lower center", ncols=6, frameon=False, fontsize="small")
     figure.suptitle("Local level model: the bound on the filter's error, and the error")
+    return figure
+
+
+def _tracking(results: Results) -> Figure:
+    table = regression.table(results)
+    problems = table.groupby("problem", sort=False)
+    figure, axes = new_figure(1, len(problems), size=(12, 4.8), sharey=True)
+    lowest, highest = table["mean"].min() / 1.5, 1e4
+    for panel, (problem, part) in zip(axes, problems, strict=True):
+        for colour, (update, rows) in zip(
+            COLOURS, part.groupby("method", sort=False), strict=False
+        ):
+            rates, sound = rows["learning_rate"], rows["failed"] == 0
+            panel.plot(rates, rows["bound"], "--_", color=colour, label=f"{update}: bound")
+            shown = sound & (rows["mean"] < highest)
+            errors = rows["mean"].where(shown)
+            panel.plot(
+                rates, errors, "o-", color=colour, markersize=4, label=f"{update}: simulated"
+            )
+            if not shown.all():
+                beyond = np.full(np.sum(~shown), 0.7 * highest)
+                panel.plot(
+                    rates[~shown], beyond, "^", color=colour, label=f"{update}: off the chart"
+                )
+        panel.axhline(1, color=DATA, linewidth=1, zorder=0, label="ignoring the data")
+        panel.set(title=str(problem), xscale="log", yscale="log", xlabel="learning rate")
+    axes[0].set(ylabel="mean squared error, summed over coefficients", ylim=(lowest, highest))
+    legend = axes[0].get_legend_handles_labels()
+    figure.legend(*legend, loc="outside lower center", ncols=6, frameon=False, fontsize="small")
+    figure.suptitle(
+        f"{regression.COEFFICIENTS} moving coefficients, {regression.OBSERVATIONS} observations a "
+        f"step; {table['replications'].min()} replications"
+    )
     return figure
 
 

@@ -67,6 +67,11 @@ def density_for(density: Density, shape: tuple[int, ...]) -> Density:
     return Panel(density, shape[0]) if len(shape) > len(density.row_shape) else density
 
 
+def as_panel(density: Density) -> Panel:
+    """A single observation is a panel of one cell."""
+    return density if isinstance(density, Panel) else Panel(density, 1)
+
+
 def by_cell(model: "ScoreFilter", y: Numbers, x: Inputs) -> tuple[Numbers, Inputs]:
     """The data with a row for each cell of a panel; other data as they are."""
     if (count := cell_count(model, x)) is None:

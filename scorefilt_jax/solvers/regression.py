@@ -4,6 +4,7 @@ With design Z, rate H and score g, the move solves δ = H Zᵀ g(signals + Z δ)
 on the way, and in the derivatives, has the smaller of N and k as its size, and Z may have any rank.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from scorefilt_jax._backend import batching
 from scorefilt_jax._backend.derivative import call_with_derivative
 from scorefilt_jax._core import linalg
 from scorefilt_jax._core.trees import without_gradient
@@ -104,6 +106,14 @@ def solve(
         targets: Signals near which there may be a second peak. The higher one is returned.
     """
     problem, targets = without_gradient((problem, targets))
+    search = functools.partial(_solve, problem, quadratic, concave, targets)
+    if problem.design.shape[-1] <= linalg.SMALL:
+        return search()
+    # On a CPU, batches of LAPACK calls wait for XLA's threads, and two at once can wait for ever.
+    return batching.apart(search, 1)
+
+
+def _solve(problem: Regression, quadratic: bool, concave: bool, targets: Array | None) -> Array:
     rate, shape = problem.rate, problem.signals.shape
     factor = linalg.cholesky(rate) if rate.ndim == 2 else jnp.sqrt(rate)
     # The unknown is the move in coordinates where the penalty is half its squared length. A
