@@ -1,19 +1,27 @@
 """``scorefilt fit``: a score-driven filter for a column of a table."""
 
 import argparse
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 import scorefilt_jax as sf
+from scorefilt_jax import io
 from scorefilt_jax._core.arrays import without_flagged
+from scorefilt_jax._core.protocol import Inputs
 from scorefilt_jax._host.summary import entry_names
 from scorefilt_jax.cli import options, score_model
 from scorefilt_jax.densities.marginals import moving_values
+from scorefilt_jax.score.design import regressors_of
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     score_model.add_model(parser)
+    parser.add_argument(
+        "--offset", metavar="NAME", help="a column to add to the state, such as a log exposure"
+    )
     group = parser.add_argument_group("outliers")
     group.add_argument("--robust", action="store_true", help="find outliers, and leave them out")
     options.add_flagging(group)
@@ -28,9 +36,12 @@ def run(arguments: argparse.Namespace) -> None:
     if settings and not arguments.robust:
         raise ValueError(f"--{next(iter(settings))} is for --robust")
     model = score_model.build(arguments)
-    series, y, x = score_model.load(arguments)
+    series, y, x = _load(arguments)
     estimator = sf.robust.fit if arguments.robust else sf.fit
-    fit: Any = estimator(model, y, x, fixed=dict(arguments.fixed), **settings)
+    inputs = _with_regressors(x, _named(regressors_of(x), arguments.regressors))
+    fit: Any = estimator(model, y, inputs, fixed=dict(arguments.fixed), **settings)
+    shown = replace(fit, y=_named(y, series.names)) if y.ndim > 1 else fit
+    fit = replace(fit, x=x)
     options.save(arguments, fit, series)
     facts = ("log_likelihood", "converged", "message", "n_observations", "aic", "bic")
     record = {name: getattr(fit, name) for name in (*facts, "parameters", "std_errors")}
@@ -40,11 +51,40 @@ def run(arguments: argparse.Namespace) -> None:
     options.report(
         arguments,
         {"model": fit.model.describe(), **record, "fixed": sorted(fit.fixed)},
-        fit.summary,
+        shown.summary,
         lambda: options.beside_data(series, _columns(fit, series.names)),
-        lambda: sf.plots.filtered(fit, series.times, ", ".join(series.names)),
+        lambda: sf.plots.filtered(shown, series.times, ", ".join(series.names)),
         None if fit.converged else f"the fit did not converge: {fit.message}",
     )
+
+
+def _load(arguments: argparse.Namespace) -> tuple[io.Series, np.ndarray, Inputs]:
+    """Any offset is read as one more regressor."""
+    if arguments.offset is None:
+        return score_model.load(arguments)
+    wider = vars(arguments) | {"regressors": [*arguments.regressors, arguments.offset]}
+    series, y, x = score_model.load(argparse.Namespace(**wider))
+    columns = regressors_of(x)
+    x = (x if isinstance(x, dict) else {}) | {
+        "regressors": columns[:, :-1],
+        "offset": columns[:, -1],
+    }
+    return series, y, {name: rows for name, rows in x.items() if rows.size}
+
+
+def _with_regressors(x: Inputs, columns: Inputs) -> Inputs:
+    if not isinstance(x, dict):
+        return columns
+    return x if columns is None else x | {"regressors": columns}
+
+
+def _named(columns: np.ndarray | None, names: Sequence[str]) -> object:
+    """As a table, whose names a summary shows. Most fits need not wait for pandas to load."""
+    if columns is None:
+        return None
+    import pandas as pd
+
+    return pd.DataFrame(columns, columns=list(names))
 
 
 def _columns(fit: Any, names: tuple[str, ...]) -> dict[str, np.ndarray]:

@@ -1,5 +1,6 @@
 """The moving parameters of a score-driven fit, over its data."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,20 @@ from scorefilt_jax._core.arrays import without_flagged
 from scorefilt_jax._host import verbs
 from scorefilt_jax._host.inputs import as_rows
 from scorefilt_jax.densities.marginals import moving_values
-from scorefilt_jax.plots.figure import DATA, ESTIMATE, OUTLIER, literal, new_figure, time_axis
+from scorefilt_jax.fitting.naming import Names, column_names, has_moving_coefficients
+from scorefilt_jax.plots.figure import (
+    COLOURS,
+    DATA,
+    ESTIMATE,
+    OUTLIER,
+    literal,
+    new_figure,
+    time_axis,
+)
+from scorefilt_jax.score.design import density_for, regressors_of
+
+# More lines than there are styles cannot be told apart, and get no names.
+_STYLES = list(itertools.product(("-", "--", ":"), COLOURS))
 
 
 def filtered(
@@ -20,6 +34,7 @@ def filtered(
 
     A parameter in the units of the data, such as a mean, is drawn over them. Each other one gets
     a panel below, and a scale or variance also shows as a band of two either side of the centre.
+    Moving coefficients get the last panel, and lines take the pandas names of their columns.
     The outliers of a robust fit are marked, at the edge of the view if they lie beyond it.
 
     Args:
@@ -34,17 +49,17 @@ def filtered(
     times = time_axis(fit.y, times)
     result = verbs.filter(fit.model, y, fit.x)
     # With moving coefficients the state is not the density's, but the signal is.
-    stage = "filtered" if result.filtered.shape == result.signal.shape else "predicted"
-    states = result.filtered if stage == "filtered" else result.signal
-    paths = moving_values(density, states)
+    moving = has_moving_coefficients(fit.model, fit.x)
+    stage, states = ("predicted", result.signal) if moving else ("filtered", result.filtered)
+    paths = moving_values(density_for(density, y.shape[1:]), states)
+    columns = column_names(fit.y) if y.ndim > 1 else None
     over = next((name for name in paths if name in (density.CENTRE, "mean")), None)
     below = [name for name in paths if name != over]
-    top, *panels = axes or new_figure(1 + len(below), sharex=True)[1]
+    top, *panels = axes or new_figure(1 + len(below) + moving, sharex=True)[1]
 
     top.plot(times, y, ".", color=DATA, markersize=3 if len(y) < 1000 else 1.5)
     if over is not None:
-        lines = top.plot(times, paths[over], linewidth=1.2)
-        lines[0].set_label(f"{stage} {over}")
+        _draw_lines(top, times, paths[over], columns, f"{stage} {over}")
     spread = paths.get("scale", np.sqrt(paths["variance"]) if "variance" in paths else None)
     if spread is not None and density.CENTRE is not None and y.ndim == 1:
         centre = np.asarray((density.values | paths)[density.CENTRE])
@@ -58,14 +73,52 @@ def filtered(
         top.fill_between(times, centre - 2 * spread, centre + 2 * spread, **band)
     if outliers.any():
         _mark_outliers(top, times[outliers], rows[outliers])
-    if top.get_legend_handles_labels()[0]:
-        top.legend(loc="upper right", fontsize="small", ncols=2)
+    _legend(top, beside=y.ndim > 1)
     top.set_ylabel(literal(label))
     top.set_title(literal(fit.model.describe()), fontsize="medium")
     for panel, name in zip(panels, below, strict=False):
-        panel.plot(times, paths[name].reshape(len(y), -1), linewidth=1)
+        _draw_lines(panel, times, paths[name], columns)
         panel.set_ylabel(f"{stage} {name}")
+        _legend(panel, beside=True)
+    for panel in panels[len(below) : len(below) + moving]:
+        _draw_lines(panel, times, np.asarray(result.filtered), column_names(regressors_of(fit.x)))
+        panel.set_ylabel("filtered coefficients")
+        _legend(panel, beside=True)
     return top.figure
+
+
+def _draw_lines(
+    panel: Axes, times: np.ndarray, rows: np.ndarray, names: Names, subject: str = ""
+) -> None:
+    """A line for each column, or for each pair of columns in a symmetric matrix."""
+    if rows.ndim == 1:
+        panel.plot(times, rows, linewidth=1.2, label=subject or None)
+        return
+    count = rows.shape[1]
+    names = names if names is not None and len(names) == count else list(map(str, range(count)))
+    if rows.shape[1:] == (count, count) and np.allclose(rows, rows.mT, equal_nan=True):
+        later, earlier = np.tril_indices(count, -1 if np.all(rows[:, 0, 0] == 1) else 0)
+        pairs = zip(earlier.tolist(), later.tolist(), strict=True)
+        rows, names = rows[:, later, earlier], [f"{names[a]} & {names[b]}" for a, b in pairs]
+    rows = rows.reshape(len(rows), -1)
+    if len(names) != rows.shape[1] or len(names) > len(_STYLES):
+        lines = panel.plot(times, rows, color=ESTIMATE, linewidth=0.6, alpha=0.5)
+        lines[0].set_label(subject or None)
+        return
+    for column, name, (dashes, colour) in zip(rows.T, names, _STYLES, strict=False):
+        label = literal(f"{subject}, {name}" if subject else name)
+        panel.plot(times, column, dashes, color=colour, linewidth=1.1, label=label)
+
+
+def _legend(panel: Axes, beside: bool) -> None:
+    """That of several lines stands beside them, where it hides none."""
+    if not (count := len(panel.get_legend_handles_labels()[0])):
+        return
+    if beside:
+        place = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "frameon": False}
+        panel.legend(**place, fontsize="small", ncols=-(-count // 12))  # type: ignore[call-overload]
+    else:
+        panel.legend(loc="upper right", fontsize="small", ncols=2)
 
 
 def _mark_outliers(panel: Axes, times: np.ndarray, rows: np.ndarray) -> None:

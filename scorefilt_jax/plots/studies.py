@@ -128,27 +128,28 @@ def _bound_and_error(results: Results) -> Figure:
 def _tracking(results: Results) -> Figure:
     table = regression.table(results)
     problems = table.groupby("problem", sort=False)
-    figure, axes = new_figure(1, len(problems), size=(12, 4.8), sharey=True)
-    lowest, highest = table["mean"].min() / 1.5, 1e4
+    figure, axes = new_figure(1, len(problems), size=(12, 4.8))
     for panel, (problem, part) in zip(axes, problems, strict=True):
+        highest = 10 * part.loc[part["method"] == "implicit", "mean"].max()
         for colour, (update, rows) in zip(
             COLOURS, part.groupby("method", sort=False), strict=False
         ):
             rates, sound = rows["learning_rate"], rows["failed"] == 0
-            panel.plot(rates, rows["bound"], "--_", color=colour, label=f"{update}: bound")
+            panel.plot(rates, rows["bound"], "--", color=colour, label=f"{update}: bound")
             shown = sound & (rows["mean"] < highest)
             errors = rows["mean"].where(shown)
             panel.plot(
                 rates, errors, "o-", color=colour, markersize=4, label=f"{update}: simulated"
             )
             if not shown.all():
-                beyond = np.full(np.sum(~shown), 0.7 * highest)
+                beyond = np.full(np.sum(~shown), 0.8 * highest)
                 panel.plot(
                     rates[~shown], beyond, "^", color=colour, label=f"{update}: off the chart"
                 )
         panel.axhline(1, color=DATA, linewidth=1, zorder=0, label="ignoring the data")
         panel.set(title=str(problem), xscale="log", yscale="log", xlabel="learning rate")
-    axes[0].set(ylabel="mean squared error, summed over coefficients", ylim=(lowest, highest))
+        panel.set_ylim(part["mean"].min() / 1.5, highest)
+    axes[0].set(ylabel="mean squared error, summed over coefficients")
     legend = axes[0].get_legend_handles_labels()
     figure.legend(*legend, loc="outside lower center", ncols=6, frameon=False, fontsize="small")
     figure.suptitle(
