@@ -12,6 +12,7 @@ from scorefilt_jax._host import verbs
 from scorefilt_jax._host.inputs import as_rows
 from scorefilt_jax.densities.marginals import moving_values
 from scorefilt_jax.fitting.naming import Names, column_names, has_moving_coefficients
+from scorefilt_jax.forecasting import predictive
 from scorefilt_jax.plots.figure import (
     COLOURS,
     DATA,
@@ -22,6 +23,7 @@ from scorefilt_jax.plots.figure import (
     time_axis,
 )
 from scorefilt_jax.score.design import density_for, regressors_of
+from scorefilt_jax.volatility.base import Volatility
 
 # More lines than there are styles cannot be told apart, and get no names.
 _STYLES = list(itertools.product(("-", "--", ":"), COLOURS))
@@ -38,20 +40,24 @@ def filtered(
     The outliers of a robust fit are marked, at the edge of the view if they lie beyond it.
 
     Args:
-        fit: The fit of a ``ScoreFilter`` to one series.
+        fit: The fit of a ``ScoreFilter`` to one series, or of ``GARCH`` or ``EGARCH``, whose
+            conditional variance is drawn.
         times: The horizontal axis; by default the data's pandas index, or the row numbers.
         label: The name of the data.
         axes: Axes to draw in, in place of a new figure: the data's, then those of any panels.
     """
     rows, density = as_rows(fit.y), fit.model.density
     outliers = np.asarray(getattr(fit, "outliers", np.zeros(len(rows), bool)))
-    y = without_flagged(rows, outliers)
+    y = np.asarray(verbs.prepare(fit.model, without_flagged(rows, outliers), fit.x)[1])
     times = time_axis(fit.y, times)
     result = verbs.filter(fit.model, y, fit.x)
-    # With moving coefficients the state is not the density's, but the signal is.
     moving = has_moving_coefficients(fit.model, fit.x)
-    stage, states = ("predicted", result.signal) if moving else ("filtered", result.filtered)
+    # Moving coefficients are not the density's state, and GARCH's filtered state is no variance.
+    by_signal = moving or isinstance(fit.model, Volatility)
+    stage, states = ("predicted", result.signal) if by_signal else ("filtered", result.filtered)
     paths = moving_values(density_for(density, y.shape[1:]), states)
+    if getattr(fit.model, "autoregression", None) is not None:
+        paths["mean"] = predictive(fit.model, y).mean()
     columns = column_names(fit.y) if y.ndim > 1 else None
     over = next((name for name in paths if name in (density.CENTRE, "mean")), None)
     below = [name for name in paths if name != over]
@@ -72,7 +78,7 @@ def filtered(
         }
         top.fill_between(times, centre - 2 * spread, centre + 2 * spread, **band)
     if outliers.any():
-        _mark_outliers(top, times[outliers], rows[outliers])
+        _mark_outliers(top, times[outliers], rows.reshape(y.shape)[outliers])
     _legend(top, beside=y.ndim > 1)
     top.set_ylabel(literal(label))
     top.set_title(literal(fit.model.describe()), fontsize="medium")

@@ -165,3 +165,19 @@ def test_a_second_fit_reuses_its_programs_and_imports_nothing_slow(tmp_path):
     first = run()
     assert run("from scorefilt_jax.fitting import likelihood; likelihood._Climb = None") == first
     assert list(tmp_path.glob("**/scorefilt/*"))
+
+
+def test_an_offset_is_not_a_regressor_and_regressors_keep_their_names(command):
+    random = np.random.default_rng(0)
+    exposure, law = random.normal(2, 0.5, 100), 1.0 * (np.arange(100) % 2)
+    counts = random.poisson(np.exp(exposure - 0.5 * law))
+    pd.DataFrame({"n": counts, "law": law, "miles": exposure}).to_csv("roads.csv", index=False)
+    model = "--density poisson --update explicit --fixed persistence=0.5,learning_rate=0.01"
+    line = f"fit roads.csv --column n {model} --regressors law --offset miles --save fit.json"
+    status, out, _ = command(line)
+    assert status == 0
+    assert "coefficients[law]" in out and "miles" not in out
+    fit = sf.load("fit.json")
+    expected = sf.log_likelihood(fit.model, counts, {"regressors": law, "offset": exposure})
+    assert fit.log_likelihood == pytest.approx(expected)
+    assert fit.parameters["coefficients"] == pytest.approx([-0.5], abs=0.15)
