@@ -19,7 +19,7 @@ from scorefilt_jax._host import verbs
 from scorefilt_jax.bounds import assumptions, contraction
 from scorefilt_jax.bounds.assumptions import Correct, Known
 from scorefilt_jax.bounds.certificates import Stability, blank_rows, certify, plain
-from scorefilt_jax.score import ScoreFilter, design
+from scorefilt_jax.score import ScoreFilter, design, recursion
 from scorefilt_jax.solvers.regression import gram
 
 LATEST_STEP = 10**7
@@ -192,8 +192,9 @@ def mse(
         model: A ``ScoreFilter`` with one lag and a constant learning rate.
         known: ``Correct`` or ``Misspecified``.
         initial_error: The mean squared error of the initial state, one step before the first
-            row. By default the true state is then as spread out as ``known`` says it is in the
-            long run; one that wanders without limit starts where the filter does.
+            row. By default the filter is then at its own start, such as a fit found, and the true
+            state is as spread out as ``known`` says it is in the long run; one that wanders
+            without limit starts where the filter does.
         x: The inputs, if they hold moving regressors or an offset, or set static parameters by
             row. The bound then holds along any sequence of these rows.
 
@@ -258,7 +259,8 @@ def compute(
         drift, gaps = zero, {}
         state_noise = contraction.mean_square(known.state_covariance, found.shape)
         spread, settles = assumptions.stationary_covariance(model, known)
-        offset = jnp.ravel(initial_state(model) - model.mean) * settles
+        long_run = model.mean + recursion.long_run_state(model).deviations[0]
+        offset = jnp.ravel(initial_state(model) - long_run) * settles
         initial = contraction.mean_square(spread + jnp.outer(offset, offset), found.shape)
     else:
         drift, initial, gaps = _drift(model, known, found.shape, persistence)
@@ -279,7 +281,7 @@ def compute(
 
 
 def initial_state(model: ScoreFilter) -> Array:
-    return model.mean if model.initial is None else model.initial
+    return model.mean + model.initial_state().deviations[0]
 
 
 def _update_terms(

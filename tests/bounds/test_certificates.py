@@ -177,7 +177,7 @@ def test_certificates_work_under_vmap():
 def test_a_certified_fit_is_the_best_certified_filter_and_its_summary_says_so():
     rng = np.random.default_rng(0)
     y = np.cumsum(0.3 * rng.normal(size=300)) + rng.standard_t(3, 300)
-    model = sf.ScoreFilter(StudentT("location", df=3))
+    model = sf.ScoreFilter(StudentT("location", df=3), initial="long-run")
     fit = sf.fit(model, y, fixed=("scale", "df"), certified=True)
     assert fit.converged
     assert "certified: two runs" in fit.summary()

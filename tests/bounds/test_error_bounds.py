@@ -307,3 +307,12 @@ def test_estimated_moments_are_near_the_truth_in_any_units_and_are_labelled():
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("known", [Correct(0.19), Misspecified(0.2, 1.0)])
+def test_the_first_error_is_from_the_start_that_a_fit_found(known):
+    model = sf.ScoreFilter(sf.densities.Normal(), None, 1.0, 0.9, 0.5)
+    assert sf.bounds.mse(model, known).initial == pytest.approx(1.0)
+    started = model.started(jnp.full(100, 5.0))
+    # The filtered state settles where s − 1 = (0.9 (s − 1) + 0.5 · 4) / 1.5.
+    assert sf.bounds.mse(started, known).initial == pytest.approx(1.0 + (2 / 0.6) ** 2)
