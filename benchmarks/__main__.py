@@ -5,7 +5,8 @@ import platform
 import subprocess
 import sys
 
-SPEED = ("volatility", "score", "regression", "kalman", "robust", "batch", "rolling", "startup")
+MODELS = ("volatility", "correlation", "score", "regression", "kalman", "robust")
+SPEED = (*MODELS, "batch", "rolling", "startup")
 ROBUST = ("robust_real", "robust_accuracy", "robust_noise", "robust_driven")
 OTHERS = (*ROBUST, "comparators", "tuning", "calibration", "tracks", "gpu")
 # Asked in a process of its own, so that this one never holds a GPU's memory.

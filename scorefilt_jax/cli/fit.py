@@ -1,9 +1,9 @@
-"""``scorefilt fit``: a score-driven filter for a column of a table."""
+"""``scorefilt fit``: a score-driven filter or a volatility model for columns of a table."""
 
 import argparse
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,20 +12,25 @@ from scorefilt_jax import io
 from scorefilt_jax._core.arrays import without_flagged
 from scorefilt_jax._core.protocol import Inputs
 from scorefilt_jax._host.summary import entry_names
-from scorefilt_jax.cli import options, score_model
+from scorefilt_jax.cli import options, score_model, volatility_model
 from scorefilt_jax.densities.marginals import moving_values
+from scorefilt_jax.fitting.correlations import CorrelationFit
 from scorefilt_jax.score.design import regressors_of
+
+if TYPE_CHECKING:
+    from matplotlib.figure import FigureBase
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    score_model.add_model(parser)
+    score_model.add_model(parser, volatility_model.MODELS)
+    volatility_model.add_model(parser)
     parser.add_argument(
         "--offset", metavar="NAME", help="a column to add to the state, such as a log exposure"
     )
     group = parser.add_argument_group("outliers")
     group.add_argument("--robust", action="store_true", help="find outliers, and leave them out")
     options.add_flagging(group)
-    options.add_outputs(parser, "the predicted and filtered parameters", "them over the data")
+    options.add_outputs(parser, "the moving parameters of each row", "them over the data")
     options.add_save(parser)
     options.add_input(parser)
 
@@ -35,7 +40,8 @@ def run(arguments: argparse.Namespace) -> None:
     settings = options.flagging(arguments)
     if settings and not arguments.robust:
         raise ValueError(f"--{next(iter(settings))} is for --robust")
-    model = score_model.build(arguments)
+    volatility_model.check(arguments)
+    model = (volatility_model if arguments.model else score_model).build(arguments)
     series, y, x = _load(arguments)
     estimator = sf.robust.fit if arguments.robust else sf.fit
     inputs = _with_regressors(x, _named(regressors_of(x), arguments.regressors))
@@ -44,17 +50,20 @@ def run(arguments: argparse.Namespace) -> None:
     fit = replace(fit, x=x)
     options.save(arguments, fit, series)
     facts = ("log_likelihood", "converged", "message", "n_observations", "aic", "bic")
-    record = {name: getattr(fit, name) for name in (*facts, "parameters", "std_errors")}
+    record = {name: getattr(shown, name) for name in (*facts, "parameters", "std_errors")}
     if arguments.robust:
         flagged = np.flatnonzero(fit.outliers)
         record |= {"penalty": fit.penalty, "n_outliers": len(flagged), "outliers": flagged}
+    columns = volatility_model.columns if arguments.model else _columns
+    if arguments.model == "dcc":
+        record["assets"] = series.names
     options.report(
         arguments,
         {"model": fit.model.describe(), **record, "fixed": sorted(fit.fixed)},
         shown.summary,
-        lambda: options.beside_data(series, _columns(fit, series.names)),
-        lambda: sf.plots.filtered(shown, series.times, ", ".join(series.names)),
-        None if fit.converged else f"the fit did not converge: {fit.message}",
+        lambda: options.beside_data(series, columns(fit, series.names)),
+        lambda: _figure(shown, series),
+        None if fit.converged else f"the fit did not converge: {shown.message}",
     )
 
 
@@ -87,7 +96,13 @@ def _named(columns: np.ndarray | None, names: Sequence[str]) -> object:
     return pd.DataFrame(columns, columns=list(names))
 
 
-def _columns(fit: Any, names: tuple[str, ...]) -> dict[str, np.ndarray]:
+def _figure(fit: sf.Fit, series: io.Series) -> "FigureBase":
+    if isinstance(fit, CorrelationFit):
+        return sf.plots.correlations(fit, series.times)
+    return sf.plots.filtered(fit, series.times, ", ".join(series.names))
+
+
+def _columns(fit: Any, names: Sequence[str]) -> dict[str, np.ndarray]:
     if not isinstance(fit, sf.robust.RobustFit):
         return _paths(fit, fit.y)
     columns = {"outlier": fit.outliers, "suspicion": fit.suspicion}

@@ -10,6 +10,7 @@ import pandas as pd
 import scorefilt_jax as sf
 from scorefilt_jax import io
 from scorefilt_jax.cli import options
+from scorefilt_jax.fitting.correlations import CorrelationFit
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -75,6 +76,10 @@ def run(arguments: argparse.Namespace) -> None:
         "notes": forecast.notes,
     }
     record |= {name: table[name].to_numpy() for name in ("quantile", "expectile") if name in table}
+    if isinstance(fit, CorrelationFit) and arguments.json:
+        count, matrices = len(fit.assets), fit.forecast_covariances(horizon).to_numpy()
+        matrices = matrices.cumsum(axis=0) if arguments.cumulative else matrices
+        record |= {"assets": fit.assets, "covariances": matrices.reshape(-1, count, count)}
     if arguments.risk is not None:
         record |= dict(zip(("risk", "tail"), risk, strict=True))
         for name in ("value_at_risk", "expected_shortfall"):

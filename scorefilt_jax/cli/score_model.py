@@ -1,38 +1,43 @@
 """The options that describe a score-driven filter and its data, for every command that fits one."""
 
 import argparse
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 import scorefilt_jax as sf
 from scorefilt_jax import io
+from scorefilt_jax._core.start import RULES
 from scorefilt_jax.cli import options
 from scorefilt_jax.densities import BY_NAME, VectorDensity
 from scorefilt_jax.densities.links import LINKS
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
-    """The columns to read and the filter to fit to them."""
+def add_model(parser: argparse.ArgumentParser, models: Sequence[str] = ()) -> None:
+    """The columns to read and the filter to fit to them, or else one of ``models``."""
     group = parser.add_argument_group("the model")
     group.add_argument(
         "--column",
         "--columns",
         metavar="NAME",
-        help="the data; for a vector density, several names with commas between them",
+        help="the data; for a model of several columns, their names with commas between them",
     )
-    group.add_argument(
+    kind = group.add_mutually_exclusive_group(required=True) if models else group
+    kind.add_argument(
         "--density",
-        required=True,
+        required=not models,
         type=lambda name: name.lower().replace("_", "-"),
         choices=BY_NAME,
         metavar="NAME",
         help=", ".join(BY_NAME),
     )
+    if models:
+        kind.add_argument("--model", type=str.lower, choices=models, help="in place of --density")
     group.add_argument("--varying", type=options.names, metavar="NAME", help="what moves")
     group.add_argument("--link", choices=LINKS, help="between what moves and the state")
-    group.add_argument("--update", choices=["implicit", "explicit"], default="implicit")
-    group.add_argument("--scaling", type=float, choices=[0, 0.5, 1], default=0.0)
+    group.add_argument("--update", choices=["implicit", "explicit"], help="default: implicit")
+    group.add_argument("--scaling", type=float, choices=[0, 0.5, 1], help="default: 0")
     group.add_argument("--leverage", action="store_true", help="falls raise volatility more")
     group.add_argument(
         "--regressors",
@@ -43,10 +48,18 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--trials", metavar="N", help="of a binomial: a number, or a column")
     group.add_argument("--level", type=float, help="of a quantile or expectile, such as 0.05")
+    group.add_argument(
+        "--initial",
+        choices=RULES,
+        default="first-rows",
+        help="start from the first rows (default), from all rows, or from the long-run state",
+    )
     options.add_fixed(group)
 
 
 def _is_vector(arguments: argparse.Namespace) -> bool:
+    if arguments.density is None:
+        return arguments.model == "dcc"
     family = BY_NAME[arguments.density]
     return isinstance(family, type) and issubclass(family, VectorDensity)
 
@@ -62,16 +75,17 @@ def build(arguments: argparse.Namespace) -> Any:
         raise ValueError("--level goes with --density quantile or expectile, which need it")
     if arguments.level is not None:
         given["level"] = arguments.level
-    update = sf.Implicit if arguments.update == "implicit" else sf.Explicit
+    kind = sf.Explicit if arguments.update == "explicit" else sf.Implicit
+    update = kind(arguments.scaling or 0.0)
     density = BY_NAME[arguments.density](**given)
-    return sf.ScoreFilter(density, update(arguments.scaling), leverage=arguments.leverage)
+    return sf.ScoreFilter(density, update, leverage=arguments.leverage, initial=arguments.initial)
 
 
 def load(arguments: argparse.Namespace) -> tuple[io.Series, np.ndarray, Any]:
     """The columns that were read, and ``y`` and ``x`` from them."""
     columns = [arguments.column] if arguments.column else []
     if _is_vector(arguments):
-        columns = options.names(arguments.column)
+        columns = options.names(arguments.column or "")
     trials = [arguments.trials] if arguments.trials and not arguments.trials.isdigit() else []
     series, x = options.read_with_inputs(arguments, columns, arguments.regressors + trials)
     if trials:

@@ -54,6 +54,10 @@ MODELS = {name: lambda name=name: sf.ScoreFilter(family(name)) for name in densi
     "inflated": lambda: sf.ScoreFilter(
         densities.ZeroInflated(densities.Poisson(link="softplus"), "inflation", mean=3.0)
     ),
+    "GARCH": lambda: sf.volatility.GARCH("skew-t", gamma=0.04, beta=0.8, initial="long-run"),
+    "EGARCH": lambda: sf.volatility.EGARCH("ged", autoregression=[0.2, 0.1], initial=1.5),
+    "DCC": lambda: sf.volatility.DCC("t", True, initial="sample"),
+    "DCC of three": lambda: sf.volatility.DCC(mean=[0.1, 0.2, 0.3], correlation=0.4, initial=2.0),
     "Kalman rate": lambda: sf.ScoreFilter(densities.Poisson(), learning_rate=sf.KalmanRate(0.2)),
     "Bellman": lambda: sf.bellman.BellmanFilter(densities.Poisson(), estimate="mode"),
     "online": lambda: sf.robust.OnlineFilter(kalman.DCRW(), sf.robust.FastUpdating(np.inf)),

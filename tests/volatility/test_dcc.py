@@ -1,7 +1,7 @@
 """DCC against a textbook loop, and its two-step fit against SciPy's optimiser."""
 
-import argparse
 import itertools
+import json
 
 import jax
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, stats
 
 import scorefilt_jax as sf
-from scorefilt_jax.cli import dcc
+from scorefilt_jax import cli
 from scorefilt_jax.volatility.dcc import DCC
 from scorefilt_jax.volatility.inverses import determinant_and_distance
 from tests.checks import differences
@@ -191,16 +191,20 @@ def test_the_figure_names_its_lines(fit):
         assert_allclose(line.get_ydata(), fit.conditional_correlations()[pair])
 
 
-def test_the_command_writes_each_pair(fit, returns, tmp_path, monkeypatch, capsys):
+def test_the_commands_write_each_pair(fit, returns, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     returns.rename_axis("date").to_csv("r.csv")
-    dcc.configure(parser := argparse.ArgumentParser())
-    line = "r.csv --columns sp,nq,oil --errors t --out o.csv --save f.json --plot p.png"
-    dcc.run(parser.parse_args(line.split()))
+    line = "fit r.csv --columns sp,nq,oil --model dcc --errors t --out o.csv --save f.json"
+    assert cli.main([*line.split(), "--plot", "p.svg"]) == 0
+    assert "nq and oil" in (tmp_path / "p.svg").read_text()
     assert "correlation[nq, oil]" in capsys.readouterr().out
     expected = fit.conditional_correlations()["sp", "oil"]
     assert_allclose(pd.read_csv("o.csv")["correlation_sp_oil"], expected, atol=1e-6)
-    assert sf.load("f.json").assets == NAMES
+    assert cli.main(["forecast", "f.json", "--horizon", "5", "--cumulative", "--json"]) == 0
+    record = json.loads(capsys.readouterr().out)
+    assert record["assets"] == NAMES
+    total = fit.forecast_covariances(5).sum().unstack()
+    assert_allclose(record["covariances"][-1], total, rtol=1e-5)
 
 
 def test_rolling_predicts_from_each_window_alone(fit, returns):
