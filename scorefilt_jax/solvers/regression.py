@@ -77,8 +77,12 @@ def _weighted(blocks: Array, design: Array) -> Array:
 
 
 def gram(blocks: Array, design: Array) -> Array:
-    """Zᵀ W Z, where W has a block for each cell."""
-    return linalg.matmul(_flat(design).T, _weighted(blocks, design))
+    """Zᵀ W Z, where W has a symmetric block for each cell."""
+    left = _weighted(blocks, design).T
+    if len(left) > linalg.SMALL:
+        # XLA would fold the transpose into the product, which then takes half as long again.
+        left = jax.lax.optimization_barrier(left)
+    return linalg.matmul(left, _flat(design))
 
 
 def _dominant(blocks: Array) -> Array:
