@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
     fit: Any = estimator(model, y, inputs, fixed=dict(arguments.fixed), **settings)
     shown = replace(fit, y=_named(y, series.names)) if y.ndim > 1 else fit
     fit = replace(fit, x=x)
-    options.save(arguments, fit, series)
+    options.save(arguments, _with_named_offset(fit, arguments.offset, series), series)
     facts = ("log_likelihood", "converged", "message", "n_observations", "aic", "bic")
     record = {name: getattr(shown, name) for name in (*facts, "parameters", "std_errors")}
     if arguments.robust:
@@ -85,6 +85,15 @@ def _with_regressors(x: Inputs, columns: Inputs) -> Inputs:
     if not isinstance(x, dict):
         return columns
     return x if columns is None else x | {"regressors": columns}
+
+
+def _with_named_offset(fit: sf.Fit, name: str | None, series: io.Series) -> sf.Fit:
+    """A forecast looks for the offset's future values under this name."""
+    if name is None:
+        return fit
+    import pandas as pd
+
+    return replace(fit, x=fit.x | {"offset": pd.Series(fit.x["offset"], series.times, name=name)})
 
 
 def _named(columns: np.ndarray | None, names: Sequence[str]) -> object:

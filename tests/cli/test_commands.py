@@ -181,3 +181,8 @@ def test_an_offset_is_not_a_regressor_and_regressors_keep_their_names(command):
     expected = sf.log_likelihood(fit.model, counts, {"regressors": law, "offset": exposure})
     assert fit.log_likelihood == pytest.approx(expected)
     assert fit.parameters["coefficients"] == pytest.approx([-0.5], abs=0.15)
+    pd.DataFrame({"miles": [3.0], "law": [1.0]}).to_csv("ahead.csv", index=False)
+    record = json.loads(command("forecast fit.json --future ahead.csv --json")[1])
+    ahead = {"regressors": np.append(law, 1), "offset": np.append(exposure, 3)}
+    state = sf.filter(fit.model, np.append(counts, 0), ahead).predicted[-1]
+    assert record["mean"] == pytest.approx([np.exp(state)])
