@@ -275,6 +275,11 @@ class Model(Module):
         """Whether the likelihood has corners, so that a maximum need not have zero gradient."""
         return False
 
+    @property
+    def stalls(self) -> bool:
+        """Whether the likelihood, though mostly smooth, can peak on a jump or a corner."""
+        return False
+
     def starts(self, y: Array, x: Any, fixed: frozenset[str]) -> dict[str, Array]:
         """Starting values from the data: some or all parameters, each with one leading axis.
 

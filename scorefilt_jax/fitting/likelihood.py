@@ -220,7 +220,7 @@ class _Climb(Task[Array, Optimum]):
             self.rehearses = is_long & ~jnp.asarray(self.own_only)
         self.rules = Rules(job.limits[0])
         if model.kinked:
-            self.rules = self.rules._replace(least_promise=1e-6, negligible=0.05)
+            self.rules = self.rules._replace(least_promise=1e-6, negligible=minimiser.LEVEL)
         if self.borrowed is not None:
             self.borrows = jnp.all(jnp.isfinite(self.borrowed.curvatures))
             nearby = self.rules._replace(max_steps=NEARBY_STEPS, tolerance=NEARBY_TOLERANCE)
@@ -285,7 +285,9 @@ class _Climb(Task[Array, Optimum]):
             rehearsed = rules._replace(far=jnp.where(self.rehearses, jnp.inf, rules.far))
             rules = select(stage == REHEARSING, rough, rehearsed)
         cost, gradient, guides = self._evaluate(search.trial, stage)
-        return ravel_pytree((minimiser.step(search, cost, gradient, rules, **guides), stage))[0]
+        stalls = self.series.model.stalls
+        following = minimiser.step(search, cost, gradient, rules, stalls=stalls, **guides)
+        return ravel_pytree((following, stage))[0]
 
     def _searches(self, state: Array) -> tuple[Search, Array]:
         searches, stages = jax.vmap(self.unpack)(state)

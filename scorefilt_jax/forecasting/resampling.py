@@ -271,6 +271,10 @@ class _Weighted(Model):
     def kinked(self) -> bool:
         return self.model.kinked
 
+    @property
+    def stalls(self) -> bool:
+        return self.model.stalls
+
     def starts(self, y: Array, x: Any, fixed: frozenset[str]) -> dict[str, Array]:
         return self.model.starts(y, _own_inputs(x), fixed)
 

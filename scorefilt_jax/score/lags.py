@@ -10,8 +10,9 @@ from scorefilt_jax._core.constraints import Constraint, Real
 
 _BISECTIONS, _SQUARINGS = 64, 24
 # The shrinking sets in where the variance is 1 / _ONSET times that of the shocks, and then takes
-# this much off the last lag for each factor of e by which the variance grows.
-_ONSET, _PACE = 0.1, 0.025
+# this much off the last lag for each factor of e by which the variance grows. At a slower pace,
+# one step of a search can land so near the bound that no slope leads back.
+_ONSET, _PACE = 0.1, 0.25
 
 
 def domain(lags: tuple[int, ...], persistence: Array, is_positive: bool) -> Constraint:

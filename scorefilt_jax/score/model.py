@@ -320,9 +320,17 @@ class ScoreFilter(Model):
             names.add("mean")
         return frozenset(names & set(self.constraints()))
 
+    def least_state(self, density: Density, y: Array) -> Array | None:
+        """What a lower prediction is raised to before this row updates it, if anything."""
+        return None
+
     @property
     def kinked(self) -> bool:
         return self.density.KINKED
+
+    @property
+    def stalls(self) -> bool:
+        return not self.kinked and search.may_have_two_peaks(self)
 
     def admits(self, y: Array, x: Any) -> Array:
         return search.admits(self, y, x)

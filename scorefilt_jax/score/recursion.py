@@ -154,6 +154,8 @@ def _advance(
     level, predicted, signal = predict(model, state, x)
     density, rate, memory = density_of(model, x), model.learning_rate, None
     columns = regressors_of(x) if model.regressors == "moving" else None
+    if (least := model.least_state(density, y)) is not None:
+        predicted = signal = jnp.where(observed & (least > predicted), least, predicted)
     if isinstance(rate, RateRule):
         rate, memory = rate(
             state.memory, rates.Row(model, density, signal, columns, y, observed, x)

@@ -12,7 +12,7 @@ from scorefilt_jax._core.arrays import missing_rows
 from scorefilt_jax._core.constraints import Constraint, Interval, Positive, Real, Stable
 from scorefilt_jax._core.model import SearchSpace
 from scorefilt_jax._core.protocol import Inputs
-from scorefilt_jax.densities import Density, supports
+from scorefilt_jax.densities import Density, MultivariateNormal, Normal, supports
 from scorefilt_jax.score import design, lags, pooled
 from scorefilt_jax.score.design import density_of, offset_of, regressors_of
 from scorefilt_jax.score.rates import RateRule, shaped_like
@@ -121,6 +121,17 @@ def _leverages(model: "ScoreFilter") -> Interval:
     return Interval(-size, size)
 
 
+def may_have_two_peaks(model: "ScoreFilter") -> bool:
+    """Whether a fit lets the implicit update of a centre go where it can jump between peaks.
+
+    Held below that rate, a Student-t centre could not keep up with the Gaussian one that it nests.
+    """
+    density = model.density
+    is_free = density.SUPPORT is supports.REAL and density.CENTRE in density.varying
+    is_free = is_free and not isinstance(density, Normal | MultivariateNormal)
+    return is_free and isinstance(model.update, Implicit) and density.largest_rate() is not None
+
+
 def largest_rate(model: "ScoreFilter", state: Array, y: Array, x: Any) -> Array:
     density, implicit = _typical(model, y, x), isinstance(model.update, Implicit)
     gain = LARGEST_IMPLICIT_GAIN if implicit else LARGEST_EXPLICIT_GAIN
@@ -130,8 +141,7 @@ def largest_rate(model: "ScoreFilter", state: Array, y: Array, x: Any) -> Array:
     if implicit and model.regressors != "moving" and (limit := density.largest_rate()) is not None:
         # Past this the update can have two peaks and jump between them, and the likelihood too.
         bounded = jnp.isfinite(limit)
-        if density.SUPPORT is supports.REAL:
-            # But a centre held to it could not keep up with a Gaussian one, which it nests.
+        if may_have_two_peaks(model):
             bounded &= (np.array(density.coordinates()) != density.CENTRE).reshape(state.shape)
         limit = jnp.where(bounded, limit, 1.0)
         if model.update.scaling:

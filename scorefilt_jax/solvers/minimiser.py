@@ -31,6 +31,8 @@ FLAT = 1e-4
 LAST_STEP, LAST_GAIN = 5e-4, 1e-4
 # Steps held to this share of a standard error have as good as stalled.
 CRAWL = 0.01
+# Costs that differ by less than this are level.
+LEVEL = 0.05
 # What a step, and a step that fails, take out of a Hessian; and the wear at which it is measured.
 WEAR_OF_STEP, WEAR_OF_FAILURE, WORN_OUT = 1, 5, 20
 
@@ -135,12 +137,14 @@ def step(
     *,
     information: Array | None = None,
     hessian: Array | None = None,
+    stalls: bool = False,
 ) -> Search:
     """Take in an evaluation at ``search.trial``, and choose the next.
 
     ``information`` is a rough positive semi-definite guess at the Hessian there, such as the outer
     product of the scores. A ``hessian`` takes the place of all updates and measurements. That
-    suits a cost with corners, so a search that stalls then goes on by polling.
+    suits a cost with corners, so a search that stalls then goes on by polling. So does one that
+    ``stalls`` says may meet a rare corner or jump.
     """
     finite = jnp.isfinite(cost + jnp.sum(gradient))
     first, probing = jnp.isinf(search.cost), search.probe >= 0
@@ -148,7 +152,8 @@ def step(
     move, change = (search.trial - search.vector) @ axes, (gradient - search.gradient) @ axes
     quality = jnp.where(finite, (search.cost - cost + rounding(search.cost)) / search.promise, -9)
     accepted = finite & (first | (stepping & (quality > 1e-4)))
-    if hessian is not None:
+    polls = stalls or hessian is not None
+    if polls:
         accepted = jnp.where(search.poll.has_begun, finite & (cost < search.cost), accepted)
 
     measured = _with_probe(search, change)
@@ -169,6 +174,12 @@ def step(
         learns = stepping & (accepted | ((quality > -3) & (search.wear > 0)))
         matrix = jnp.where(learns, updated, jnp.where(first, matrix, jnp.diag(old)))
         matrix = jnp.where(complete & probing, _symmetric(measured, search), matrix)
+        if stalls:
+            # A difference of gradients could straddle the edge.
+            smooth = jnp.diag(old) if information is None else axes.T @ information @ axes
+            smooth = jnp.where(accepted, smooth, jnp.diag(old))
+            matrix = jnp.where(search.poll.has_begun, smooth, matrix)
+            wear = jnp.where(search.poll.has_begun, 0, wear)
     else:
         matrix = jnp.where(accepted, axes.T @ hessian @ axes, jnp.diag(old))
         wear = jnp.zeros_like(wear)
@@ -188,13 +199,13 @@ def step(
         steps=search.steps + stepping,
     )
     chosen = _choose(taken, rules)
-    return chosen if hessian is None else _polled(chosen, search.steps, rules)
+    return _polled(chosen, search.steps, rules, hessian is not None) if polls else chosen
 
 
-def _polled(search: Search, steps: Array, rules: Rules) -> Search:
+def _polled(search: Search, steps: Array, rules: Rules, kinked: bool) -> Search:
     """With a poll as its next trial, from a stall on. Only polls that gain count as steps."""
     (curvatures, axes), begun = search.hessian, search.poll.has_begun
-    poll = search.poll.after(search.cost, rules.negligible)
+    poll = search.poll.after(search.cost, LEVEL)
     steps = jnp.where(begun, steps + (poll.idle == 0), search.steps)
     status = jnp.where(steps > rules.max_steps, Status.STEP_LIMIT, RUNNING)
     status = jnp.where(poll.is_over(len(axes)), Status.CONVERGED, status).astype(jnp.int32)
@@ -209,6 +220,7 @@ def _polled(search: Search, steps: Array, rules: Rules) -> Search:
     # Steps that zigzag along a corner can each gain a little, and yet get nowhere.
     reach = search.radius * jnp.sqrt(jnp.max(jnp.abs(curvatures), initial=1.0))
     crawls = (search.status == RUNNING) & (reach < CRAWL) & (search.gain > rules.negligible)
+    crawls &= kinked
     # Polls can also confirm that the last step left next to nothing, as far along a ridge.
     spent = (search.status == Status.STEP_LIMIT) & (steps > 0) & (search.gain < rules.negligible)
     return select(begun | crawls | spent | (search.status == Status.STALLED), polling, search)

@@ -4,15 +4,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from scorefilt_jax._core.status import Status
-from scorefilt_jax.solvers.minimiser import FLAT, RUNNING, Search
+from scorefilt_jax.solvers.minimiser import FLAT, LEVEL, RUNNING, Search
 
 MOST_STARTS = 5
 # A start that is held in reserve, one that gave way to another, and one never used.
 WAITING, MERGED, UNUSED = -2, -3, -4
 # Two steps lead to one minimum if they end within this many standard errors of each other.
 SAME_PLACE = 2.0
-# Costs that differ by less than this are level.
-LEVEL = 0.05
 # A search goes on while this many times what it expects to gain would bring it near the lead.
 OPTIMISM = 100.0
 

@@ -128,6 +128,11 @@ class Volatility(Model):
     def persistence(self) -> Array:
         """The share of a change in the state that lasts to the next row."""
 
+    @property
+    def stalls(self) -> bool:
+        """A GED with a shape near 1 has a corner in the mean."""
+        return self.errors == "ged"
+
     @abc.abstractmethod
     def _score_filter(self, initial: Array) -> WithIntercept:
         """From this filtered state before the first row."""

@@ -19,7 +19,10 @@ ABSOLUTE_MEAN = math.sqrt(2 / math.pi)
 _STARTS = np.array([(0.15, -0.08, 0.97), (0.05, -0.02, 0.99), (0.3, 0.0, 0.5)])
 # The score filter has the ratios of α, γ and β, so none may be exactly zero.
 _LEAST = 1e-8
-SPENT = 0.5
+# A change of the state lasts by the factor β − (α |z| + γ z) / 2, whose mean must be below 1 for
+# the start to be forgotten. A negative α may use up this share of the room between β and 1.
+_SPENT = 0.5
+FURTHEST = 20.0
 
 
 class _Laplace(Density):
@@ -34,12 +37,21 @@ class _Laplace(Density):
         return -math.log(2 * ABSOLUTE_MEAN) - p.free.variance / 2 - size
 
 
+class _Guarded(WithIntercept):
+    """Where |γ| > α, a run of gains lowers σ ever faster, and the next loss overflows it."""
+
+    def least_state(self, density: Density, y: Array) -> Array:
+        squared = ((y - density.values["mean"]) / FURTHEST) ** 2
+        return jnp.log(jnp.maximum(squared, jnp.finfo(y.dtype).tiny))
+
+
 class EGARCH(Volatility):
     """Nelson's EGARCH(1, 1). For the standardised residual z[t]::
 
         log σ²[t] = ω + α (|z[t−1]| − √(2/π)) + γ z[t−1] + β log σ²[t−1]
 
-    The arguments are those of ``GARCH``. With ``leverage``, γ is usually negative.
+    The arguments are those of ``GARCH``. With ``leverage``, γ is usually negative. After a row
+    with |z| above 20, σ[t−1] is first raised to make it 20, which keeps σ finite on any data.
     """
 
     LINK = "log"
@@ -48,11 +60,16 @@ class EGARCH(Volatility):
     def persistence(self) -> Array:
         return self.beta
 
+    @property
+    def stalls(self) -> bool:
+        """|z| has a corner in the mean."""
+        return True
+
     def _score_filter(self, initial: Array) -> WithIntercept:
         alpha, beta = (
             jnp.where(jnp.abs(v) < _LEAST, v + 2 * _LEAST, v) for v in (self.alpha, self.beta)
         )
-        return WithIntercept(
+        return _Guarded(
             self.omega,
             density=self.density,
             update=Explicit(0, _Laplace(mean=self.mean)),
@@ -68,7 +85,7 @@ class EGARCH(Volatility):
     def _searched(self, variance: Array) -> SearchSpace:
         return {
             "beta": Interval(-1.0, 1.0),
-            "alpha": lambda model: Positive(-SPENT * 2 * (1 - model.beta) / ABSOLUTE_MEAN),
+            "alpha": lambda model: Positive(-_SPENT * 2 * (1 - model.beta) / ABSOLUTE_MEAN),
             "gamma": Real(),
             "omega": lambda model: Real((1 - model.beta) * jnp.log(variance), 1.01 - model.beta),
         }
