@@ -1,5 +1,6 @@
 """Whole volatility fits with standard errors, against scivol's C and against arch."""
 
+import itertools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -12,10 +13,14 @@ import scorefilt_jax as sf
 from benchmarks.harness import print_table, seconds, side_by_side
 from benchmarks.series import index_returns
 
-GARCH = sf.ScoreFilter(
-    sf.densities.Normal("variance", link="identity"), sf.Explicit(scaling=1), mean=1.0
-)
 STUDENT = sf.ScoreFilter(sf.densities.StudentT("scale"))
+ERRORS = {"normal": "Normal", "t": "StudentT", "skew-t": "SkewT", "ged": "GED"}
+# scivol's EGARCH always has leverage.
+MODELS = {
+    "GARCH": (sf.volatility.GARCH, False),
+    "GJRGARCH": (sf.volatility.GARCH, True),
+    "EGARCH": (sf.volatility.EGARCH, True),
+}
 Fitter = Callable[[np.ndarray], Any]
 
 
@@ -28,12 +33,11 @@ def errors_of(model: sf.Model, fixed: dict[str, float]) -> Fitter:
     return errors
 
 
-def scivol_garch(y: np.ndarray) -> Any:
-    return (scivol.GARCH(1, 1) + scivol.Normal()).fit(y).std_errors
+def by_scivol(name: str, errors: str) -> Fitter:
+    def fitted(y: np.ndarray) -> Any:
+        return (getattr(scivol, name)(1, 1) + getattr(scivol, ERRORS[errors])()).fit(y).std_errors
 
-
-def scivol_egarch(y: np.ndarray) -> Any:
-    return (scivol.EGARCH(1, 1) + scivol.StudentT()).fit(y).std_errors
+    return fitted
 
 
 def arch_egarch(y: np.ndarray) -> Any:
@@ -51,7 +55,7 @@ def windows(rows: int) -> list[np.ndarray]:
 
 def against(work: str, ours: Fitter, peer: str, theirs: Fitter, rows: int) -> list[object]:
     timings = [
-        side_by_side(lambda y=y: ours(y), lambda y=y: theirs(y), repeats=20 if rows < 10**4 else 5)
+        side_by_side(lambda y=y: ours(y), lambda y=y: theirs(y), repeats=10 if rows < 10**4 else 5)
         for y in windows(rows)
     ]
     mine, others = 1e3 * np.array([[one.warm for one in pair] for pair in timings]).T
@@ -75,16 +79,21 @@ def new_lengths() -> list[object]:
 def main() -> None:
     warnings.simplefilter("ignore")
     scivol.settings.show_progress = False
-    # scivol's models have no mean.
-    garch, student = errors_of(GARCH, {"density.mean": 0.0}), errors_of(STUDENT, {"location": 0.0})
-    cases = [
-        ("GARCH(1, 1)", garch, "scivol GARCH", scivol_garch),
-        ("the same, fitting a mean too", errors_of(GARCH, {}), "scivol GARCH", scivol_garch),
-        ("implicit Student-t", student, "scivol EGARCH-t", scivol_egarch),
-        ("the same, fitting a mean too", errors_of(STUDENT, {}), "scivol EGARCH-t", scivol_egarch),
-    ]
     rows = [new_lengths()]
-    rows += [against(*case, size) for case in cases for size in (500, 5000, 100_000)]
+    # scivol's models have no mean.
+    for (name, (family, leverage)), errors in itertools.product(MODELS.items(), ERRORS):
+        model = family(errors, leverage)
+        case = model.describe(), errors_of(model, {"mean": 0.0}), "scivol", by_scivol(name, errors)
+        sizes = (500, 5000, 100_000) if (name, errors) == ("GARCH", "normal") else (500, 5000)
+        rows += [against(*case, size) for size in sizes]
+    others = [
+        ("GARCH, fitting a mean too", sf.volatility.GARCH(), {}, "GARCH", "normal"),
+        ("implicit Student-t", STUDENT, {"location": 0.0}, "EGARCH", "t"),
+        ("the same, fitting a mean too", STUDENT, {}, "EGARCH", "t"),
+    ]
+    for work, model, fixed, *peer in others:
+        case = work, errors_of(model, fixed), f"scivol {'-'.join(peer)}", by_scivol(*peer)
+        rows += [against(*case, size) for size in (500, 5000, 100_000)]
     header = ["work", "rows", "ours, ms", "peer", "peer, ms", "ours / peer", "over the windows"]
     print_table("Volatility fits with standard errors", header, rows)
 
