@@ -42,6 +42,10 @@ class Constraint(Module):
     def violation(self, value: np.ndarray) -> str | None:
         """What a concrete value should have been, or ``None`` if a model may hold it."""
 
+    def at_fold(self, free: Array) -> Array:
+        """Which free values lie where the map turns back at a bound, if it does."""
+        return jnp.zeros(free.shape, bool)
+
     def distinct(self, value: Array) -> Array:
         """The entries of a natural value that decide the others."""
         return jnp.ravel(value)
@@ -126,6 +130,25 @@ class Interval(Constraint):
         if np.all(inside):
             return None
         return f"{'' if self.closed else 'strictly '}between {self.lower} and {self.upper}"
+
+
+class Folded(Constraint):
+    """Numbers from 0 to below 1, for a maximum that often lies at 0.
+
+    The map turns back there, so a search meets a smooth maximum and not an endless slope.
+    """
+
+    def constrain(self, free: Array) -> Array:
+        return jnp.tanh(free / 4) ** 2
+
+    def unconstrain(self, value: Array) -> Array:
+        return 4 * jnp.arctanh(jnp.sqrt(value))
+
+    def at_fold(self, free: Array) -> Array:
+        return jnp.abs(free) < 0.005
+
+    def violation(self, value: np.ndarray) -> str | None:
+        return Interval(closed=True).violation(value)
 
 
 class Shared(Constraint):

@@ -83,6 +83,12 @@ class Coordinates:
     def to_model(self, vector: Array) -> Any:
         return self.from_free(self.split(vector))
 
+    def at_fold(self, vector: Array) -> Array:
+        free = self.split(vector)
+        rules = self._rules(self.from_free(free))
+        folded = (jnp.ravel(rules[name].at_fold(free[name])) for name in self.names)
+        return jnp.concatenate([jnp.zeros(0, bool), *folded])
+
     def log_jacobian(self, free: Mapping[str, Array]) -> Array:
         """Of ``from_free``. A domain depends only on earlier values, so it is block triangular."""
         rules = self._rules(self.from_free(free))

@@ -12,6 +12,7 @@ from scorefilt_jax._core.constraints import Interval, Real, Stable
 from scorefilt_jax._core.model import Fixed, Model, SearchSpace
 from scorefilt_jax._core.space import Coordinates
 from scorefilt_jax.score import RateRule, ScoreFilter, search
+from scorefilt_jax.volatility.base import Volatility
 
 
 class Freedom(NamedTuple):
@@ -60,6 +61,8 @@ def model_at(coordinates: Coordinates, free: Mapping[str, Array], weights: Any) 
 def _space_without_data(model: Model) -> SearchSpace:
     """The model's own domains, with the limits of a fit that need no data."""
     space: SearchSpace = dict(model.constraints())
+    if isinstance(model, Volatility):
+        return model.domains_for(jnp.zeros_like(model.mean), jnp.ones_like(model.mean))
     if isinstance(model, ScoreFilter):
         space = search.domains(model)
     is_driven = hasattr(model, "density") and getattr(model, "lags", (1,)) == (1,)

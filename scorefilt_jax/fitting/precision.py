@@ -23,6 +23,7 @@ class Precision(NamedTuple):
 def precision(coordinates: Coordinates, vector: Array, hessian: Hessian) -> Precision:
     """From the Hessian of the cost. A value that moves along a flat axis is not identified."""
     slopes = jax.jacfwd(lambda vector: coordinates.estimated(coordinates.to_model(vector)))(vector)
+    slopes = jnp.where(coordinates.at_fold(vector), 0.0, slopes)
     squares = (slopes @ hessian.axes) ** 2
     on_flat = jnp.sum(squares * (hessian.curvatures <= FLAT), axis=1)
     return Precision(

@@ -49,13 +49,15 @@ def _from_sample(model: "ScoreFilter", y: Array, x: Inputs) -> Array:
     """The one state that suits all rows best, less any offset and outside regression."""
     values, observed = recursion.masked_rows(model.density, y)
 
-    def slope(state: Array, y: Array, x: Inputs) -> tuple[Array, Array | None]:
+    def slope(state: Array, y: Array, x: Inputs) -> tuple[Array, Array]:
         if offset_of(x) is not None:
             state += offset_of(x)
         if model.coefficients is not None and model.regressors == "outside":
             state += jnp.sum(model.coefficients * regressors_of(x), axis=-1)
         density = density_of(model, x)
-        return density.score(y, state), density.fisher(state)
+        fisher = density.fisher(state)
+        assert fisher is not None
+        return density.score(y, state), fisher
 
     def scored(_: Array, state: Array) -> Array:
         score, fisher = (

@@ -150,8 +150,14 @@ def _advance(
     model: "ScoreFilter", state: State, row: tuple[Array, Array, Any], solution: Any
 ) -> tuple[State, Array, Any]:
     """The next state, the filtered state, and the solution of the implicit update."""
-    y, observed, x = row
-    level, predicted, signal = predict(model, state, x)
+    return _updated(model, state, predict(model, state, row[2]), row, solution)
+
+
+def _updated(
+    model: "ScoreFilter", state: State, stages: tuple[Array, Array, Array], row: Row, solution: Any
+) -> tuple[State, Array, Any]:
+    """``stages`` are those of ``predict``."""
+    (y, observed, x), (level, predicted, signal) = row, stages
     density, rate, memory = density_of(model, x), model.learning_rate, None
     columns = regressors_of(x) if model.regressors == "moving" else None
     if (least := model.least_state(density, y)) is not None:
@@ -263,6 +269,16 @@ def recurrence(model: "ScoreFilter", y: Array, x: Any) -> Recurrence:
     return Recurrence(
         initial_state, _transition, _log_density, (*masked_rows(model.density, y), x), extent(y)
     )
+
+
+def next_prediction(model: "ScoreFilter", predicted: Array, row: Row) -> Array:
+    """For an explicit filter that remembers nothing else, and has no regressors or offset.
+
+    A gradient that carries this alone, with no shock beside it, costs half as much.
+    """
+    stages = model.mean, predicted, predicted
+    following = _updated(model, long_run_state(model), stages, row, None)[0]
+    return predict(model, following, None)[1]
 
 
 def log_likelihood(model: "ScoreFilter", y: Array, x: Any) -> Array:

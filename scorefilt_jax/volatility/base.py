@@ -61,6 +61,8 @@ class Lagged(eqx.Module):
 
 
 State = recursion.State | Lagged
+# What a fit carries: the predicted state of the score filter, and what the mean remembers.
+_Carried = tuple[Array, Array | None]
 
 
 class Volatility(Model):
@@ -256,25 +258,26 @@ class Volatility(Model):
         return eqx.tree_at(lambda model: model.start, self, self.start.at(self._linked(variance)))
 
     def recurrence(self, y: Array, x: Inputs = None) -> Recurrence:
+        def first(model: Self) -> _Carried:
+            inner, coefficients = model.started(y).score_filter(), model.autoregression
+            past = None if coefficients is None else jnp.zeros_like(coefficients)
+            return recursion.predict(inner, inner.initial_state(), None)[1], past
+
+        def step(model: Self, at: _Carried, row: recursion.Row, _: None) -> tuple[_Carried, None]:
+            (predicted, past), (value, observed, _) = at, row
+            inputs = None if past is None else model._mean_after(past)
+            row = value, observed, inputs
+            following = recursion.next_prediction(model.score_filter(), predicted, row)
+            past = None if past is None else model._remembering(past, value, observed)
+            return (following, past), None
+
+        def term(model: Self, at: _Carried, row: recursion.Row, _: None) -> Array:
+            (predicted, past), density = at, model.density
+            density = density if past is None else density.with_values(model._mean_after(past))
+            return jnp.where(row[1], density.log_density(row[0], predicted), 0.0)
+
         inner = recursion.recurrence(self.score_filter(), y, None)
-
-        def unwrapped(
-            model: Self, state: State, row: recursion.Row
-        ) -> tuple[ScoreFilter, recursion.State, recursion.Row]:
-            if not isinstance(state, Lagged):
-                return model.score_filter(), state, row
-            return model.score_filter(), state.variance, (*row[:2], model._mean_after(state.past))
-
-        def step(model: Self, state: State, row: recursion.Row, _: None) -> tuple[State, None]:
-            following = inner.step(*unwrapped(model, state, row), None)[0]
-            if not isinstance(state, Lagged):
-                return following, None
-            return Lagged(following, model._remembering(state.past, *row[:2])), None
-
-        def term(model: Self, state: State, row: recursion.Row, _: None) -> Array:
-            return inner.term(*unwrapped(model, state, row), None)
-
-        return inner._replace(first=lambda model: model.started(y).init(), step=step, term=term)
+        return inner._replace(first=first, step=step, term=term)
 
     def takes_padding(self, x: Inputs) -> bool:
         return True
@@ -285,7 +288,10 @@ class Volatility(Model):
         return {name: rule for name, rule in domains.items() if getattr(self, name) is not None}
 
     def search_space(self, y: Array, x: Inputs) -> SearchSpace:
-        centre, variance = jnp.nanmean(y), jnp.nanvar(y)
+        return self.domains_for(jnp.nanmean(y), jnp.nanvar(y))
+
+    def domains_for(self, centre: Array, variance: Array) -> SearchSpace:
+        """Those of a fit to data of this mean and variance, which only set their units."""
         space: SearchSpace = {"mean": Real(centre, jnp.sqrt(variance))}
         # A domain may depend only on those before it, so these keep their own order.
         space |= self._searched(variance)

@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array
 
 from scorefilt_jax._core.arrays import is_traced
-from scorefilt_jax._core.constraints import Constraint, Interval, Positive, Real
+from scorefilt_jax._core.constraints import Constraint, Folded, Interval, Positive, Real
 from scorefilt_jax._core.model import SearchSpace
 from scorefilt_jax.densities import Normal
 from scorefilt_jax.score import Explicit
@@ -76,7 +76,7 @@ class GARCH(Volatility):
 
     def _searched(self, variance: Array) -> SearchSpace:
         return {
-            "alpha": Interval(0.0, 1.0),
+            "alpha": Folded(),
             "gamma": lambda model: Interval(-model.alpha, 2 * (1 - model.alpha)),
             "beta": lambda model: Interval(0.0, jnp.maximum(1 - model._response, 0.0)),
             "omega": Positive(),
