@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    score_model.add_model(parser, volatility_model.MODELS)
+    score_model.add_model(parser, tuple(volatility_model.MODELS))
     volatility_model.add_model(parser)
     parser.add_argument(
         "--offset", metavar="NAME", help="a column to add to the state, such as a log exposure"

@@ -2,14 +2,21 @@
 
 import argparse
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 import scorefilt_jax as sf
 from scorefilt_jax.densities.marginals import moving_values
+from scorefilt_jax.volatility import DCC, EGARCH, GARCH
+from scorefilt_jax.volatility.base import FAMILIES
 
-MODELS = ("garch", "gjr", "egarch", "dcc")
+MODELS: dict[str, Callable[..., sf.Model]] = {
+    "garch": GARCH,
+    "gjr": GARCH,
+    "egarch": EGARCH,
+    "dcc": DCC,
+}
 _OWN = ("errors", "autoregression")
 _OF_SCORE_FILTERS = (
     *("varying", "link", "update", "scaling", "trials", "level"),
@@ -22,7 +29,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--errors",
         type=str.lower,
-        choices=["normal", "t", "skew-t", "ged"],
+        choices=FAMILIES,
         help="of unit variance (default: normal); for dcc, normal or t",
     )
     group.add_argument(
@@ -44,20 +51,17 @@ def check(arguments: argparse.Namespace) -> None:
 
 def build(arguments: argparse.Namespace) -> sf.Model:
     """The model that the options describe."""
-    errors, initial = arguments.errors or "normal", arguments.initial
     leverage = arguments.leverage or arguments.model == "gjr"
-    if arguments.model == "dcc":
-        return sf.volatility.DCC(errors, leverage, initial=initial)  # type: ignore[arg-type]
-    family = sf.volatility.EGARCH if arguments.model == "egarch" else sf.volatility.GARCH
-    order = arguments.autoregression
-    return family(errors, leverage, autoregression=order, initial=initial)  # type: ignore[arg-type]
+    mean = {} if arguments.autoregression is None else {"autoregression": arguments.autoregression}
+    family = MODELS[arguments.model]
+    return family(arguments.errors or "normal", leverage, initial=arguments.initial, **mean)
 
 
 def columns(fit: sf.Fit, names: Sequence[str]) -> dict[str, np.ndarray]:
     """What the model expects of each row, given the rows before it."""
     model, y = fit.model, np.asarray(fit.y)
     result = sf.filter(model, y)
-    if isinstance(model, sf.volatility.DCC):
+    if isinstance(model, DCC):
         found = {f"volatility_{name}": result.volatility[:, i] for i, name in enumerate(names)}
         for (i, first), (j, second) in itertools.combinations(enumerate(names), 2):
             found[f"correlation_{first}_{second}"] = result.correlations[:, i, j]

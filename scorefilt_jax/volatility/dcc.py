@@ -1,6 +1,7 @@
 """Dynamic conditional correlations over GARCH margins."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 import equinox as eqx
@@ -14,7 +15,7 @@ from scorefilt_jax._backend.host import Numbers
 from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._core.arrays import as_parameter, is_traced
 from scorefilt_jax._core.constraints import Constraint, Interval, Real
-from scorefilt_jax._core.model import Model, SearchSpace, Simulation, is_built_in
+from scorefilt_jax._core.model import Fixed, Model, SearchSpace, Simulation, is_built_in
 from scorefilt_jax._core.protocol import Inputs, Run, as_arrays
 from scorefilt_jax._core.start import Rule, Start
 from scorefilt_jax._core.trees import member
@@ -172,6 +173,13 @@ class DCC(TwoStepModel):
         target = Correlation() if self.correlation.ndim else Interval(-1.0, 1.0)
         margin = _margin_domains(self.gamma is not None)
         return margin | {"a": _SHARE, "b": _SHARE} | tails | {"correlation": target}
+
+    def holding(self, fixed: Fixed) -> tuple[Self, frozenset[str]]:
+        """One number for ``correlation`` stands for every pair, as in the constructor."""
+        if isinstance(fixed, Mapping) and "correlation" in fixed and self.mean.ndim:
+            target = {"correlation": as_parameter(fixed["correlation"])}
+            fixed = {**fixed, **_for_assets(target, self.assets)}
+        return super().holding(fixed)
 
     def _margin_fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _MARGIN_FIELDS}

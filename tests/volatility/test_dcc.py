@@ -157,6 +157,12 @@ def test_units_change_nothing(fit, returns):
         assert_allclose(other.std_errors[name], fit.std_errors[name], rtol=1e-2)
 
 
+def test_one_fixed_correlation_stands_for_every_pair():
+    model, names = DCC(mean=np.zeros(3)).holding({"correlation": 0.3})
+    assert names == {"correlation"}
+    assert_allclose(model.correlation, np.where(np.eye(3), 1, 0.3))
+
+
 def test_a_failed_margin_fails_the_fit(returns):
     with pytest.warns(sf.ConvergenceWarning, match="in the margin of 'sp'"):
         failed = sf.fit(DCC("t"), returns, max_steps=1)
