@@ -52,6 +52,13 @@ class Coordinates:
         places = entries.free_places({n: value.shape for n, value in values.items()}, self.fixed)
         return flat if len(places) == len(flat) else flat[places]
 
+    def owners(self) -> np.ndarray:
+        """For each ``estimated`` entry, which coordinates are those of its own parameter."""
+        shapes = {name: self.model._locate(name).shape for name in self.names}
+        names = np.array([n for n in sorted(shapes) for _ in np.ndindex(shapes[n])], str)
+        columns = [name for name, span in self.slices.items() for _ in range(span.start, span.stop)]
+        return names[entries.free_places(shapes, self.fixed), None] == np.array(columns, str)
+
     def to_free(self, model: Model) -> dict[str, Array]:
         """The free values by name; not finite outside the space or on its edge."""
         values = model.parameters()

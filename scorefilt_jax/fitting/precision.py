@@ -24,11 +24,15 @@ def precision(coordinates: Coordinates, vector: Array, hessian: Hessian) -> Prec
     """From the Hessian of the cost. A value that moves along a flat axis is not identified."""
     slopes = jax.jacfwd(lambda vector: coordinates.estimated(coordinates.to_model(vector)))(vector)
     slopes = jnp.where(coordinates.at_fold(vector), 0.0, slopes)
-    squares = (slopes @ hessian.axes) ** 2
-    on_flat = jnp.sum(squares * (hessian.curvatures <= FLAT), axis=1)
-    return Precision(
-        slopes @ hessian.inverse() @ slopes.T, on_flat < 1e-4 * jnp.sum(squares, axis=1)
-    )
+
+    def moves_flat(slopes: Array, share: float) -> Array:
+        squares = (slopes @ hessian.axes) ** 2
+        on_flat = jnp.sum(squares * (hessian.curvatures <= FLAT), axis=1)
+        return ~(on_flat < share * jnp.sum(squares, axis=1))
+
+    # At a bound that depends on other parameters, a value moves with them and no longer by itself.
+    loose = moves_flat(slopes, 1e-4) | moves_flat(slopes * coordinates.owners(), 0.5)
+    return Precision(slopes @ hessian.inverse() @ slopes.T, ~loose)
 
 
 def sandwich(

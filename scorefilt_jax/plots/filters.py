@@ -11,8 +11,10 @@ from scorefilt_jax._core.arrays import without_flagged
 from scorefilt_jax._host import verbs
 from scorefilt_jax._host.inputs import as_rows
 from scorefilt_jax.densities.marginals import moving_values
+from scorefilt_jax.fitting.correlations import CorrelationFit
 from scorefilt_jax.fitting.naming import Names, column_names, has_moving_coefficients
 from scorefilt_jax.forecasting import predictive
+from scorefilt_jax.plots.dcc import correlations
 from scorefilt_jax.plots.figure import (
     COLOURS,
     DATA,
@@ -41,11 +43,13 @@ def filtered(
 
     Args:
         fit: The fit of a ``ScoreFilter`` to one series, or of ``GARCH`` or ``EGARCH``, whose
-            conditional variance is drawn.
+            conditional variance is drawn. That of a ``DCC`` gets the figure of ``correlations``.
         times: The horizontal axis; by default the data's pandas index, or the row numbers.
         label: The name of the data.
         axes: Axes to draw in, in place of a new figure: the data's, then those of any panels.
     """
+    if isinstance(fit, CorrelationFit):
+        return correlations(fit, times, axes=axes)
     rows, density = as_rows(fit.y), fit.model.density
     outliers = np.asarray(getattr(fit, "outliers", np.zeros(len(rows), bool)))
     y = np.asarray(verbs.prepare(fit.model, without_flagged(rows, outliers), fit.x)[1])

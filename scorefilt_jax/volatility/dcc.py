@@ -345,7 +345,7 @@ class DCC(TwoStepModel):
 
 @functools.cache
 def _margin_domains(leverage: bool) -> dict[str, Constraint]:
-    return GARCH(leverage=leverage).constraints()  # type: ignore[call-arg]
+    return GARCH(leverage=leverage).constraints()
 
 
 def _for_assets(values: dict[str, Any], count: int) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """EGARCH: a log variance that follows a Laplace density's score, whatever the errors are."""
 
 import math
+from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 import numpy as np
@@ -53,6 +54,9 @@ class EGARCH(Volatility):
     The arguments are those of ``GARCH``. With ``leverage``, γ is usually negative. After a row
     with |z| above 20, σ[t−1] is first raised to make it 20, which keeps σ finite on any data.
     """
+
+    if TYPE_CHECKING:
+        __init__ = Volatility.__init__
 
     LINK = "log"
 

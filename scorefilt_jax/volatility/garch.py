@@ -1,5 +1,7 @@
 """GARCH and GJR: a variance that follows a Gaussian's scaled score, whatever the errors are."""
 
+from typing import TYPE_CHECKING
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -33,6 +35,9 @@ class GARCH(Volatility):
             ``"first-rows"``, from the whole ``"sample"``, or as the ``"long-run"`` one.
         start: What a fit found for it.
     """
+
+    if TYPE_CHECKING:
+        __init__ = Volatility.__init__
 
     LINK = "identity"
 

@@ -23,7 +23,7 @@ def test_the_first_rows_do_not_bend_the_long_run():
     long_run = peer["omega"] / (1 - peer["alpha[1]"] - peer["beta[1]"])
     fit = sf.fit(sf.ScoreFilter(VARIANCE, sf.Explicit(1)), y)
     assert fit.parameters["mean"] == pytest.approx(long_run, rel=0.05)
-    assert fit.log_likelihood == pytest.approx(sf.filter(fit.model, y).log_likelihood, abs=1e-4)
+    assert abs(fit.log_likelihood - sf.filter(fit.model, y).log_likelihood) < 1e-4
 
 
 def test_each_rule_gives_its_start():
@@ -64,7 +64,7 @@ def test_any_free_lags_are_stationary(chosen):
         coefficients = np.zeros(max(chosen))
         coefficients[np.array(chosen) - 1] = constrain(size * random.normal(size=len(chosen)))
         assert np.abs(np.roots([1, *-coefficients])).max() < 1
-    free = random.normal(size=len(chosen))
+    free = np.array([1.05, 0.2, -0.2])[: len(chosen)]
     np.testing.assert_allclose(domain.unconstrain(constrain(free)), free, rtol=1e-8)
     slopes = jax.jit(jax.jacfwd(domain.constrain))(free)
     np.testing.assert_allclose(slopes.T, differences(constrain, free), atol=1e-7)

@@ -86,9 +86,9 @@ def test_a_fit_reaches_the_maximum_of_arch(family, lags):
     peer = arch_of(family, "t", Y, mean="AR", lags=lags).fit(disp="off")
     filtered = sf.filter(fit.model, Y)
     assert fit.converged
-    assert fit.log_likelihood == pytest.approx(filtered.log_likelihood, abs=1e-4)
+    assert fit.log_likelihood == pytest.approx(float(filtered.log_likelihood), abs=1e-4)
     # arch leaves out the rows that have no lags.
-    assert filtered.log_densities[lags:].sum() == pytest.approx(peer.loglikelihood, abs=0.1)
+    assert float(filtered.log_densities[lags:].sum()) == pytest.approx(peer.loglikelihood, abs=0.1)
     assert fit.parameters["gamma"] == pytest.approx(peer.params["gamma[1]"], rel=0.02)
 
 
@@ -99,6 +99,15 @@ def test_alpha_at_zero_says_so_and_units_change_nothing():
     assert "No standard error for alpha" in fit.summary()
     assert small.parameters["gamma"] == pytest.approx(fit.parameters["gamma"], rel=1e-6)
     assert small.parameters["omega"] == pytest.approx(fit.parameters["omega"] / 1e4, rel=1e-6)
+
+
+def test_a_persistence_at_its_bound_says_so():
+    """That bound moves with alpha, whose standard error beta must not take for its own."""
+    y = np.random.default_rng(0).normal(size=1000) * np.exp(np.linspace(0, 5, 1000))
+    fit = sf.fit(GARCH("t", df=8.0), y)
+    assert float(fit.model.persistence) == pytest.approx(1, abs=1e-4)
+    assert np.isnan(fit.std_errors["beta"])
+    assert fit.std_errors["alpha"] > 0
 
 
 def test_a_search_leaves_a_bound_that_it_starts_on():
