@@ -1,6 +1,6 @@
 """Published series with no known wrong value, spikes to plant in them, and scores for breaks.
 
-Every second series of each source is held out: it played no part in setting any constant.
+Every second series of each source is held out, and reported apart.
 """
 
 import importlib
