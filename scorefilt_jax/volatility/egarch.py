@@ -17,7 +17,7 @@ from scorefilt_jax.volatility.base import Volatility, WithIntercept
 # E|z| for a standard normal z.
 ABSOLUTE_MEAN = math.sqrt(2 / math.pi)
 # α, γ and β.
-_STARTS = np.array([(0.15, -0.08, 0.97), (0.05, -0.02, 0.99), (0.3, 0.0, 0.5)])
+_STARTS = np.array([(0.15, -0.08, 0.97), (0.3, 0.0, 0.5)])
 # The score filter has the ratios of α, γ and β, so none may be exactly zero.
 _LEAST = 1e-8
 # A change of the state lasts by the factor β − (α |z| + γ z) / 2, whose mean must be below 1 for

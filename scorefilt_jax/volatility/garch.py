@@ -13,8 +13,9 @@ from scorefilt_jax.densities import Normal
 from scorefilt_jax.score import Explicit
 from scorefilt_jax.volatility.base import Volatility, WithIntercept
 
-# The mean response α + γ / 2, and β.
-_STARTS = np.array([(0.08, 0.89), (0.02, 0.97), (0.2, 0.4)])
+# The mean response α + γ / 2, and β. From a slower one, short windows reach a spurious maximum in
+# which the start just fades, and the variance never responds to a return.
+_STARTS = np.array([(0.08, 0.89), (0.2, 0.4)])
 _CLOSED = Positive(closed=True)
 
 

@@ -110,6 +110,11 @@ def test_a_persistence_at_its_bound_says_so():
     assert fit.std_errors["alpha"] > 0
 
 
+def test_a_calm_window_keeps_a_variance_that_responds():
+    fit = sf.fit(GARCH(leverage=True), RETURNS.to_numpy()[4300:4800])
+    assert fit.parameters["alpha"] == pytest.approx(0.15, abs=0.01)  # as in arch
+
+
 def test_a_search_leaves_a_bound_that_it_starts_on():
     truth = GARCH("t", alpha=0.15, gamma=0.05, beta=0.75)
     y = sf.simulate(truth, 1000, key=0).y
