@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core.arrays import as_parameter
+from scorefilt_jax._core.arrays import as_parameter, is_traced
 from scorefilt_jax._core.module import Module
 
 Rule = Literal["first-rows", "sample", "long-run"]
@@ -44,3 +44,13 @@ class Start(Module):
 
     def unless_unknown(self, known: Array, otherwise: Array) -> Array:
         return jnp.where(self.known > 0.5, known, otherwise)
+
+
+def with_start_printed(arguments: dict[str, object]) -> dict[str, object]:
+    """A model's arguments for ``repr``, with a start that is yet to be found as its rule."""
+    start, others = arguments.get("start"), {n: v for n, v in arguments.items() if n != "start"}
+    if not isinstance(start, Start):
+        return {**others, "initial": others.get("initial", "long-run")}
+    if is_traced(start) or np.any(start.known):
+        return arguments
+    return others if start.rule == "first-rows" else {**others, "initial": start.rule}

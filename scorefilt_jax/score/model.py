@@ -16,7 +16,7 @@ from scorefilt_jax._core.arrays import as_parameter, is_traced
 from scorefilt_jax._core.constraints import Constraint, Positive, PositiveDefinite, Real
 from scorefilt_jax._core.model import Fixed, Model, Recurrence, SearchSpace, Simulation, is_built_in
 from scorefilt_jax._core.protocol import Future, Inputs, Run, as_arrays, as_one_row
-from scorefilt_jax._core.start import Start
+from scorefilt_jax._core.start import Start, with_start_printed
 from scorefilt_jax.densities import Density
 from scorefilt_jax.densities.panel import prediction
 from scorefilt_jax.densities.prediction import DensityPrediction
@@ -330,7 +330,12 @@ class ScoreFilter(Model):
 
     @property
     def stalls(self) -> bool:
-        return not self.kinked and search.may_have_two_peaks(self)
+        """Not if explicit: there a stall means an unstable filter, which is no fit."""
+        is_implicit = isinstance(self.update, Implicit) and not self.kinked
+        return is_implicit and (search.moves_a_spread(self) or search.may_have_two_peaks(self))
+
+    def _printed(self) -> dict[str, object]:
+        return with_start_printed(super()._printed())
 
     def admits(self, y: Array, x: Any) -> Array:
         return search.admits(self, y, x)

@@ -121,6 +121,11 @@ def _leverages(model: "ScoreFilter") -> Interval:
     return Interval(-size, size)
 
 
+def moves_a_spread(model: "ScoreFilter") -> bool:
+    """Round a static centre. On a calm stretch its maximum can lie far along a ridge."""
+    return model.density.CENTRE is not None and model.density.CENTRE not in model.density.varying
+
+
 def may_have_two_peaks(model: "ScoreFilter") -> bool:
     """Whether a fit lets the implicit update of a centre go where it can jump between peaks.
 
@@ -135,7 +140,7 @@ def may_have_two_peaks(model: "ScoreFilter") -> bool:
 def largest_rate(model: "ScoreFilter", state: Array, y: Array, x: Any) -> Array:
     density, implicit = _typical(model, y, x), isinstance(model.update, Implicit)
     gain = LARGEST_IMPLICIT_GAIN if implicit else LARGEST_EXPLICIT_GAIN
-    if density.CENTRE is not None and density.CENTRE not in density.varying:
+    if moves_a_spread(model):
         gain = LARGEST_SPREAD_GAIN
     largest = gain * _unit_rate(model, density, state, y, x)
     if implicit and model.regressors != "moving" and (limit := density.largest_rate()) is not None:

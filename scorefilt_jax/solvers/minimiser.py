@@ -222,7 +222,7 @@ def _polled(search: Search, steps: Array, rules: Rules, kinked: bool) -> Search:
     crawls = (search.status == RUNNING) & (reach < CRAWL) & (search.gain > rules.negligible)
     crawls &= kinked
     # Polls can also confirm that the last step left next to nothing, as far along a ridge.
-    spent = (search.status == Status.STEP_LIMIT) & (steps > 0) & (search.gain < rules.negligible)
+    spent = (search.status == Status.STEP_LIMIT) & (steps > 0) & (search.gain < LEVEL)
     return select(begun | crawls | spent | (search.status == Status.STALLED), polling, search)
 
 

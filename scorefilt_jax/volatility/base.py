@@ -15,7 +15,7 @@ from scorefilt_jax._core.arrays import as_parameter, last_row
 from scorefilt_jax._core.constraints import Constraint, Real, Stationary
 from scorefilt_jax._core.model import Model, Recurrence, SearchSpace, Simulation
 from scorefilt_jax._core.protocol import Future, Inputs, Run, as_arrays
-from scorefilt_jax._core.start import Rule, Start
+from scorefilt_jax._core.start import Rule, Start, with_start_printed
 from scorefilt_jax.densities import Density, HansenSkewT, Normal, StandardisedGED, StandardisedT
 from scorefilt_jax.densities.prediction import DensityPrediction
 from scorefilt_jax.score import Filtered, ScoreFilter, Step, checks, recursion, search
@@ -340,6 +340,9 @@ class Volatility(Model):
     def state_size(self, x: Inputs) -> int:
         past = 0 if self.autoregression is None else self.autoregression.shape[-1]
         return 1 + (self.gamma is not None) + past
+
+    def _printed(self) -> dict[str, object]:
+        return with_start_printed(super()._printed())
 
     def describe(self) -> str:
         name = "GJR-GARCH" if self.LINK != "log" and self.gamma is not None else type(self).__name__

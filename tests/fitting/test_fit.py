@@ -35,9 +35,9 @@ def replaced(y, rows, value):
 
 
 def poisson_log_likelihood(y, mean, persistence, rate):
-    """The implicit Poisson filter in plain Python."""
-    state, predictions = mean, []
-    for count in y.tolist():
+    """The implicit Poisson filter in plain Python, after a backward run over the first rows."""
+    state, predictions, backward = mean, [], y[np.argmax(~np.isnan(y)) :][:80][::-1]
+    for count in [*backward.tolist(), *y.tolist()]:
         state = mean + persistence * (state - mean)
         predictions.append(state)
         if count == count:
@@ -45,7 +45,7 @@ def poisson_log_likelihood(y, mean, persistence, rate):
             omega = special.wrightomega(np.log(rate) + state)
             # The two forms are equal, but at a large rate the difference cancels nine digits.
             state = np.log(omega / rate) if omega > 1 else state - omega
-    return np.nansum(stats.poisson.logpmf(y, np.exp(predictions)))
+    return np.nansum(stats.poisson.logpmf(y, np.exp(predictions[80:])))
 
 
 AWKWARD_COUNTS = {
@@ -80,7 +80,7 @@ def test_awkward_counts_reach_the_maximum_that_a_global_search_finds(case):
 @jax.jit
 def evaluate(means, persistences, rates, y):
     def one(*values):
-        return sf.ScoreFilter(densities.Poisson(), None, *values).log_likelihood(y)
+        return sf.ScoreFilter(densities.Poisson(), None, *values).started(y).log_likelihood(y)
 
     return jax.vmap(one)(means, persistences, rates)
 
@@ -155,7 +155,7 @@ def test_standard_errors_and_criteria_match_their_definitions():
     names, point = list(fit.parameters), np.array(list(fit.parameters.values()))
 
     def rows(v):
-        return sf.ScoreFilter(densities.Poisson(), None, *v).filter(y).log_densities
+        return sf.ScoreFilter(densities.Poisson(), None, *v).started(y).filter(y).log_densities
 
     hessian, scores = jax.jit(
         lambda v: (jax.hessian(lambda v: rows(v).sum())(v), jax.jacfwd(rows)(v))

@@ -39,8 +39,8 @@ def in_gasmodel_terms(values, spec, units):
         "delta": 1 / values.get("density.size", 1.0),
     }
     mapped |= {theirs: values.get(f"density.{ours}") for theirs, ours in STATIC.items()}
-    for column, name in enumerate(spec["regressors"]):
-        mapped[f"beta_{name}"] = values[f"coefficients[{column}]"]
+    for name in spec["regressors"]:
+        mapped[f"beta_{name}"] = values[f"coefficients[{name}]"]
     return mapped
 
 
@@ -49,9 +49,8 @@ def test_reaches_the_optimum_with_no_starting_values(reference, name):
     case = json.loads((reference / "score-driven" / f"{name}.json").read_text())
     table = pd.read_csv(reference / "score-driven" / case["data_file"])
     spec, (arguments, fixed, units) = case["model"], CASES[name]
-    model = sf.ScoreFilter(
-        update=sf.Explicit(spec["scaling_power"]), initial=spec["f0"], **arguments
-    )
+    initial = "long-run" if spec["f0"] is None else spec["f0"]
+    model = sf.ScoreFilter(update=sf.Explicit(spec["scaling_power"]), initial=initial, **arguments)
 
     fit = sf.fit(
         model, table["y"], table[spec["regressors"]] if spec["regressors"] else None, fixed=fixed

@@ -9,7 +9,10 @@ import scorefilt_jax as sf
 
 ROWS = 40_000
 GARCH = sf.ScoreFilter(
-    sf.densities.Normal("variance", link="identity"), sf.Explicit(scaling=1), mean=1.0
+    sf.densities.Normal("variance", link="identity"),
+    sf.Explicit(scaling=1),
+    mean=1.0,
+    initial="long-run",
 )
 
 

@@ -82,8 +82,10 @@ def test_a_covariance_in_blocks_has_its_jacobian_up_to_a_constant():
 
 
 def test_the_learning_rate_stops_where_the_update_could_jump():
-    view = sf.unconstrained(sf.ScoreFilter(densities.StudentT("location", df=3.0)), ("df", "scale"))
-    assert jax.tree.map(lambda free: free + 50, view).model.learning_rate == pytest.approx(6.0)
+    """The curvature in the odds of a zero goes down to −1/4."""
+    density = densities.ZeroInflated(densities.Poisson(), varying="inflation")
+    view = sf.unconstrained(sf.ScoreFilter(density), "density.mean")
+    assert jax.tree.map(lambda free: free + 50, view).model.learning_rate == pytest.approx(4.0)
 
 
 def test_adam_stays_inside_when_the_best_rate_is_zero_and_decay_spares_what_is_fixed():

@@ -103,6 +103,7 @@ def test_a_robust_score_filter_is_forecast_rolled_and_drawn_without_its_outliers
     kept = np.where(y == 500, np.nan, y)
     assert sf.forecast(fit).mean == pytest.approx(sf.forecast(fit.model, y=kept).mean)
     assert np.all(rolling(model, y, window=195, robust=True).predictive.mean() < 20)
-    assert np.all(bootstrap(fit, 5).estimates["persistence"] > 0.8)
+    drawn, told = (bootstrap(f, 5).estimates["persistence"] for f in (fit, sf.fit(model, kept)))
+    np.testing.assert_allclose(drawn, told, atol=0.01)
     assert np.isfinite(fit.sandwich_std_errors["persistence"])
     assert sf.plots.robust_fit(fit).axes[0].lines[-1].get_xdata().tolist() == [60, 196, 199]
