@@ -36,7 +36,8 @@ class Batch:
         ``models`` is one model or a list. ``xs``, and any ``more`` arguments of ``prepare``, have
         an entry for each series.
         """
-        if is_traced((models, ys, xs)):
+        # JAX would sort the names, which may be of mixed types.
+        if is_traced([list(v.values()) if isinstance(v, dict) else v for v in (models, ys, xs)]):
             raise TypeError("a batch checks its values, so it cannot be traced; use jax.vmap")
         ys, xs = split_series(ys), split_inputs(xs, names_of(ys))
         if not isinstance(models, Sequence):

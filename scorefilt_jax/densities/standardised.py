@@ -299,7 +299,7 @@ class StandardisedGED(_Standardised):
     def log_density(self, y: Array, state: Array) -> Array:
         """With minus the information as its second derivative in the mean, as for ``GED``."""
         p = self.at(state)
-        error, information = y - p.mean, self.information(p)["mean", "mean"]()
+        error, information = y - p.mean, jnp.nan_to_num(self.information(p)["mean", "mean"]())
         change = error - jax.lax.stop_gradient(error)
         return self._log_pdf(error, p, True) - jax.lax.stop_gradient(information) * change**2 / 2
 

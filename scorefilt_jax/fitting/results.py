@@ -174,7 +174,7 @@ class Fit:
 
     @staticmethod
     def _log_densities(model: Any, rows: verbs.Padded, given: Any) -> Array:
-        return model.filter(rows.y, rows.x, **rows.options).log_densities
+        return model.started(rows.y, rows.x).filter(rows.y, rows.x, **rows.options).log_densities
 
     def _errors_by_name(self, covariance: Numbers) -> dict[str, Numbers]:
         arrays, variances = self._arrays, covariance.diagonal(axis1=-2, axis2=-1)

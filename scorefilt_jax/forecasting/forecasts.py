@@ -186,7 +186,12 @@ class Forecast:
         like_data = paths.y.shape[2:] == self._row_shape
 
         def mean() -> tuple[Numbers, Numbers]:
-            return paths.preferring(self._expected().get(name, np.nan), paths.mean())
+            if self.statistic is None:
+                found = paths.mean()
+            else:
+                # The errors are the series' own, so rare jumps are no sign of a heavy tail.
+                found = paths.y.mean(axis=0), paths.y.std(axis=0) / len(paths.y) ** 0.5
+            return paths.preferring(self._expected().get(name, np.nan), found)
 
         return replace(
             self,

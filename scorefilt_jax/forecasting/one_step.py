@@ -85,6 +85,10 @@ def source_of(source: Any, y: Any, x: Any) -> Source:
             )
         if y is not None and robust is not None:
             raise ValueError("a robust fit knows the outliers of its own series only; refit to y")
+        if y is not None and isinstance(source.x, dict):
+            given = x if isinstance(x, dict) else {} if x is None else {"regressors": x}
+            if absent := sorted(source.x.keys() - given.keys()):
+                raise ValueError(f"the fit's x had {', '.join(absent)}, so this x needs it too")
         y, x = (source.y, source.x) if y is None else (arranged(y, source.y), arranged(x, source.x))
         source = source.model
     else:

@@ -21,7 +21,7 @@ from scorefilt_jax._core.trees import member
 from scorefilt_jax._host import driver
 from scorefilt_jax._host.batch import Batch
 from scorefilt_jax._host.labels import Labels
-from scorefilt_jax._host.summary import entry_names
+from scorefilt_jax.fitting.naming import entry_labels
 from scorefilt_jax.fitting.preparation import Preparer
 from scorefilt_jax.fitting.results import Prior
 from scorefilt_jax.fitting.single import job_for
@@ -55,6 +55,7 @@ class Rolling:
     log_likelihood: np.ndarray
     status: np.ndarray
     errors: dict[int, str]
+    _labels: dict[str, list[str]]
 
     @property
     def converged(self) -> np.ndarray:
@@ -68,7 +69,7 @@ class Rolling:
         columns = {"converged": self.converged, "log_likelihood": self.log_likelihood}
         for name, values in self.parameters.items():
             entries = values.reshape(len(values), -1).T
-            columns |= dict(zip(entry_names(name, values.shape[1:]), entries, strict=True))
+            columns |= dict(zip(self._labels[name], entries, strict=True))
         index = Labels.of(self.predictive.y).index
         places = self.origins - self.origins[0]
         return pd.DataFrame(columns, index=self.origins if index is None else index[places])
@@ -213,6 +214,7 @@ def rolling(
         np.where(converged, best.log_likelihood, np.nan),
         status,
         errors,
+        entry_labels(data.model, y, x),
     )
 
 

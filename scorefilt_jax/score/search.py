@@ -13,6 +13,7 @@ from scorefilt_jax._core.constraints import Constraint, Interval, Positive, Real
 from scorefilt_jax._core.model import SearchSpace
 from scorefilt_jax._core.protocol import Inputs
 from scorefilt_jax.densities import Density, MultivariateNormal, Normal, supports
+from scorefilt_jax.densities.levels import Quantile, working_family
 from scorefilt_jax.score import design, lags, pooled
 from scorefilt_jax.score.design import density_of, offset_of, regressors_of
 from scorefilt_jax.score.rates import RateRule, shaped_like
@@ -36,6 +37,8 @@ _GRID = np.array(
         (-0.50, 0.10, False),
     ]
 )
+# The persistence and gain of a quantile that follows each row closely.
+_QUICK = 0.9, 4.0
 # Gains beyond which a fit does not look. An explicit update overshoots from 2 on. A spread that
 # follows single rows too closely lets the fit win spikes of likelihood by centring on one.
 LARGEST_IMPLICIT_GAIN, LARGEST_EXPLICIT_GAIN, LARGEST_SPREAD_GAIN = 1e9, 30.0, 4.0
@@ -190,7 +193,14 @@ def starts(model: "ScoreFilter", y: Array, x: Any, fixed: frozenset[str]) -> dic
         return values
 
     grid = jnp.asarray(_GRID, y.dtype)
-    return jax.vmap(start)(grid[:, 0], grid[:, 1], levels[_GRID[:, 2].astype(int)])
+    means = levels[_GRID[:, 2].astype(int)]
+    if isinstance(density, Quantile) and not model.mean.ndim and isinstance(model.update, Implicit):
+        # Long steps towards a tail stop at the row, so a far mean offsets most of the short ones.
+        inward = state + (0.5 - density.level) * density.scale
+        step = model.update.first_order(density, inward, state, _QUICK[1] * unit_rate)
+        grid = grid.at[-1, :2].set(jnp.array(_QUICK, y.dtype))
+        means = means.at[-1].add(-1.5 * jnp.abs(0.5 - density.level) * step / (1 - _QUICK[0]))
+    return jax.vmap(start)(grid[:, 0], grid[:, 1], means)
 
 
 def _unit(density: Density, name: str, link: Constraint, linked: Array, y: Array) -> Array:
@@ -219,7 +229,9 @@ def domains(model: "ScoreFilter", x: Inputs = None) -> SearchSpace:
     if model.lags != (1,):
         rules["persistence"] = lags.domain(model.lags, model.persistence, _is_positive(model, x))
     elif model.persistence.ndim < 2:
-        rules["persistence"] = Interval(0.0 if _is_positive(model, x) else -1.0, 1.0)
+        # Otherwise a crash could take a low quantile to the far side of the data.
+        one_sided = _is_positive(model, x) or working_family(density) is not None
+        rules["persistence"] = Interval(0.0 if one_sided else -1.0, 1.0)
     if model.leverage is not None:
         rules["leverage"] = _leverages
     return rules
@@ -278,5 +290,9 @@ def has_collapsed(model: Any, y: Array, x: Any, log_densities: Array | None = No
     repeats = (y[1:] == y[:-1]).reshape(len(y) - 1, -1)
     # The cells of a panel share their spread, so one that repeats cannot collapse it.
     repeats = repeats.all(axis=1) if design.cell_count(model, x) else repeats.any(axis=1)
-    best_other = jnp.max(jnp.where(observed & ~repeats, log_densities, -jnp.inf))
+    others = observed & ~repeats
+    if y.ndim == 1:
+        # Lone rows with the value of the run share its spike.
+        others &= y[1:] != y[1:][jnp.argmax(jnp.where(repeats, log_densities, -jnp.inf))]
+    best_other = jnp.max(jnp.where(others, log_densities, -jnp.inf))
     return jnp.any(repeats & (log_densities > best_other + 5))

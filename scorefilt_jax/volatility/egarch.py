@@ -23,7 +23,7 @@ _LEAST = 1e-8
 # A change of the state lasts by the factor β − (α |z| + γ z) / 2, whose mean must be below 1 for
 # the start to be forgotten. A negative α may use up this share of the room between β and 1.
 _SPENT = 0.5
-FURTHEST = 20.0
+FURTHEST, DEEPEST_FALL = 20.0, 1.0
 
 
 class _Laplace(Density):
@@ -42,8 +42,15 @@ class _Guarded(WithIntercept):
     """Where |γ| > α, a run of gains lowers σ ever faster, and the next loss overflows it."""
 
     def least_state(self, density: Density, y: Array) -> Array:
-        squared = ((y - density.values["mean"]) / FURTHEST) ** 2
-        return jnp.log(jnp.maximum(squared, jnp.finfo(y.dtype).tiny))
+        error, tiny = y - density.values["mean"], jnp.finfo(y.dtype).tiny
+        # α and γ, in the filter's terms.
+        slope = self.learning_rate / (2 * ABSOLUTE_MEAN)
+        alpha = slope * self.persistence
+        gamma = 0.0 if self.leverage is None else -slope * self.leverage
+        gains, losses = (
+            jnp.maximum(-(alpha + side * gamma) / DEEPEST_FALL, 1 / FURTHEST) for side in (1, -1)
+        )
+        return jnp.log(jnp.maximum((error * jnp.where(error > 0, gains, losses)) ** 2, tiny))
 
 
 class EGARCH(Volatility):
@@ -51,8 +58,8 @@ class EGARCH(Volatility):
 
         log σ²[t] = ω + α (|z[t−1]| − √(2/π)) + γ z[t−1] + β log σ²[t−1]
 
-    The arguments are those of ``GARCH``. With ``leverage``, γ is usually negative. After a row
-    with |z| above 20, σ[t−1] is first raised to make it 20, which keeps σ finite on any data.
+    The arguments are those of ``GARCH``. With ``leverage``, γ is usually negative. So that σ cannot
+    collapse, σ[t−1] is first raised until |z| is at most 20 and lowers log σ² by at most 1.
     """
 
     if TYPE_CHECKING:

@@ -90,3 +90,11 @@ def test_columns_name_the_entries_that_belong_to_them():
     assert lagged["persistence"] == ["persistence[0]", "persistence[1]"]
     regression = labels(sf.kalman.Regression(), y.oil, True)
     assert regression["coefficient_variance"][1] == "coefficient_variance[exposure]"
+
+
+def test_new_data_cannot_drop_the_offset_and_refits_keep_names():
+    x = {"regressors": X[["price"]], "offset": X.exposure}
+    with pytest.raises(ValueError, match="had offset"):
+        sf.forecasting.predictive(sf.fit(MODEL, Y, x), y=Y, x=X[["price"]])
+    rolled = sf.forecasting.rolling(MODEL, Y, x, window=110, refit_every=10)
+    assert "coefficients[price]" in rolled.table()

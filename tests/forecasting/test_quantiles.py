@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pandas as pd
 import pytest
+from arch.data import core_cpi, nasdaq
 from scipy import optimize, stats
 
 import scorefilt_jax as sf
@@ -99,3 +100,17 @@ def test_the_sandwich_error_of_a_constant_quantile_is_that_of_the_sample_quantil
     error = np.sqrt(LEVEL * (1 - LEVEL) / 4000) / stats.norm.pdf(stats.norm.ppf(LEVEL))
     assert fit.parameters["mean"] == pytest.approx(np.quantile(y, LEVEL), abs=error / 3)
     assert fit.sandwich_std_errors["mean"] == pytest.approx(error, rel=0.2)
+
+
+def test_a_low_quantile_does_not_rise_after_a_crash():
+    y = 100 * np.diff(np.log(nasdaq.load()["Adj Close"].to_numpy()))[1900:2450]
+    fit = sf.fit(sf.ScoreFilter(Quantile(0.01)), y[:500])
+    assert np.max(sf.filter(fit.model, y).predicted) < -2
+    assert np.all(sf.forecast(fit, 3).table()["quantile"] < -2)
+
+
+def test_a_quantile_that_follows_each_row_closely_is_found():
+    y = 1200 * np.diff(np.log(core_cpi.load().iloc[:, 0].to_numpy()))
+    fit = sf.fit(sf.ScoreFilter(Quantile(LEVEL)), y)
+    below = y < np.asarray(sf.filter(fit.model, y).predicted)
+    assert below.mean() == pytest.approx(LEVEL, abs=0.01)

@@ -35,3 +35,8 @@ def test_a_users_own_check_sees_each_series():
     assert verbs.for_batch(POISSON, COUNTS, None)[0] is not verbs.prepare
     ys = np.array([[0, 1, 2, 3, 4], [1, 1, 2, 3, 4]])
     assert list(Preparer(()).batch(sf.ScoreFilter(FromZero()), ys, None)[0].errors) == [1]
+
+
+def test_names_may_be_of_mixed_types():
+    record = Preparer(()).batch(POISSON, {7203: COUNTS[0], "AAPL": COUNTS[1]}, None)[1]
+    assert list(record["names"]) == [7203, "AAPL"]

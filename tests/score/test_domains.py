@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import statsmodels.api as sm
 from arch import arch_model
-from arch.data import sp500
+from arch.data import nasdaq, sp500
 from scipy import stats
 
 import scorefilt_jax as sf
@@ -48,6 +48,12 @@ def test_leverage_stays_off_its_ridge():
         fit = sf.fit(sf.ScoreFilter(sf.densities.StudentT(), leverage=True), y)
         assert fit.converged
         assert abs(fit.parameters["leverage"]) <= abs(fit.parameters["persistence"])
+
+
+@pytest.mark.parametrize("first", [860, 920])
+def test_a_calm_year_whose_maximum_lies_along_a_ridge_converges(first):
+    y = 100 * np.diff(np.log(nasdaq.load()["Adj Close"].to_numpy()))[first : first + 250]
+    assert sf.fit(sf.ScoreFilter(sf.densities.StudentT(), leverage=True), y).converged
 
 
 def test_a_fitted_variance_stays_positive_on_any_data():

@@ -135,8 +135,21 @@ def test_egarch_recovers_from_a_run_of_gains():
     """Unguarded, its variance is 0 or infinite from February 2018 on."""
     model = EGARCH("t", omega=-0.013, alpha=-0.01, gamma=-0.138, beta=0.992, initial=0.1)
     deviations = np.exp(np.asarray(sf.filter(model, RETURNS["2017":].to_numpy()).predicted) / 2)
-    assert np.all((deviations > 1e-4) & (deviations < 20))
+    assert np.all((deviations > 0.01) & (deviations < 20))
     assert 0.5 < deviations[-1] < 5
+
+
+def test_no_row_lowers_egarch_by_more_than_the_limit():
+    model = EGARCH(omega=0.0, alpha=-0.08, gamma=0.47, beta=0.93, initial=1.0)
+    after = np.asarray(sf.filter(model, np.array([-10.0, 0.0])).predicted)[1]
+    raised = np.log((10 * 0.55) ** 2)
+    assert after == pytest.approx(0.93 * raised - 1 + 0.08 * np.sqrt(2 / np.pi))
+
+
+def test_many_zero_returns_are_named_as_the_cause():
+    stale = np.where(np.random.default_rng(0).random(len(Y)) < 0.3, 0.0, Y)
+    with pytest.warns(sf.ConvergenceWarning, match="identical values"):
+        sf.fit(GARCH("ged"), stale, fixed={"mean": 0.0})
 
 
 def test_short_windows_all_get_an_egarch_that_forgets_its_start():
