@@ -11,8 +11,9 @@ from scorefilt_jax.robust.evidence import Point, Problem
 MANY = 0.4
 # A story in which most rows are bad raises a doubt if it trails by less than this for each row.
 CLOSE_BEHIND = 0.5
-# So does a kurtosis this many standard errors below the Gaussian one.
-HUMPED = 3.0
+# So does a kurtosis this many standard errors below the Gaussian one, and by more than the share
+# that flagging takes off the tails.
+HUMPED, TRIMMED = 3.0, 0.15
 # The mean squared distance of a kept value is 1; this much more, and beyond chance, is too much.
 EXCESS_SCATTER, CHANCE = 0.15, 4.0
 
@@ -60,7 +61,7 @@ def doubt(problem: Problem, point: Point, behind: Array) -> Array:
     count = jnp.sum(kept, dtype=values.dtype)
     p, mean = values / count, jnp.mean(point.distances, where=kept)
     kurtosis = jnp.mean((p * point.distances / mean) ** 2, where=kept) / (p * (p + 2))
-    humped = kurtosis < 1 - HUMPED * jnp.sqrt(8 / (p * (p + 2) * count))
+    humped = kurtosis < 1 - jnp.maximum(HUMPED * jnp.sqrt(8 / (p * (p + 2) * count)), TRIMMED)
     signs = {
         Doubt.NONE: False,
         Doubt.NEARLY_HALF: jnp.sum(flagged) >= MANY * problem.n_observed,

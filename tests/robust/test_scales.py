@@ -1,4 +1,4 @@
-"""The moving scale. Series have 129 to 256 rows, so that they share one compilation."""
+"""The moving scale. Most series have 129 to 256 rows, so that they share one compilation."""
 
 import itertools
 
@@ -175,3 +175,8 @@ def test_constant_regression_effects_are_those_of_least_squares_on_the_good_rows
     np.testing.assert_allclose(list(fit.effects.values()), effects, rtol=1e-6)
     np.testing.assert_allclose(list(fit.effect_std_errors.values()), errors, rtol=1e-3)
     assert "effect of price" in fit.summary()
+
+
+def test_a_long_series_is_not_doubted_for_the_tails_that_flagging_trims():
+    y = jax.jit(sf.robust.simulators.track, static_argnums=1)(jax.random.key(0), 6000).y
+    assert sf.robust.fit(sf.kalman.DCRW(), np.asarray(y)).doubt == 0
