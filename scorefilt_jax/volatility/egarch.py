@@ -41,16 +41,19 @@ class _Laplace(Density):
 class _Guarded(WithIntercept):
     """Where |γ| > α, a run of gains lowers σ ever faster, and the next loss overflows it."""
 
+    # One over the largest |z| of a gain, and of a loss.
+    of_gain: Array
+    of_loss: Array
+
+    def __init__(self, constant: Array, alpha: Array, gamma: Array, **arguments: object) -> None:
+        self.of_gain = jnp.maximum(-(alpha + gamma) / DEEPEST_FALL, 1 / FURTHEST)
+        self.of_loss = jnp.maximum(-(alpha - gamma) / DEEPEST_FALL, 1 / FURTHEST)
+        super().__init__(constant, **arguments)
+
     def least_state(self, density: Density, y: Array) -> Array:
-        error, tiny = y - density.values["mean"], jnp.finfo(y.dtype).tiny
-        # α and γ, in the filter's terms.
-        slope = self.learning_rate / (2 * ABSOLUTE_MEAN)
-        alpha = slope * self.persistence
-        gamma = 0.0 if self.leverage is None else -slope * self.leverage
-        gains, losses = (
-            jnp.maximum(-(alpha + side * gamma) / DEEPEST_FALL, 1 / FURTHEST) for side in (1, -1)
-        )
-        return jnp.log(jnp.maximum((error * jnp.where(error > 0, gains, losses)) ** 2, tiny))
+        error = y - density.values["mean"]
+        least = error * jnp.where(error > 0, self.of_gain, self.of_loss)
+        return jnp.log(jnp.maximum(least**2, jnp.finfo(y.dtype).tiny))
 
 
 class EGARCH(Volatility):
@@ -82,6 +85,8 @@ class EGARCH(Volatility):
         )
         return _Guarded(
             self.omega,
+            alpha,
+            jnp.zeros_like(alpha) if self.gamma is None else self.gamma,
             density=self.density,
             update=Explicit(0, _Laplace(mean=self.mean)),
             persistence=beta,
