@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from tests import shards
 REFERENCE = Path(__file__).resolve().parents[2] / "shared" / "reference"
 # Test workers and notebooks share a GPU, of which JAX would give the first three quarters.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Tracing makes many short-lived objects, and the default collects after every 700.
+gc.set_threshold(20_000)
 
 
 def pytest_collection_modifyitems(config, items):
