@@ -66,6 +66,12 @@ class Animal:
         """How many fixes have this part in their error."""
         return int(np.sum(np.any(self.parts[part], axis=(1, 2)))) if part in self.parts else 0
 
+    def as_noisy_as(self, factors: np.ndarray) -> "Animal":
+        """With unknown errors at their fitted size, given the squared factors of the parts."""
+        found = dict(zip(sorted(self.parts), factors, strict=True))
+        parts = {n: e * (found[n] if n == "unknown" else 1) for n, e in self.parts.items()}
+        return replace(self, parts=parts)
+
     def inputs(self, part_names: list[str]) -> dict[str, np.ndarray]:
         """The ``x`` of a ``CTCRW`` whose factors are those named, some of which may be idle."""
         parts = [self.parts.get(name, np.zeros((len(self.y), 2, 2))) for name in part_names]

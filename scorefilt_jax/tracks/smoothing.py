@@ -107,11 +107,12 @@ def in_continuous_time(
         floor = speeds.suspicion(animal, reach) * is_robust
         fit = _own_fit(animal, fit, own, dropped[index], floor)
         fault = plausibility.fault(animal, fit.outliers, top_speed) if is_robust else ""
+        noisy = animal.as_noisy_as(np.asarray(fit.model.observation_variance))
         return fault or Smoothed(
             fit,
             np.arange(len(animal.y)),
             Course(animal, fit),
-            plausibility.doubt(animal, fit.outliers, top_speed),
+            plausibility.doubt(noisy, fit.outliers, top_speed),
             plausibility.at_bounds(animal, fit.model, bounds[:, own]),
         )
 

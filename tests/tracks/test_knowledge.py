@@ -127,3 +127,12 @@ def test_the_command_writes_draws_distances_and_speeds(tmp_path):
     assert len(draws) == 3 * N and summary["error_factor_gps"][0] == pytest.approx(0.5)
     assert travel["distance_km"][0] == pytest.approx(travelled(table), rel=0.01)
     assert speeds["speed_km_h"][7] == pytest.approx(25, rel=0.01)
+
+
+def test_noise_of_unknown_size_between_close_fixes_is_not_taken_for_speed():
+    rng = np.random.default_rng(0)
+    hours = rng.exponential(1, N).cumsum()
+    lon, lat = rng.normal([hours / 100, 60 + np.sin(hours / 24) / 5], [[0.01], [0.005]])
+    time = pd.Timestamp("2024-05-01") + pd.to_timedelta(hours, "h")
+    tracks = sf.tracks.fit(pd.DataFrame({"time": time, "lon": lon, "lat": lat}))
+    assert tracks.animals["doubt"].tolist() == [""]
