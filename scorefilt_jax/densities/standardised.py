@@ -26,13 +26,12 @@ from scorefilt_jax.densities.base import (
 from scorefilt_jax.densities.kinked import GED
 from scorefilt_jax.densities.moments import centre_and_spread
 from scorefilt_jax.densities.quantiles import Quantiles
-from scorefilt_jax.densities.real import Normal, SkewT, StudentT, draw_t, skewed_t_quantiles
+from scorefilt_jax.densities.real import SkewT, StudentT, draw_t, skewed_t_quantiles
 from scorefilt_jax.solvers import closed_forms
 from scorefilt_jax.solvers.newton import bracketed_root
 
 MEAN, VARIANCE = Parameter("mean"), Parameter("variance", Positive(), 1.0)
 DF = Parameter("df", Positive(2.0), 8.0)
-_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(12)
 
 
 class _Standardised(Density):
@@ -45,10 +44,6 @@ class _Standardised(Density):
     @abc.abstractmethod
     def location_and_scale(self, p: Values) -> tuple[Array | float, Array]:
         """Those that give ``PLAIN`` mean 0 and variance 1."""
-
-    @abc.abstractmethod
-    def lower_moment(self, power: int, p: Values) -> Array:
-        """E[|z|^power · 1{z < 0}] of the error z, for a power of 1 or 2."""
 
     def _shapes(self, p: Values) -> dict[str, Array]:
         return {shape.name: getattr(p, shape.name) for shape in self.PARAMETERS[2:]}
@@ -138,11 +133,6 @@ class StandardisedT(_Standardised):
     def location_and_scale(self, p: Values) -> tuple[float, Array]:
         return 0.0, (1 - 2 / p.df) ** 0.5
 
-    def lower_moment(self, power: int, p: Values) -> Array:
-        if power == 2:
-            return jnp.full_like(p.df, 0.5)
-        return _t_absolute_mean(p.df, jnp.exp(_log_peak(p.df))) / 2
-
     def log_pdf(self, y: Array, p: Values) -> Array:
         squared = (y - p.mean) ** 2 * (1 / (p.df - 2)) * self._precision(p)
         return _log_peak(p.df) - p.free.variance / 2 - (p.df + 1) / 2 * jnp.log1p(squared)
@@ -197,17 +187,6 @@ class HansenSkewT(_Standardised):
     def location_and_scale(self, p: Values, peak: Array | None = None) -> tuple[Array, Array]:
         a, b = _hansen(p, peak)
         return -a / b, (1 - 2 / p.df) ** 0.5 / b
-
-    def lower_moment(self, power: int, p: Values) -> Array:
-        """In closed form below the mode, and by Gauss-Legendre from there to the mean."""
-        peak = jnp.exp(_log_peak(p.df))
-        (a, b), width = _hansen(p, peak), 1 - p.skew
-        reach = width * _t_absolute_mean(p.df, peak)
-        below = a + reach if power == 1 else a**2 + 2 * a * reach + width**2
-        nodes, weights = jnp.asarray([(_NODES + 1) / 2, _WEIGHTS / 2], a.dtype)
-        heights = jnp.exp(-(p.df + 1) / 2 * jnp.log1p((a * nodes) ** 2 * _narrowing(a > 0, p)))
-        between = peak * a ** (power + 1) * jnp.sum(weights * (1 - nodes) ** power * heights)
-        return (width / 2 * below + between) / b**power
 
     def log_pdf(self, y: Array, p: Values) -> Array:
         a, b = _hansen(p)
@@ -280,10 +259,6 @@ class StandardisedGED(_Standardised):
     def location_and_scale(self, p: Values) -> tuple[float, Array]:
         return 0.0, jnp.exp(self._log_scale(p))
 
-    def lower_moment(self, power: int, p: Values) -> Array:
-        ratio = log_gamma((power + 1) / p.shape) - log_gamma(1 / p.shape)
-        return jnp.exp(power * self._log_scale(p) + ratio) / 2
-
     def _log_pdf(self, error: Array, p: Values, linear: bool) -> Array:
         """With ``linear``, it has no second derivative in the error, which is wild near 0."""
         held = jax.lax.stop_gradient(error) if linear else error
@@ -318,21 +293,3 @@ class StandardisedGED(_Standardised):
             return self._moved_mean(y, prediction, rate, p) if self.varying == ("mean",) else None
         size = jnp.log(p.shape / 2) + p.shape * (jnp.log(jnp.abs(y - p.mean)) - self._log_scale(p))
         return closed_forms.exponential_score_root(prediction, rate, -0.5, size, -p.shape / 2)
-
-
-def _lower_moment(density: Density, power: int) -> Array:
-    if isinstance(density, Normal):
-        return jnp.asarray(0.5 if power == 2 else (2 * math.pi) ** -0.5)
-    if not isinstance(density, _Standardised) or not {"mean", "variance"} >= set(density.varying):
-        raise ValueError(f"{density.name} must be normal or standardised, with a static shape")
-    return density.lower_moment(power, Values(**density.values))
-
-
-def lower_half_variance(density: Density) -> Array:
-    """E[z² · 1{z < 0}] for the unit-variance error z of ``Normal`` or of a family of this file."""
-    return _lower_moment(density, 2)
-
-
-def absolute_mean(density: Density) -> Array:
-    """E|z| for the unit-variance error z of ``Normal`` or of a family of this file."""
-    return 2 * _lower_moment(density, 1)
