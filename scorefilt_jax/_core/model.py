@@ -303,6 +303,21 @@ class Model(Module):
         """About how many numbers pass from row to row, which sets how many series fit a GPU."""
         return 4
 
+    def n_diffuse(self, x: Inputs) -> int:
+        """How many initial states are unknown, and so settled by the data like parameters."""
+        return 0
+
+    def periods(self) -> tuple[float, ...]:
+        """The rows in each of its seasons; NaN for a cycle whose period is estimated.
+
+        With any, rows must be equally spaced in time.
+        """
+        return ()
+
+    def takes_gaps(self, x: Inputs) -> bool:
+        """Whether it gets the time between rows from ``x``, so that rows stay as they are given."""
+        return False
+
     def describe(self) -> str:
         """The model in a few words, for the head of a summary."""
         return type(self).__name__

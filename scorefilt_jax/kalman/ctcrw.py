@@ -157,6 +157,9 @@ class CTCRW(StateSpaceModel):
             varying=("transition", "state_covariance", "observation_covariance"),
         )
 
+    def takes_gaps(self, x: Any) -> bool:
+        return True
+
     def ignores_origin(self) -> bool:
         return True
 

@@ -140,6 +140,9 @@ class LinearGaussian(StateSpaceModel):
         """Only if no matrix varies: one that does may depend on later rows, or on their number."""
         return super().takes_padding(x) and x is None and not shapes_of(_varying, self)
 
+    def takes_gaps(self, x: Any) -> bool:
+        return x is not None
+
     def search_space(self, y: Array, x: Any) -> SearchSpace:
         space = super().search_space(y, x)
         if isinstance(self.build, GivenMatrices):

@@ -264,10 +264,7 @@ class StateSpaceModel(Model):
         if not counts.all():
             which = f"column {counts.argmin()} (counting from 0) of y" if counts.any() else "y"
             raise ValueError(f"every value of {which} is missing")
-        free, unknown = (
-            shapes_of(_free_vector, self, fixed).size,
-            shapes_of(_system, self, x).diffuse.shape[1],
-        )
+        free, unknown = shapes_of(_free_vector, self, fixed).size, self.n_diffuse(x)
         rows = np.sum(~np.isnan(y).all(axis=1))
         if free and (counts.sum() <= free + unknown or rows <= (free + unknown) / y.shape[1] + 1):
             raise ValueError(
@@ -285,6 +282,12 @@ class StateSpaceModel(Model):
 
     def state_size(self, x: Any) -> int:
         return shapes_of(_system, self, x).n_states
+
+    def n_diffuse(self, x: Inputs) -> int:
+        return shapes_of(_system, self, x).diffuse.shape[1]
+
+    def takes_gaps(self, x: Inputs) -> bool:
+        return x is not None and not is_built_in(self)
 
     def is_degenerate(self, y: Array, x: Any) -> Array:
         return jnp.any(implied_step_variance(self.system(x)) < collapse_floor(as_columns(y)))

@@ -172,5 +172,8 @@ class Seasonal(_Structural):
                     "observed, so the level cannot be told from the seasonal pattern"
                 )
 
+    def periods(self) -> tuple[float, ...]:
+        return (self.period,)
+
     def describe(self) -> str:
         return f"Seasonal (period {self.period})"
