@@ -35,6 +35,7 @@ class Source(NamedTuple):
     Attributes:
         robust: The robust fit that they come from, if any.
         converged: Whether the fit did. Only a traced one can fail here.
+        fit: The `Fit` that the model comes from, if any.
     """
 
     model: Model
@@ -44,6 +45,7 @@ class Source(NamedTuple):
     given_x: Any
     robust: Any = None
     converged: Array | bool = True
+    fit: Fit | None = None
 
     def cut(
         self, firsts: np.ndarray, ends: np.ndarray
@@ -65,6 +67,7 @@ def is_robust(fit: object) -> bool:
 def source_of(source: Any, y: Any, x: Any) -> Source:
     """Read a model with a series, a fit, or a fit with another series."""
     robust, converged = None, True
+    fit = source if isinstance(source, Fit) else None
     if isinstance(source, Model):
         if y is None:
             raise ValueError("a model holds no data, so give its series as y=..., or pass a fit")
@@ -96,7 +99,7 @@ def source_of(source: Any, y: Any, x: Any) -> Source:
             f"the first argument must be a fit or a model, but it is {type(source).__name__}"
         )
     require_protocol(source)
-    return Source(*verbs.prepare(source, y, x), y, x, robust, converged)
+    return Source(*verbs.prepare(source, y, x), y, x, robust, converged, fit)
 
 
 def presented(rows: Numbers, labels: Labels, sound: Array | bool = True) -> Any:
