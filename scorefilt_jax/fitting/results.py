@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._backend.programs import Program
+from scorefilt_jax._backend.programs import Program, shapes_of
 from scorefilt_jax._core import entries
 from scorefilt_jax._core.arrays import is_traced
 from scorefilt_jax._core.model import Model, SearchSpace
+from scorefilt_jax._core.protocol import Inputs
 from scorefilt_jax._core.status import ConvergenceWarning, Status
 from scorefilt_jax._core.trees import member
 from scorefilt_jax._host import verbs
@@ -101,14 +102,26 @@ class Fit:
         """``parameter_covariance``. In a robust fit it is that of the smoothed state."""
         return self.parameter_covariance
 
+    @functools.cached_property
+    def n_diffuse(self) -> int:
+        """The number of unknown initial states, which ``aic`` and ``bic`` count as parameters."""
+        if isinstance(self.y, list):
+            return next((self[i].n_diffuse for i in range(len(self)) if i not in self.errors), 0)
+        if self.errors or type(self.model).n_diffuse is Model.n_diffuse:
+            return 0
+        shapes = jax.tree.map(
+            lambda rows: np.empty(np.shape(rows)[np.ndim(self.status) :]), (self.y, self.x)
+        )
+        return shapes_of(_n_diffuse, self._one_model, *shapes)
+
     @property
     def aic(self) -> Numbers:
-        return 2 * self.n_parameters - 2 * self.log_likelihood
+        return 2 * (self.n_parameters + self.n_diffuse) - 2 * self.log_likelihood
 
     @property
     def bic(self) -> Numbers:
-        rows = self._arrays.maximum(self.n_observations, 1)
-        return self.n_parameters * self._arrays.log(rows) - 2 * self.log_likelihood
+        log_rows = self._arrays.log(self._arrays.maximum(self.n_observations, 1))
+        return (self.n_parameters + self.n_diffuse) * log_rows - 2 * self.log_likelihood
 
     @property
     def _arrays(self) -> Any:
@@ -315,6 +328,12 @@ class Fit:
     def _facts(self) -> list[tuple[str, str]]:
         """What a summary says besides the status and the estimates."""
         return summaries.facts_of_likelihood(self)
+
+
+def _n_diffuse(model: Model, y: Array | None, x: Inputs) -> int:
+    if y is not None:
+        model, _, x = model.prepare(y, x)
+    return model.n_diffuse(x)
 
 
 def _plain(value: Any) -> Any:

@@ -61,9 +61,10 @@ def facts_of_likelihood(fit: "Fit") -> list[tuple[str, str]]:
         return (
             [("Stability", f"{_count_certified(fit)} of those certified")] if has_stability else []
         )
+    counted = f" (diffuse states counted: {fit.n_diffuse})" if fit.n_diffuse else ""
     facts = [
         ("Log-likelihood", f"{fit.log_likelihood:.3f}"),
-        ("AIC, BIC", f"{fit.aic:.3f}, {fit.bic:.3f}"),
+        ("AIC, BIC", f"{fit.aic:.3f}, {fit.bic:.3f}{counted}"),
     ]
     if has_stability and np.isfinite(fit.log_likelihood) and fit.status != Status.BAD_DATA:
         facts.append(("Stability", stability(fit.model, fit.y, fit.x).reason))

@@ -35,6 +35,10 @@ def compare(
     also get ``log_likelihood``, ``aic`` and ``bic``, and without a ``level`` are ranked by BIC. One
     that did not converge is listed last, with no figures.
 
+    Those three are conditional on the rows that settle any fit's diffuse states, so the ranking
+    does not depend on the units of ``y`` or ``x``, as one by ``Fit.bic`` can. The later predictions
+    already pay for those states, which are therefore not counted as ``parameters``.
+
     Results of ``rolling`` are ranked by ``loss``, and get the ``diebold_mariano`` test of it
     against the benchmark, as ``dm_statistic`` (positive if worse) and ``dm_p_value``. ``missing``
     counts the observed rows that each fails to predict, and a warning says if there are any.

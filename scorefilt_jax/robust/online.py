@@ -68,6 +68,9 @@ class OnlineFilter(Model):
     def state_size(self, x: Any) -> int:
         return self.model.state_size(x)
 
+    def n_diffuse(self, x: Inputs) -> int:
+        return self.model.n_diffuse(x)
+
     def prepare(self, y: Any, x: Any = None) -> tuple[Self, Any, Any]:
         model, y, x = self.model.prepare(y, x)
         return eqx.tree_at(lambda online: online.model, self, model), y, x
