@@ -107,7 +107,8 @@ class Fit:
         """The number of unknown initial states, which ``aic`` and ``bic`` count as parameters."""
         if isinstance(self.y, list):
             return next((self[i].n_diffuse for i in range(len(self)) if i not in self.errors), 0)
-        if self.errors or type(self.model).n_diffuse is Model.n_diffuse:
+        is_refused = self.errors and self.y is not None
+        if is_refused or type(self.model).n_diffuse is Model.n_diffuse:
             return 0
         shapes = jax.tree.map(
             lambda rows: np.empty(np.shape(rows)[np.ndim(self.status) :]), (self.y, self.x)
