@@ -10,6 +10,9 @@ from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._core.arrays import is_traced
 from scorefilt_jax._core.job import Series
 from scorefilt_jax._core.trees import Tree, member
+from scorefilt_jax._host.axis import TimeAxis
+from scorefilt_jax._host.labels import is_pandas
+from scorefilt_jax._host.verbs import Timed
 
 Entry = TypeVar("Entry")
 Names = tuple[Hashable, ...] | None
@@ -17,10 +20,15 @@ Names = tuple[Hashable, ...] | None
 
 @dataclass(frozen=True)
 class Batch:
-    """Checked series. One that failed its checks is ``None``, and has an entry in ``errors``."""
+    """Checked series. One that failed its checks is ``None``, and has an entry in ``errors``.
+
+    Attributes:
+        timed: The data of each, on its time axis if it has one, and with their labels.
+    """
 
     series: list[Series | None]
     errors: dict[int, str]
+    timed: list[Timed]
 
     @classmethod
     def of(
@@ -29,12 +37,12 @@ class Batch:
         models: Any,
         ys: Any,
         xs: Any = None,
-        *more: Any,
+        marks: Sequence[Any] | None = None,
     ) -> Self:
         """Run ``prepare(model, y, x)`` on each series, keeping each ``ValueError`` as a message.
 
-        ``models`` is one model or a list. ``xs``, and any ``more`` arguments of ``prepare``, have
-        an entry for each series.
+        ``models`` is one model or a list. ``xs`` has an entry for each series, and so have any
+        ``marks``, which are true or false for each row and are one more argument of ``prepare``.
         """
         # JAX would sort the names, which may be of mixed types.
         if is_traced([list(v.values()) if isinstance(v, dict) else v for v in (models, ys, xs)]):
@@ -46,13 +54,18 @@ class Batch:
         for name, given in (("models", models), ("x", xs)):
             if len(given) != len(ys):
                 raise ValueError(f"there are {len(ys)} series, but {name} has {len(given)} entries")
-        batch = cls([], {})
-        for index, given in enumerate(zip(models, ys, xs, *more, strict=True)):
+        batch, unmoved = cls([], {}, []), TimeAxis()
+        for index, (model, y, x) in enumerate(zip(models, ys, xs, strict=True)):
+            data = Timed(y, x, unmoved)
             try:
-                batch.series.append(Series(*prepare(*given)))
+                data = Timed.of(model, y, x) if is_pandas(y) else data
+                more = () if marks is None else (data.axis.following(marks[index], False),)
+                with data.axis.explained():
+                    batch.series.append(Series(*prepare(model, data.y, data.x, *more)))
             except ValueError as error:
                 batch.series.append(None)
                 batch.errors[index] = str(error)
+            batch.timed.append(data)
         if len(batch.errors) == len(ys):
             raise ValueError(f"no series can be used; for the first, {batch.errors[0]}")
         return batch

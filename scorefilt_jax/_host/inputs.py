@@ -9,6 +9,8 @@ import numpy as np
 from scorefilt_jax._core.arrays import is_traced, require
 from scorefilt_jax._host.labels import is_pandas
 
+MISALIGNED = "x and y have different indexes; align them, or pass x.to_numpy()"
+
 
 def as_rows(values: Any, name: str = "y") -> Any:
     """A float array with one row per time step: NumPy if concrete, JAX if traced.
@@ -45,7 +47,8 @@ def _as_floats(values: Any, name: str) -> Any:
 def _require_real(dtypes: Any) -> None:
     for dtype in dtypes:
         if dtype.kind in "cmM":
-            raise TypeError(f"it holds {dtype} values")
+            advice = "; make the times its index, with set_index" * (dtype.kind == "M")
+            raise TypeError(f"it holds {dtype} values{advice}")
 
 
 def as_inputs(x: Any, n_rows: int) -> Any:
@@ -62,7 +65,7 @@ def check_aligned(y: Any, x: Any) -> None:
     for rows in x.values() if isinstance(x, dict) else [x]:
         comparable = is_pandas(y) and is_pandas(rows) and len(y) == len(rows)
         if comparable and not y.index.equals(rows.index):
-            raise ValueError("x and y have different indexes; align them, or pass x.to_numpy()")
+            raise ValueError(MISALIGNED)
 
 
 def _input(values: Any, n_rows: int, name: str) -> Any:

@@ -17,6 +17,7 @@ from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._core.arrays import is_traced
 from scorefilt_jax._core.model import Model, Simulation, is_built_in
 from scorefilt_jax._core.trees import Tree
+from scorefilt_jax._host.axis import TimeAxis
 from scorefilt_jax._host.inputs import as_inputs, as_rows, check_aligned
 from scorefilt_jax._host.labels import Labels
 
@@ -24,8 +25,33 @@ from scorefilt_jax._host.labels import Labels
 BLOCK = 2**15
 
 
+class Timed(NamedTuple):
+    """Data on their time axis, still with their labels."""
+
+    y: Any
+    x: Any
+    axis: TimeAxis
+
+    @classmethod
+    def of(cls, model: Model, y: Any, x: Any = None) -> Self:
+        axis = TimeAxis.of(model, y, x)
+        return cls(axis.observations(y), axis.inputs(x, model), axis)
+
+    def prepared(self, model: Model) -> tuple[Any, Any, Any]:
+        with self.axis.explained():
+            return prepare(model, self.y, self.x)
+
+
+def prepare_in_time(model: Model, y: Any, x: Any = None) -> tuple[Any, Any, Any]:
+    """``prepare`` for data that come from a user, and so may not be on their time axis yet."""
+    return Timed.of(model, y, x).prepared(model)
+
+
 def prepare(model: Model, y: Any, x: Any = None) -> tuple[Any, Any, Any]:
-    """The model and data as matching arrays, with every check that tracing allows."""
+    """The model and data as matching arrays, with every check that tracing allows.
+
+    The rows stay as they stand, as those of a fit's own data must.
+    """
     if not isinstance(model, Model):
         raise TypeError(
             "the first argument must be a model, such as ScoreFilter(densities.Poisson()) or "
@@ -134,10 +160,11 @@ def _run(method: str, model: Model, *arguments: Any, **options: Any) -> Any:
     return getattr(model, method)(*arguments, **options)
 
 
-def _on_rows(method: str, model: Model, y: Any, x: Any) -> Any:
-    model, y, x = prepare(model, y, x)
+def _on_rows(method: str, model: Model, y: Any, x: Any) -> tuple[Any, Labels]:
+    data = Timed.of(model, y, x)
+    model, y, x = data.prepared(model)
     rows = Padded.of(model, y, x)
-    return rows.trimmed(_run(method, model, rows.y, rows.x, **rows.options))
+    return rows.trimmed(_run(method, model, rows.y, rows.x, **rows.options)), Labels.of(data.y)
 
 
 def _warn_if_diverged(rows: Any, what: str) -> None:
@@ -158,7 +185,8 @@ def filter(model: Model, y: Any, x: Any = None) -> Any:
 
     Args:
         model: Any model.
-        y: One row per time step, as NumPy, JAX or pandas. NaN means missing.
+        y: One row per time step, as NumPy, JAX or pandas. NaN means missing. Rows that are
+            labelled by times are put in order, and absent times become missing rows.
         x: Known inputs with one row per time step, if the model takes any.
 
     Returns:
@@ -166,20 +194,20 @@ def filter(model: Model, y: Any, x: Any = None) -> Any:
         ``log_densities`` (one per row) and their sum ``log_likelihood``. A pandas input's
         index is kept.
     """
-    result = _on_rows("filter", model, y, x)
+    result, labels = _on_rows("filter", model, y, x)
     _warn_if_diverged(result.log_densities, "the log density")
-    return with_labels(result, Labels.of(y))
+    return with_labels(result, labels)
 
 
 def log_likelihood(model: Model, y: Any, x: Any = None) -> Array:
     """The log-likelihood alone, with all constants. Arguments are those of ``filter``."""
-    model, y, x = prepare(model, y, x)
+    model, y, x = prepare_in_time(model, y, x)
     return _run("log_likelihood", model, *Padded.of(model, y, x)[:2])
 
 
 def smooth(model: Model, y: Any, x: Any = None) -> Any:
     """Estimate the state at each row from all rows. Arguments are those of ``filter``."""
-    return with_labels(_on_rows("smooth", model, y, x), Labels.of(y))
+    return with_labels(*_on_rows("smooth", model, y, x))
 
 
 def simulate(model: Model, n: int, *, key: Array | int, x: Any = None) -> Simulation:

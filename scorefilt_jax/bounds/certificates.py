@@ -129,7 +129,7 @@ def stability(model: ScoreFilter, y: Any = None, x: Any = None) -> Stability:
     if y is None and x is not None:
         rows = blank_rows(model, x)
     if rows is not None:
-        model, rows, x = verbs.prepare(model, rows, x)
+        model, rows, x = verbs.prepare_in_time(model, rows, x)
     inputs = x if rows is None else verbs.Padded.of(model, rows, x).x
     verdict = certify(model, inputs, np.False_ if y is None else (rows != rows).any())
     measured = None
@@ -163,7 +163,7 @@ def empirical_rate(model: ScoreFilter, y: Any, x: Any = None) -> Any:
     It is the exponential of the largest Lyapunov exponent, measured on one path: no guarantee.
     """
     contraction.require_score_filter(model)
-    return plain(_measure(*verbs.prepare(model, y, x)))
+    return plain(_measure(*verbs.prepare_in_time(model, y, x)))
 
 
 @Program

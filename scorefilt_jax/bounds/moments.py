@@ -71,7 +71,7 @@ def estimate(
         raise ValueError("the moments of moving coefficients can be estimated only from numbers")
     if words := errors.obstacle(model, Correct(0.0), x):
         raise ValueError(f"this model's error has no bound to estimate: {words}")
-    model, y, x = verbs.prepare(model, y, x)
+    model, y, x = verbs.prepare_in_time(model, y, x)
     if moving:
         readings = np.asarray(_regressions(model, *verbs.Padded.of(model, y, x)[:2]))[: len(y)]
         complete, kind = np.isfinite(readings).all(axis=1), "rows with regressors of full rank"

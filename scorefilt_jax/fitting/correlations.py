@@ -75,7 +75,7 @@ class CorrelationFit(Fit):
             raise ValueError("this is a batch of fits; take one of them, as fits[i]")
         if y is None:
             return self.y
-        y = arranged(y, self.y)
+        y = verbs.Timed.of(self.model, arranged(y, self.y)).y
         ours, theirs = Labels.of(self.y).columns, Labels.of(y).columns
         if ours is not None and theirs is not None and not ours.equals(theirs):
             raise ValueError(f"y has the columns {list(theirs)}, but the fit is of {list(ours)}")
@@ -85,7 +85,7 @@ class CorrelationFit(Fit):
         import pandas as pd
 
         y = self._series(y)
-        rows = np.array(getattr(verbs.filter(self.model, y), field))
+        rows = np.array(getattr(verbs.filter(self.model, as_rows(y)), field))
         # Levels in the data's order, which ``unstack`` then keeps.
         count = len(self.assets)
         pairs = pd.MultiIndex([self.assets] * 2, np.divmod(np.arange(count**2), count))

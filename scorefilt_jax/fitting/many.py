@@ -12,6 +12,7 @@ from scorefilt_jax._core.job import Job, Series
 from scorefilt_jax._core.model import Fixed, Model, SearchSpace
 from scorefilt_jax._host import driver, verbs
 from scorefilt_jax._host.batch import Batch, names_of, paired
+from scorefilt_jax._host.labels import is_pandas
 from scorefilt_jax.fitting.preparation import Preparer
 from scorefilt_jax.fitting.results import Fit, Prior
 from scorefilt_jax.fitting.single import as_fit, job_for, maxima
@@ -74,6 +75,7 @@ class FilteredMany:
         log_densities: The log density of each row at its prediction.
         log_likelihood: Their sum for each series.
         errors: Why each series that has only NaN was refused, or where it diverged, by position.
+        indexes: The labels of each series' rows, which are in time order; ``None`` without pandas.
     """
 
     predicted: np.ndarray
@@ -81,6 +83,7 @@ class FilteredMany:
     log_densities: np.ndarray
     log_likelihood: np.ndarray
     errors: dict[int, str]
+    indexes: list[Any]
 
 
 def filter_many(
@@ -113,7 +116,8 @@ def filter_many(
     if errors:
         message = f"{len(errors)} series failed; series {min(errors)}: {errors[min(errors)]}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return FilteredMany(predicted, filtered, log_densities, totals, errors)
+    indexes = [data.y.index if is_pandas(data.y) else None for data in batch.timed]
+    return FilteredMany(predicted, filtered, log_densities, totals, errors, indexes)
 
 
 class _Filter(Job[tuple[Array, ...]]):

@@ -1,6 +1,6 @@
 """The checks before a fit, for one series or a batch, and what its result keeps of the call."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,7 @@ from scorefilt_jax._core.job import Series
 from scorefilt_jax._core.model import Fixed, Model, SearchSpace, is_built_in
 from scorefilt_jax._core.precision import in_own_precision
 from scorefilt_jax._host import verbs
-from scorefilt_jax._host.batch import Batch, names_of, split_inputs, split_series
+from scorefilt_jax._host.batch import Batch, names_of
 from scorefilt_jax._host.inputs import copied
 from scorefilt_jax.fitting import naming
 from scorefilt_jax.fitting.results import Prior
@@ -102,25 +102,32 @@ class Preparer:
             "prior": self._prior,
         }
 
-    def batch(self, models: Any, ys: Any, x: Any, *more: Any) -> tuple[Batch, dict[str, Any]]:
+    def one(
+        self, model: Model, y: Any, x: Any, marks: Sequence[Any] = ()
+    ) -> tuple[Series, dict[str, Any]]:
+        """The checked series on its time axis, and its ``record``."""
+        data = verbs.Timed.of(model, y, x)
+        more = [data.axis.following(rows, False) for rows in marks]
+        with data.axis.explained():
+            series = self(model, data.y, data.x, *more)
+        return series, self.record(series.model, data.y, data.x)
+
+    def batch(
+        self, models: Any, ys: Any, x: Any, marks: Sequence[Any] | None = None
+    ) -> tuple[Batch, dict[str, Any]]:
         """The checked batch, and its ``record``."""
         self._prepare, rows = verbs.for_batch(models, ys, x)
         try:
-            batch = Batch.of(self, models, rows, x, *more)
+            batch = Batch.of(self, models, rows, x, marks)
         finally:
             self._prepare = verbs.prepare
-        xs = split_inputs(x, names_of(ys))
+        whole = copied(ys) if type(ys) is np.ndarray else None
         return batch, self.record(batch.first.model, None, None) | {
-            "y": _copies(ys),
-            "x": xs and list(map(copied, xs)),
+            "y": [copied(data.y) for data in batch.timed] if whole is None else list(whole),
+            "x": None if x is None else [copied(data.x) for data in batch.timed],
             "errors": batch.errors,
             "names": names_of(ys),
         }
-
-
-def _copies(ys: Any) -> list[Any]:
-    whole = copied(ys) if type(ys) is np.ndarray else None
-    return list(map(copied, split_series(ys)) if whole is None else whole)
 
 
 def by_full_name(model: Model, constraints: SearchSpace | None) -> SearchSpace:

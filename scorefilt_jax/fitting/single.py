@@ -43,7 +43,8 @@ def fit(
 
     Args:
         model: Any model.
-        y: One row per time step, as NumPy, JAX or pandas. NaN means missing.
+        y: One row per time step, as NumPy, JAX or pandas. NaN means missing. Rows that are
+            labelled by times are put in order, and absent times become missing rows.
         x: Known inputs with one row per time step, if the model takes any.
         fixed: Names of parameters to hold at the model's values, or a dict of names and values.
             A name may be that of one entry, as a summary shows it: ``"coefficients[2]"``.
@@ -65,9 +66,9 @@ def fit(
             status ``BAD_DATA`` instead.
     """
     prepare = Preparer(fixed, constraints, prior)
-    series = prepare(model, y, x)
+    series, record = prepare.one(model, y, x)
     job = job_for(series, prepare, certified, starts, max_steps)
-    result = as_fit(maximum(job, series, progress), job, prepare.record(series.model, y, x))
+    result = as_fit(maximum(job, series, progress), job, record)
     result.warn()
     return result
 

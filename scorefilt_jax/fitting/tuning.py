@@ -170,8 +170,10 @@ def _stacked(
         for index, error in batch.errors.items():
             raise ValueError(f"series {index} (counting from 0): {error}")
         series: list[Any] = batch.series
+        timed = batch.timed
     else:
-        series = [verbs.prepare(model, y, x)]
+        timed = [verbs.Timed.of(model, y, x)]
+        series = [timed[0].prepared(model)]
     length = max(len(one[1]) for one in series)
     # A user's loss may count on the length.
     if type(loss).__module__ == losses.__name__ and series[0][0].takes_padding(series[0][2]):
@@ -183,8 +185,9 @@ def _stacked(
     )
     if truth is not None:
         given = split_series(truth, names_of(y)) if many else [truth]
-        truths = [as_rows(one, "truth") for one in given]
-        if list(map(len, truths)) != [len(one[1]) for one in series]:
+        pairs = zip(timed, given, strict=False)
+        truths = [as_rows(data.axis.following(one, np.nan), "truth") for data, one in pairs]
+        if len(given) != len(series) or list(map(len, truths)) != [len(one[1]) for one in series]:
             raise ValueError("truth must have one row for each row of y")
         truth = np.stack([padded(one, length) for one in truths])
     return series[0][0], Series(ys, xs, truth)

@@ -100,7 +100,7 @@ def unconstrained(
             is traced, its free value is not finite instead.
     """
     if y is not None:
-        model, y, x = verbs.prepare(model, y, x)
+        model, y, x = verbs.prepare_in_time(model, y, x)
         y, x, _ = verbs.Padded.of(model, y, x)
     elif x is not None:
         raise ValueError("x sets the units together with y, so give both or neither")

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from scorefilt_jax._backend.host import Numbers
 from scorefilt_jax._core.arrays import is_traced
+from scorefilt_jax._host.axis import at_times
 from scorefilt_jax._host.inputs import as_inputs
 from scorefilt_jax._host.labels import Labels
 
@@ -60,7 +61,12 @@ def moving(name: str, names: tuple[str, ...]) -> None:
 
 
 def aligned(**given: ArrayLike) -> list[Numbers]:
-    """Series with the same rows, as arrays of one shape. Unlike data, they may be infinite."""
+    """Series with the same rows, as arrays of one shape. Unlike data, they may be infinite.
+
+    The rows are those of the first, in its order. If they are times, the others go by label.
+    """
+    if (index := Labels.of(next(iter(given.values()))).index) is not None:
+        given = {name: at_times(rows, index) for name, rows in given.items()}
     arrays = {
         name: rows if is_traced(rows) else np.asarray(rows, float) for name, rows in given.items()
     }

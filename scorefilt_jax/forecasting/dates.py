@@ -8,11 +8,14 @@ import pandas as pd
 from dateutil.easter import easter
 from pandas import offsets
 
+from scorefilt_jax._core.model import Model
+from scorefilt_jax._host import indexes
+from scorefilt_jax._host.axis import TimeAxis
+from scorefilt_jax._host.calendars import month_anchor
+from scorefilt_jax._host.timeline import ABSENT, latest
+
 _DAY = pd.Timedelta(days=1)
 _ADVICE = "pass index to give your own"
-# Dates that files hold as text or as whole numbers.
-_SPELLINGS = {r"\d{4}-\d\d-\d\d": "%Y-%m-%d", r"\d{4}-\d\d": "%Y-%m"}
-_SPELLINGS |= {r"(18|19|20)\d{6}": "%Y%m%d", r"(18|19|20)\d{4}": "%Y%m"}
 
 Continuation = tuple[Any, str | None]
 
@@ -26,6 +29,22 @@ def future_index(index: pd.Index, horizon: int) -> Continuation:
     return future.rename(future.name or index.name), note
 
 
+def require_consecutive(model: Model, x: Any, past: pd.Index, future: pd.Index) -> None:
+    """Refuse dates for the rows to forecast that skip times of the series' calendar."""
+    both = pd.Series(0.0, past.append(future))
+    try:
+        axis = TimeAxis.of(model, both, x)
+    except ValueError:  # The dates of events, or of a fit that took its rows as they stood.
+        return
+    if axis.rows is not None and axis.index is not None:
+        skipped = axis.index[(axis.rows == ABSENT) & (latest(axis.rows) >= len(past) - 1)]
+        if len(skipped):
+            raise ValueError(
+                f"future_x has no row for {str(skipped[0]).removesuffix(' 00:00:00')}, and every "
+                "step from the end of y needs one"
+            )
+
+
 def _steps(horizon: int, reason: str) -> Continuation:
     note = f"The index {reason}, so the forecast is labelled by steps ahead; {_ADVICE}."
     return pd.RangeIndex(1, horizon + 1, name="step"), note
@@ -34,12 +53,13 @@ def _steps(horizon: int, reason: str) -> Continuation:
 def _continue(index: Any, horizon: int) -> Continuation:
     if index.inferred_type in ("date", "datetime"):
         index = pd.to_datetime(index, utc=getattr(index[0], "tzinfo", None) is not None)
-    if (spelt := _spelt_dates(index)) is not None:
-        future, note = _continue(spelt[0], horizon)
-        if isinstance(future, pd.DatetimeIndex):
-            future = future.strftime(spelt[1]).astype(index.dtype)
-        return future, note
     dated = isinstance(index, pd.DatetimeIndex | pd.PeriodIndex)
+    if not dated and (times := indexes.times_of(index)) and times.values.dtype.kind == "M":
+        future, note = _continue(pd.DatetimeIndex(times.values), horizon)
+        if isinstance(future, pd.DatetimeIndex):
+            spelt = indexes.labels_like(index, times, future.values)
+            future = future if spelt is None else spelt
+        return future, note
     if not dated and index.dtype.kind not in "iufm":
         return _steps(horizon, "holds neither dates nor numbers")
     if dated and index.is_monotonic_decreasing and index[0] > index[-1]:
@@ -58,16 +78,6 @@ def _continue(index: Any, horizon: int) -> Continuation:
         return _steps(horizon, "has a single value")
     step, note = _usual_step(index)
     return pd.Index(index[-1] + step * ahead), note
-
-
-def _spelt_dates(index: pd.Index) -> tuple[pd.DatetimeIndex, str] | None:
-    if index.inferred_type not in ("string", "integer") or isinstance(index, pd.RangeIndex):
-        return None
-    for pattern, spelling in _SPELLINGS.items():
-        if index[[0, -1]].astype(str).str.fullmatch(pattern).all():
-            dates = pd.to_datetime(index.astype(str), format=spelling, errors="coerce")
-            return None if dates.hasnans else (dates, spelling)
-    return None
 
 
 def _usual_step(index: pd.Index) -> tuple[Any, str | None]:
@@ -92,33 +102,26 @@ def _dates(index: Any, horizon: int) -> Continuation:
     months = np.diff(clock.year * 12 + clock.month)
     if step >= 27 * _DAY and months.min() > 0:
         count = int(np.sort(months)[(len(months) - 1) // 2])
-        if (anchored := _month_offset(clock, count)) is not None:
-            # The last row may have been moved off its usual day by a holiday.
-            kind = type(anchored)(1)
-            late = clock[-1].day > 15
-            start = kind.rollforward(index[-1]) if late else kind.rollback(index[-1])
-            return pd.date_range(start, periods=horizon + 1, freq=anchored, unit=index.unit)[
-                1:
-            ], None
-        day = int(np.median(clock.day))
-        ahead = (pd.DateOffset(months=count * (k + 1), day=day) for k in range(horizon))
-        return pd.DatetimeIndex([index[-1] + offset for offset in ahead]), None
-    if step < 1.5 * _DAY and note is not None and (sessions := _sessions(clock, step, horizon)):
+        # A series that is only kept from May to September goes on in those months.
+        kept = clock.month.value_counts()
+        if len(kept) * count >= 12 or kept.min() < 2 or months.max() == count:
+            return _months(index, count, horizon), None
+        future = _months(index, count, 12 * (horizon // len(kept) + 1))
+        return future[future.month.isin(kept.index)][:horizon], None
+    if step < 4.5 * _DAY and note is not None and (sessions := _sessions(clock, step, horizon)):
         return sessions[0].tz_localize(index.tz, True, "shift_forward"), sessions[1]
     return every(offsets.Day(step.days) if step == step.days * _DAY else step), note
 
 
-def _month_offset(clock: pd.DatetimeIndex, months: int) -> Any:
-    if clock.is_month_end.all():
-        return offsets.MonthEnd(months)
-    if clock.is_month_start.all():
-        return offsets.MonthBegin(months)
-    if clock.day.nunique() > 1 and np.all(clock.day_of_week < 5):
-        if np.all(clock.days_in_month - clock.day < 5):
-            return offsets.BMonthEnd(months)
-        if np.all(clock.day <= 5):
-            return offsets.BMonthBegin(months)
-    return None
+def _months(index: pd.DatetimeIndex, count: int, horizon: int) -> pd.DatetimeIndex:
+    clock = index.tz_localize(None)
+    if (anchor := month_anchor(clock)) is None:
+        day = int(np.median(clock.day))
+        ahead = (pd.DateOffset(months=count * (k + 1), day=day) for k in range(horizon))
+        return pd.DatetimeIndex([index[-1] + offset for offset in ahead])
+    # The last row may have been moved off its usual day by a holiday.
+    start = (anchor(1).rollforward if clock[-1].day > 15 else anchor(1).rollback)(index[-1])
+    return pd.date_range(start, periods=horizon + 1, freq=anchor(count), unit=index.unit)[1:]
 
 
 def _sessions(clock: pd.DatetimeIndex, step: pd.Timedelta, horizon: int) -> Continuation | None:

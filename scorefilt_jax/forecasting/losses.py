@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 
 from scorefilt_jax._backend.host import Numbers, numbers
 from scorefilt_jax._core.arrays import is_traced
+from scorefilt_jax._host.axis import chronological
 from scorefilt_jax._host.labels import Labels
 from scorefilt_jax.densities.base import scipy_stats
 from scorefilt_jax.forecasting import checks
@@ -80,6 +81,7 @@ def diebold_mariano(losses: ArrayLike, others: ArrayLike, horizon: int = 1) -> D
     """
     horizon = checks.whole(horizon, "horizon", 1, checks.LONGEST_HORIZON)
     first, second = checks.aligned(losses=losses, others=others)
+    first, second = (rows[chronological(losses)] for rows in (first, second))
     if first.size != len(first):
         raise ValueError("the test takes one loss for each row")
     differences = np.ravel(first - second)

@@ -14,6 +14,7 @@ from scorefilt_jax._core.model import Model, require_protocol
 from scorefilt_jax._core.protocol import Inputs
 from scorefilt_jax._core.trees import member
 from scorefilt_jax._host import verbs
+from scorefilt_jax._host.axis import TimeAxis
 from scorefilt_jax._host.labels import Labels, arranged
 from scorefilt_jax.densities.marginals import Marginals
 from scorefilt_jax.fitting import Fit
@@ -30,7 +31,7 @@ class Rows(NamedTuple):
 
 
 class Source(NamedTuple):
-    """A model with its data, checked (``y``, ``x``) and as the user gave them.
+    """A model with its data, checked (``y``, ``x``) and with the user's labels.
 
     Attributes:
         robust: The robust fit that they come from, if any.
@@ -67,7 +68,7 @@ def is_robust(fit: object) -> bool:
 def source_of(source: Any, y: Any, x: Any) -> Source:
     """Read a model with a series, a fit, or a fit with another series."""
     robust, converged = None, True
-    fit = source if isinstance(source, Fit) else None
+    fit, is_own = source if isinstance(source, Fit) else None, y is None
     if isinstance(source, Model):
         if y is None:
             raise ValueError("a model holds no data, so give its series as y=..., or pass a fit")
@@ -99,7 +100,9 @@ def source_of(source: Any, y: Any, x: Any) -> Source:
             f"the first argument must be a fit or a model, but it is {type(source).__name__}"
         )
     require_protocol(source)
-    return Source(*verbs.prepare(source, y, x), y, x, robust, converged, fit)
+    # A fit's own rows are those that it was made from, whatever their labels.
+    data = verbs.Timed(y, x, TimeAxis()) if is_own else verbs.Timed.of(source, y, x)
+    return Source(*data.prepared(source), data.y, data.x, robust, converged, fit)
 
 
 def presented(rows: Numbers, labels: Labels, sound: Array | bool = True) -> Any:

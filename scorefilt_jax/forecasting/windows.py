@@ -133,7 +133,7 @@ def rolling(
         raise TypeError("the first argument must be a model; that of a fit is fit.model")
     # The model that this returns has seen all of x, so it is not the one that is refitted.
     data = one_step.source_of(model, y, x)
-    n = len(data.y)
+    y, x, n = data.given_y, data.given_x, len(data.y)
     window = checks.whole(window, f"window, for a series of {n} rows,", 1, n - 1)
     horizon = checks.whole(horizon, f"horizon, with {n - window} rows to predict,", 1, n - window)
     count, paths = n - window - horizon + 1, checks.whole(paths, "paths", 100, 10**6)

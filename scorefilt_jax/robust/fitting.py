@@ -62,7 +62,11 @@ def _kept(method: Method, options: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Preparer(Preparer):
-    def __call__(self, model: Any, y: Any, x: Any, method: Method | None = None) -> Series:
+    def __init__(self, method: Method, options: dict[str, Any], *search: Any) -> None:
+        super().__init__(*search)
+        self._method, self._options = method, options
+
+    def __call__(self, model: Any, y: Any, x: Any, marks: Any = None) -> Series:
         if not isinstance(model, StateSpaceModel | ScoreFilter):
             raise TypeError(
                 "a robust fit needs a linear Gaussian model, such as kalman.LocalLevel(), or a "
@@ -74,7 +78,10 @@ class _Preparer(Preparer):
                 "a robust fit takes one observation a row; for many, use sf.fit with a "
                 'heavy-tailed density, such as StudentT("location")'
             )
-        return series if method is None else method.prepare(series, self.held)
+        method = self._method
+        if marks is not None:
+            method = type(method)(**self._options | {str(method.marked_by): _in_order(marks, y)})
+        return method.prepare(series, self.held)
 
     def check_size(self, y: np.ndarray, unknowns: int) -> None:
         """The model's own checks suffice: with every parameter fixed, the flags remain to find."""
@@ -107,7 +114,7 @@ def fit(
 
     Args:
         model: Any linear Gaussian model or ``ScoreFilter``.
-        y: One row per time step, as NumPy, JAX or pandas. NaN means missing.
+        y: As for ``sf.fit``.
         x: Known inputs with one row per time step, if the model takes any.
         method: ``"penalised"``; or, for comparison, ``"published"``, ``"classical"``,
             ``"oracle"``, ``"huber"`` or ``"trimmed"``, whose options are in the manual.
@@ -146,11 +153,10 @@ def fit(
     Raises:
         ValueError: If the data cannot be fitted; the message names the cause.
     """
-    options = {name: _in_order(value, y) for name, value in options.items()}
-    chosen, prepare = _method(method, model, prior, options), _Preparer(fixed, constraints, prior)
-    series = prepare(model, y, x, chosen)
+    chosen = _method(method, model, prior, options)
+    prepare = _Preparer(chosen, options, fixed, constraints, prior)
+    series, record = prepare.one(model, y, x, [options.get(chosen.marked_by or "")])
     found = chosen.one(prepare.search(series.model), series, progress)
-    record = prepare.record(series.model, y, x)
     result = dataclasses.replace(
         found, method=method, options=_kept(chosen, options), **record
     ).presented()
@@ -191,15 +197,13 @@ def fit_many(
         The fits, each with its own ``status``. One ``ConvergenceWarning`` reports any failures,
         and one ``DoubtWarning`` any doubts.
     """
-    chosen, prepare = _method(method, model, prior, options), _Preparer(fixed, constraints, prior)
-    each = [chosen] * len(split_series(ys))
+    chosen, flags = _method(method, model, prior, options), None
+    prepare = _Preparer(chosen, options, fixed, constraints, prior)
     if (name := chosen.marked_by or "") in options or isinstance(chosen, Oracle):
         flags = [] if options.get(name) is None else split_series(options[name], names_of(ys))
-        if len(flags) != len(each):
-            raise ValueError(f"{name}= needs flags for each of {len(each)} series")
-        flags = list(map(_in_order, flags, split_series(ys)))
-        each = [type(chosen)(**options | {name: rows}) for rows in flags]
-    batch, record = prepare.batch(model, ys, x, each)
+        if len(flags) != (count := len(split_series(ys))):
+            raise ValueError(f"{name}= needs flags for each of {count} series")
+    batch, record = prepare.batch(model, ys, x, flags)
     found = chosen.many(prepare.search(batch.first.model), batch.series, chunk_size, progress)
     found.status[list(batch.errors)] = Status.BAD_DATA
     fits = dataclasses.replace(

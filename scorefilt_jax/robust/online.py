@@ -71,6 +71,12 @@ class OnlineFilter(Model):
     def n_diffuse(self, x: Inputs) -> int:
         return self.model.n_diffuse(x)
 
+    def periods(self) -> tuple[float, ...]:
+        return self.model.periods()
+
+    def takes_gaps(self, x: Inputs) -> bool:
+        return self.model.takes_gaps(x)
+
     def prepare(self, y: Any, x: Any = None) -> tuple[Self, Any, Any]:
         model, y, x = self.model.prepare(y, x)
         return eqx.tree_at(lambda online: online.model, self, model), y, x

@@ -274,6 +274,15 @@ class ScoreFilter(Model):
             return getattr(self.learning_rate, name.removeprefix(_RULE))
         return getattr(self, name)
 
+    def periods(self) -> tuple[float, ...]:
+        """Lags that skip back by whole seasons, as in (1, 12, 13, 24), but not in (1, 5, 22)."""
+        every = {*self.lags, *self.score_lags}
+        skips = sorted(lag for lag in every if lag > 3 and lag - 1 not in every)
+        return tuple(skips) if all(lag % skips[0] == 0 for lag in skips) else ()
+
+    def takes_gaps(self, x: Inputs) -> bool:
+        return isinstance(x, dict) and "gap" in x
+
     def prepare(self, y: Any, x: Any = None) -> tuple[Self, Any, Any]:
         if self.mean.ndim > (self.regressors == "moving" or len(self.density.state_shape)):
             raise ValueError(f"mean has shape {self.mean.shape}, which is not that of the state")

@@ -1,0 +1,143 @@
+"""The times that a pandas index stands for, and an index of its kind for other times."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from scorefilt_jax._host.spelling import respelt
+from scorefilt_jax._host.timeline import latest
+
+# Whole numbers in this range are years, even if the index has no name that says so.
+YEARS = 1600, 2100
+_TIME_NAMES = re.compile(r"t|time|timestamp|period|date|years?|yr", re.I)
+_CLOCK_NAMES = re.compile(r"hour|minute|second|time|period|interval|slot|session", re.I)
+_DIGITS = {"%Y%m": 100, "%Y%m%d": 10_000}
+_ISO = re.compile(r"\d{4}-\d\d(-\d\d([ T].*)?)?")
+
+
+class Times(NamedTuple):
+    """Dates, durations or numbers.
+
+    Attributes:
+        values: NaN or NaT where a label is missing; in UTC if they are also ``zoned``.
+        zoned: The dates in their time zone, if they have one.
+        guessed: Whether they are years only by their range, and so might be row numbers.
+    """
+
+    values: np.ndarray
+    zoned: pd.DatetimeIndex | None = None
+    guessed: bool = False
+
+
+def times_of(index: pd.Index) -> Times | None:
+    """``None`` for labels that are no times, such as row numbers."""
+    if isinstance(index, pd.DatetimeIndex):
+        if index.tz is None:
+            return Times(index.to_numpy())
+        return Times(index.tz_convert(None).to_numpy(), index)
+    if isinstance(index, pd.PeriodIndex):
+        return times_of(index.to_timestamp())
+    if isinstance(index, pd.TimedeltaIndex):
+        return Times(index.to_numpy())
+    if isinstance(index, pd.MultiIndex):
+        level = _time_level(index)
+        return None if level is None else times_of(index.get_level_values(level))
+    if isinstance(index, pd.CategoricalIndex):
+        return times_of(pd.Index(np.asarray(index), name=index.name))
+    if index.dtype.kind in "iuf":
+        return _of_numbers(index)
+    kind = pd.api.types.infer_dtype(index, skipna=True)
+    if kind in ("date", "datetime", "datetime64") or index.dtype.kind == "M":
+        labels = index.to_numpy(object)
+        if len(zones := {getattr(label, "tzinfo", None) for label in index.dropna()}) > 1:
+            return None if None in zones else times_of(pd.to_datetime(labels, utc=True))
+        return times_of(pd.DatetimeIndex(labels))
+    return _of_text(index) if kind == "string" else None
+
+
+def _of_numbers(index: pd.Index) -> Times | None:
+    is_named = isinstance(index.name, str) and bool(_TIME_NAMES.fullmatch(index.name.strip()))
+    low, high = index.min(), index.max()
+    if pd.isna(low) or not (is_named or low >= YEARS[0]) or not np.isfinite([low, high]).all():
+        return None
+    whole = index.dtype.kind != "f" and not index.hasnans
+    values = index.to_numpy(np.int64) if whole else index.to_numpy(float, na_value=np.nan)
+    for layout, scale in _DIGITS.items():
+        if YEARS[0] <= low // scale and high // scale <= YEARS[1] and np.all(values % 1 == 0):
+            # A slice of row numbers could pass for days, but not for those of several months.
+            if is_named or low // 100 != high // 100 or not isinstance(index, pd.RangeIndex):
+                text = values.astype(np.int64).astype(str)
+                dates = pd.to_datetime(text, format=layout, errors="coerce")
+                if not dates.hasnans:
+                    return Times(dates.to_numpy())
+    return Times(values, guessed=not is_named) if is_named or high <= YEARS[1] else None
+
+
+def _of_text(index: pd.Index) -> Times | None:
+    known = index.dropna()
+    if not all(_ISO.fullmatch(label) for label in known[[0, -1]]):
+        return None
+    dates = pd.to_datetime(index, format="ISO8601", errors="coerce", utc=True)
+    return Times(dates.tz_convert(None).to_numpy()) if dates.notna().sum() == len(known) else None
+
+
+def _time_level(index: pd.MultiIndex) -> int | None:
+    """The one level of dates, unless another one divides the day."""
+    dated = [k for k, level in enumerate(index.levels) if _is_dated(level)]
+    divides = any(
+        level.dtype.kind == "m"
+        or level.inferred_type == "time"
+        or _CLOCK_NAMES.search(str(level.name))
+        for k, level in enumerate(index.levels)
+        if k not in dated
+    )
+    return dated[0] if len(dated) == 1 and not divides else None
+
+
+def _is_dated(level: pd.Index) -> bool:
+    times = times_of(level) if len(level) else None
+    return times is not None and times.values.dtype.kind == "M"
+
+
+def labels_like(index: pd.Index, known: Times, others: np.ndarray) -> pd.Index | None:
+    """Labels for other times, of the same kind as those of the ``known`` ones, if there are any."""
+    if isinstance(index, pd.MultiIndex):
+        return None
+    if others.dtype.kind != "M":
+        return pd.Index(others, name=index.name)
+    dates = pd.DatetimeIndex(others, name=index.name)
+    if known.zoned is not None:
+        dates = dates.tz_localize("UTC").tz_convert(known.zoned.tz)
+    if isinstance(index, pd.PeriodIndex):
+        return dates.to_period(index.freq)
+    if isinstance(index, pd.DatetimeIndex):
+        return dates
+    if isinstance(index[0], str) or index.dtype.kind in "iuf":
+        written = index.astype("int64") if index.dtype.kind == "f" else index
+        text = respelt(written.to_numpy(), known.values, others)
+        kind = str if isinstance(index[0], str) else index.dtype
+        return None if text is None else pd.Index(text, name=index.name).astype(kind)
+    objects = dates.astype(object) if hasattr(index[0], "hour") else dates.date
+    return pd.Index(objects, object, name=index.name)
+
+
+def extended(index: pd.Index, known: Times, rows: np.ndarray, times: np.ndarray) -> pd.Index:
+    """The labels of these ``rows`` of the index, with new ones where a row is negative."""
+    absent = rows < 0
+    if not absent.any():
+        return index[rows]
+    if isinstance(index, pd.MultiIndex):
+        levels = [index.get_level_values(k) for k in range(index.nlevels)]
+        place, before = _time_level(index), latest(rows)
+        return pd.MultiIndex.from_arrays(
+            [
+                extended(level, known, rows, times) if k == place else level[before]
+                for k, level in enumerate(levels)
+            ]
+        )
+    new = labels_like(index, known, times[absent])
+    if new is None:
+        return pd.DatetimeIndex(times, name=index.name)
+    return index.append(new)[np.where(absent, len(index) + np.cumsum(absent) - 1, rows)]
