@@ -1,4 +1,4 @@
-"""The time axis of a pandas series, on which every verb puts its rows and all that goes with them."""
+"""The time axis of a pandas series, on which every verb puts its rows and what goes with them."""
 
 import contextlib
 import warnings
@@ -91,7 +91,7 @@ class TimeAxis:
                 raise ValueError(MISALIGNED)
             return x
         if is_pandas(x) and self.rows is not None:
-            blank = np.asarray(x.isna()).reshape(len(x), -1).any(axis=1)
+            blank = np.asarray(x.isna() if x.ndim == 1 else x.isna().any(axis=1))
             rows = np.where((self.rows == ABSENT) & blank[rows], ABSENT, rows)
         if (count := np.sum(rows == ABSENT)) and getattr(model, "regressors", None) == "inside":
             warnings.warn(

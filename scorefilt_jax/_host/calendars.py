@@ -26,7 +26,7 @@ _THURSDAY = 3  # The weekday of 1970-01-01, counted from Monday.
 class Uneven(ValueError):
     """The times do not suit the model, because of the gap that follows this ``row``."""
 
-    def __init__(self, reason: str, row: int) -> None:
+    def __init__(self, reason: str, row: int | np.integer) -> None:
         super().__init__(reason)
         self.row = int(row)
 
@@ -119,7 +119,7 @@ def absent_dates(
 
 
 def _ticks_in_day(dtype: np.dtype) -> int:
-    return int(np.timedelta64(1, "D") // np.timedelta64(1, np.datetime_data(dtype)[0]))
+    return int(np.datetime64("1970-01-02").astype(dtype).view(np.int64))
 
 
 def _as_events(times: np.ndarray, gaps: np.ndarray, periods: Sequence[float]) -> np.ndarray:
@@ -310,7 +310,9 @@ class _Sessions(NamedTuple):
         usual = np.isin((wall // day + _THURSDAY) % 7, self.weekdays)
         usual &= np.isin(wall % day, self.times) & np.append(True, np.diff(wall) > 0)
         if not usual.all():
-            raise Uneven("a row lies outside the usual days and hours", max(usual.argmin() - 1, 0))
+            raise Uneven(
+                "a row lies outside the usual days and hours", max(int(usual.argmin()), 1) - 1
+            )
         days = np.arange(wall[0] // day, wall[-1] // day + 1)
         days = days[np.isin((days + _THURSDAY) % 7, self.weekdays)]
         every = np.add.outer(days * day, self.times).ravel()

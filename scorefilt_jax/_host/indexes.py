@@ -66,12 +66,9 @@ def _of_numbers(index: pd.Index) -> Times | None:
     values = index.to_numpy(np.int64) if whole else index.to_numpy(float, na_value=np.nan)
     for layout, scale in _DIGITS.items():
         if YEARS[0] <= low // scale and high // scale <= YEARS[1] and np.all(values % 1 == 0):
-            # A slice of row numbers could pass for days, but not for those of several months.
-            if is_named or low // 100 != high // 100 or not isinstance(index, pd.RangeIndex):
-                text = values.astype(np.int64).astype(str)
-                dates = pd.to_datetime(text, format=layout, errors="coerce")
-                if not dates.hasnans:
-                    return Times(dates.to_numpy())
+            text = values.astype(np.int64).astype(str)
+            if not (dates := pd.to_datetime(text, format=layout, errors="coerce")).hasnans:
+                return Times(dates.to_numpy())
     return Times(values, guessed=not is_named) if is_named or high <= YEARS[1] else None
 
 

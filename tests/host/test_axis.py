@@ -93,7 +93,7 @@ def test_marks_follow_their_rows():
     marks = pd.Series(GIVEN.index == MONTHS[20], GIVEN.index)
     for given in (marks, marks.sort_index(), list(marks), marks.reset_index(drop=True)):
         fit = sf.robust.fit(LEVEL, GIVEN, method="oracle", outliers=given)
-        same(fit.outliers, pd.Series(MONTHS == MONTHS[20], MONTHS))
+        same(fit.outliers, pd.Series(MONTHS[20] == MONTHS, MONTHS))
     fits = sf.robust.fit_many(LEVEL, [GIVEN], method="oracle", outliers=[marks.to_numpy()])
     same(fits[0].outliers, fit.outliers)
 

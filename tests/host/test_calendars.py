@@ -204,8 +204,8 @@ def test_a_mistyped_year_is_refused(model):
         for year in (2204, *[2025] * (index[1].minute == 1)):
             with pytest.raises(ValueError, match=f"is followed by {year}.*mistyped"):
                 on_axis(index.delete(7).insert(7, index[7].replace(year=year)), model)
-    with pytest.raises(ValueError, match="absent among 600 rows"):
-        on_axis(minutes[:300].append(minutes[:300] + pd.DateOffset(years=90)), model)
+    with pytest.raises(ValueError, match="absent among 6,000 rows"):
+        on_axis(minutes[:3000].append(minutes[:3000] + pd.DateOffset(years=90)), model)
 
 
 @pytest.mark.parametrize(
