@@ -21,6 +21,8 @@ DENSITY = 0.4
 # The odds against chance at which absences that recur count as a closure.
 CLOSURE_ODDS = 1000
 _THURSDAY = 3  # The weekday of 1970-01-01, counted from Monday.
+# Numbers in this range of seconds, from 1990 to 2100, count from 1970 in one of these units.
+_EPOCHS, _EPOCH_UNITS = (6.3e8, 4.1e9), {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
 class Uneven(ValueError):
@@ -44,13 +46,23 @@ class _Lattice(NamedTuple):
 
 
 def absent_numbers(times: np.ndarray, periods: Sequence[float]) -> np.ndarray:
-    """The absent ones among increasing numbers, such as years."""
+    """The absent ones among increasing numbers, such as years, or counts of days or seconds."""
     gaps = np.diff(times)
-    if len(gaps) < 2 or gaps.min() == gaps.max() or _is_code(times, gaps):
+    if len(gaps) < 2 or gaps.min() == gaps.max():
+        return times[:0]
+    for unit, scale in _EPOCH_UNITS.items():
+        if _EPOCHS[0] < times[0] / scale and times[-1] / scale < _EPOCHS[1] and gaps.min() >= 1:
+            dates = absent_dates(times.astype(np.int64).view(f"datetime64[{unit}]"), periods)
+            return dates.view(np.int64).astype(times.dtype)
+    if _is_code(times, gaps):
         return times[:0]
     lattice = _lattice(gaps, None)
     if lattice is None or np.mean(lattice.counts == 1) < DENSITY:
         return _as_events(times, gaps, periods)
+    _refuse_stray(gaps)
+    if lattice.step == 1 and _closes(days := times.astype(np.int64), 7):
+        dates = absent_dates(days.view("datetime64[D]").astype("datetime64[s]"), periods)
+        return dates.astype("datetime64[D]").view(np.int64).astype(times.dtype)
     rows, steps = _inserted(lattice.counts)
     found = times[rows] + steps * (gaps / lattice.counts)[rows]
     return found.round(0 if times.dtype.kind != "f" else 10).astype(times.dtype)
@@ -241,8 +253,11 @@ def _distinct(cells: np.ndarray) -> np.ndarray:
 def _closes_weekly(days: np.ndarray, is_daily: bool) -> bool:
     """Whether some weekdays are left out. A single weekend is enough to tell."""
     days = _distinct(days) + _THURSDAY
-    if is_daily and days[-1] // 7 > days[0] // 7 and (days % 7).max() < 5:
-        return True
+    weekdays = days % 7
+    if is_daily and weekdays.max() < 5:
+        over_weekend = (weekdays[1:] < weekdays[:-1]) & (np.diff(days) < 6)
+        if over_weekend.any():
+            return True
     return _closes(days, 7)
 
 
@@ -310,9 +325,8 @@ class _Sessions(NamedTuple):
         usual = np.isin((wall // day + _THURSDAY) % 7, self.weekdays)
         usual &= np.isin(wall % day, self.times) & np.append(True, np.diff(wall) > 0)
         if not usual.all():
-            raise Uneven(
-                "a row lies outside the usual days and hours", max(int(usual.argmin()), 1) - 1
-            )
+            before = max(int(usual.argmin()) - 1, 0)
+            raise Uneven("a row lies outside the usual days and hours", before)
         days = np.arange(wall[0] // day, wall[-1] // day + 1)
         days = days[np.isin((days + _THURSDAY) % 7, self.weekdays)]
         every = np.add.outer(days * day, self.times).ravel()

@@ -108,9 +108,11 @@ def timeline(
     try:
         if times.dtype.kind == "M":
             absent = calendars.absent_dates(times, periods, zoned)
+        elif times.dtype.kind == "m":
+            origin = np.datetime64(0, "s")
+            absent = calendars.absent_dates(origin + times, periods) - origin
         else:
-            numbers = times.view(np.int64) if times.dtype.kind == "m" else times
-            absent = calendars.absent_numbers(numbers, periods).view(times.dtype)
+            absent = calendars.absent_numbers(times, periods)
     except calendars.Uneven as fault:
         first, second = (wording.label(int(row)) for row in rows[fault.row : fault.row + 2])
         if isinstance(fault, calendars.Distant):

@@ -119,6 +119,8 @@ def test_readings_need_not_be_punctual():
         TRADING[:7],
         TRADING.append(pd.DatetimeIndex(["2023-11-12"])).sort_values(),
         TRADING.to_period("D"),
+        pd.Index(TRADING.as_unit("ms").asi8, name="timestamp"),
+        pd.Index((TRADING - TRADING[0]).days, name="t"),
         pd.bdate_range("2024-01-01", periods=30, freq="C", weekmask="Sun Mon Tue Wed Thu"),
         pd.bdate_range("2024-01-01", periods=40, freq="C", weekmask="Mon Tue Wed Thu Fri Sat"),
         hours(TRADING[1:4], *np.arange(9.5, 16, 1 / 12).round(6)).round("s"),
@@ -145,6 +147,8 @@ def test_a_season_gets_the_calendar_that_it_counts():
     online = sf.robust.OnlineFilter(Seasonal(5))
     for model in (Seasonal(5), Seasonal(10), Seasonal(261), lagged[0], online):
         assert on_axis(TRADING, model).equals(WEEKDAYS)
+    seconds = [pd.Index(d.as_unit("s").asi8, name="time") for d in (TRADING, WEEKDAYS)]
+    assert on_axis(seconds[0], Seasonal(5)).equals(seconds[1])
     for model in (Seasonal(7), Seasonal(365)):
         assert on_axis(TRADING[TRADING < "2024"], model).equals(days[days < "2023-12-30"])
     for model in (Seasonal(21), Seasonal(252), lagged[1]):
