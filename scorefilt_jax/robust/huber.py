@@ -155,7 +155,7 @@ def huber_objective(model: StateSpaceModel, y: Any, x: Any = None) -> Array:
         y: One row per time step. NaN means missing.
         x: Known inputs with one row per time step, if the model takes any.
     """
-    model, y, x = verbs.prepare(model, y, x)
+    model, y, x = verbs.prepare_in_time(model, y, x)
     return _objective(Loss.huber(y[0].size), model, verbs.Padded.of(model, y, x))
 
 
@@ -169,5 +169,5 @@ def trimmed_objective(
     The sum leaves out the ``share`` of complete rows with the largest d, and c makes up for
     that in Gaussian data. All else is as in ``huber_objective``.
     """
-    model, y, x = verbs.prepare(model, y, x)
+    model, y, x = verbs.prepare_in_time(model, y, x)
     return _objective(Loss.trimmed(y[0].size, share), model, verbs.Padded.of(model, y, x))

@@ -11,6 +11,7 @@ from scorefilt_jax._backend.jaxprs import is_tracing
 from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._core.arrays import without_flagged
 from scorefilt_jax._host import verbs
+from scorefilt_jax._host.labels import is_pandas
 from scorefilt_jax.kalman import passes
 from scorefilt_jax.kalman.model import StateSpaceModel
 from scorefilt_jax.robust.story import Story
@@ -33,7 +34,8 @@ def objective(
         J = -2 log-likelihood of the unflagged rows + Σ over flagged rows of (λ² + c)
 
     The price of the breaks and scales does not depend on the parameters, and is left out. The
-    keyword arguments are named after the fields of a ``RobustFit`` that supply them.
+    keyword arguments are named after the fields of a ``RobustFit`` that supply them, and have
+    its rows: in time order, with any absent times.
 
     Args:
         model: A linear Gaussian model.
@@ -46,7 +48,10 @@ def objective(
         state_scale: (n,), a factor on the standard deviation of the state noise.
         observation_scale: (n,), the same for the observation noise.
     """
-    model, y, x = verbs.prepare(model, y, x)
+    data = verbs.Timed.of(model, y, x)
+    model, y, x = data.prepared(model)
+    if is_pandas(outliers):
+        outliers = data.axis.following(outliers, False)
     arrays: Any = jnp if is_tracing() else np
     given = outliers, break_covariance, state_scale, observation_scale
     story = Story(*(None if rows is None else arrays.asarray(rows) for rows in given))

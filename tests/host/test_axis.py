@@ -52,6 +52,8 @@ def test_labelled_results(verb):
         lambda y: sf.log_likelihood(LEVEL, y),
         lambda y: sf.fit(LEVEL, y).log_likelihood,
         lambda y: sf.filter_many(LEVEL, pd.DataFrame({"a": y, "b": -y})).filtered,
+        lambda y: sf.robust.objective(LEVEL, y, outliers=y > 2, penalty=3.0),
+        lambda y: sf.robust.huber_objective(LEVEL, y),
         lambda y: sf.bounds.empirical_rate(SCORE, y),
         lambda y: sf.tune(SCORE, y, truth=y + 1, steps=2).loss,
     ],
