@@ -1,4 +1,4 @@
-"""Reading tables, and writing files safely. pandas is loaded only for files that need it."""
+"""Reading tables, and writing files safely. pandas is loaded only when a table is read."""
 
 from scorefilt_jax.io.datasets import nile
 from scorefilt_jax.io.reading import read_table

@@ -1,11 +1,10 @@
 """The points of a GPX file as a table."""
 
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 
-from scorefilt_jax.io.table import TEXT, Table
+from scorefilt_jax.io.table import Table
 
 # Each column, and the attribute of a gpxpy point that fills it.
 _FIELDS = {
@@ -22,11 +21,11 @@ _FIELDS = {
 }
 
 
-def read_gpx(path: Path, file: IO[str]) -> Table:
+def read_gpx(path: Path, text: str) -> Table:
     """A row for each point of the tracks, whose names are the ``id``; or else of the waypoints."""
     import gpxpy.gpx
+    import pandas as pd
 
-    text = file.read()
     try:
         gpx = gpxpy.parse(text)
     except (gpxpy.gpx.GPXException, ValueError) as error:
@@ -41,5 +40,5 @@ def read_gpx(path: Path, file: IO[str]) -> Table:
     values = {"id": [name for name, _ in points]}
     values |= {name: [getattr(p, field) for _, p in points] for name, field in _FIELDS.items()}
     cells = {name: ["" if v is None else str(v) for v in column] for name, column in values.items()}
-    filled = {name: np.array(column, dtype=TEXT) for name, column in cells.items() if any(column)}
+    filled = {name: pd.array(column, dtype="str") for name, column in cells.items() if any(column)}
     return Table(tuple(filled), tuple(filled.values()), np.arange(1, len(points) + 1), "point")

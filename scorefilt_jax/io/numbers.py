@@ -1,36 +1,83 @@
-"""Numbers as people write them, with a decimal point or comma and marks between thousands."""
+"""Numbers as people write them: decimal points or commas, marks between thousands, and signs."""
 
-import re
-import unicodedata
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "nat", "null", "none", "."})
+from scorefilt_jax._host.dates import matches
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# Eurostat puts its flags after a number, or after the colon that stands for none.
+_MISSING = r"(?i:|#?n/?[adv]|n\.[ad]\.|<na>|-?nan|nat|null|none|\.{1,3}|…|--?|[–—]|:(?: ?[a-z]+)?)"
+_FLAGS = r" [bdepu]{1,3}$"
+_CURRENCY = r"(?:[A-Z]{0,2}[$€£¥₹₩₽₺₪]|USD|EUR|GBP|CHF|JPY|kr\.?|zł|Kč)"
+_SIGN = f"(?:%|{_CURRENCY})"
+_RESPELLINGS = (
+    ("[−–]", "-"),
+    (f"^(?:{_CURRENCY} *-+|-+ *{_CURRENCY})$", "0"),  # as spreadsheets' accounting formats show it
+    (f"^([-+(]?) *{_SIGN} *", r"\1"),
+    (rf" *{_SIGN}(\)?)$|{_FLAGS}", r"\1"),
+    (r"^\((\d.*)\)$|^(\d.*)-$", r"-\1\2"),
+)
 
 
-def _spelling(decimal: str, thousands: str) -> re.Pattern[str]:
-    whole = rf"(?:[1-9]\d{{0,2}}(?:[{thousands} '’]\d{{3}})+|\d+)"
-    return re.compile(rf"[+-]?(?:{whole}(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][+-]?\d+)?")
+def _spelling(decimal: str, thousands: str) -> str:
+    grouped = rf"[1-9]\d{{0,2}}(?:[{thousands} '’]\d{{3}})+|[1-9]\d?(?:,\d\d)+,\d{{3}}"
+    return rf"[+-]?(?:(?:{grouped}|\d+)(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][+-]?\d+)?"
 
 
 _SPELLINGS = {".": _spelling(".", ","), ",": _spelling(",", ".")}
-_TO_PLAIN = {
-    ".": str.maketrans("", "", ", '’"),
-    ",": str.maketrans(",", ".", ". '’"),
-}
 
 
-def parse_number(text: str, decimal: str) -> float | None:
-    """The value of a cell, NaN if it says that it is missing, or ``None`` if it is no number."""
-    if not text.isascii():
-        # Full-width digits, no-break spaces and the typographic minus.
-        text = unicodedata.normalize("NFKC", text).replace("−", "-")
-    if _SPELLINGS[decimal].fullmatch(text):
-        return float(text.translate(_TO_PLAIN[decimal]))
-    return np.nan if text.lower() in MISSING else None
+def is_missing(cells: pd.Series) -> np.ndarray:
+    """Which cells are empty, or say that they are missing."""
+    return matches(cells, _MISSING)
 
 
-def decimal_votes(cells: list[str]) -> tuple[int, int]:
-    """How many cells can only be read with a decimal point, and how many only with a comma."""
-    pairs = [(parse_number(c, ".") is not None, parse_number(c, ",") is not None) for c in cells]
-    return pairs.count((True, False)), pairs.count((False, True))
+def bare(cells: pd.Series) -> pd.Series:
+    """The cells without percent and currency signs, and with any minus in front."""
+    dressed = ~matches(cells, rf"[+-]?[\d.,]+(?:[eE][+-]?\d+)?|{_MISSING}")
+    if not dressed.any():
+        return cells
+    text = cells.str.normalize("NFKC")  # full-width digits and no-break spaces
+    for pattern, replacement in _RESPELLINGS:
+        text = text.str.replace(pattern, replacement, regex=True)
+    return cells.mask(dressed & text.str.contains(r"\d"), text)
+
+
+def is_number(cells: pd.Series) -> np.ndarray:
+    """Which cells are numbers, with either decimal mark."""
+    return matches(bare(cells), "|".join(_SPELLINGS.values()))
+
+
+def parse_numbers(cells: pd.Series, decimal: str) -> np.ndarray:
+    """The values of ``bare`` cells: NaN where missing, and infinite for what is no number."""
+    valid = matches(cells, _SPELLINGS[decimal])
+    digits = cells[valid]
+    if digits.str.contains(thousands := f"[^-+0-9eE{decimal}]").any():
+        digits = digits.str.replace(thousands, "", regex=True)
+    values = np.empty(len(cells))
+    values[valid] = digits.str.replace(",", ".").astype("float64[pyarrow]")
+    values[~valid] = np.where(is_missing(cells[~valid]), np.nan, np.inf)
+    return values
+
+
+def decimal_mark(cells: pd.Series) -> str | None:
+    """The mark that more of the ``bare`` cells need, if there is one."""
+    points, commas = (matches(cells, spelling).sum() for spelling in _SPELLINGS.values())
+    return None if points == commas else "." if points > commas else ","
+
+
+def in_other_units(cells: pd.Series) -> np.ndarray:
+    """The numbers whose sign shows that they cannot be compared with the rest of the column."""
+    signed = cells[cells.str.contains(_SIGN)]
+    if signed.empty:
+        return np.zeros(len(cells), dtype=bool)
+    sign = signed[:1].str.extract(f"({_SIGN})").iloc[0, 0]
+    # 0.05 among percentages may be 5% or 0.05%, but a sum of money needs no sign.
+    others = cells.str.contains("[1-9]" if sign == "%" else _SIGN)
+    return (others & ~cells.str.contains(sign, regex=False)).to_numpy()

@@ -1,17 +1,20 @@
-"""Time series from table files: columns of numbers, oldest row first."""
+"""Time series from table files: columns of numbers, and their times."""
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from scorefilt_jax.io.reading import read_table
-from scorefilt_jax.io.table import Table
+from scorefilt_jax._host.dates import Dates, series_times
+from scorefilt_jax.io.cells import NUMBER, WORD, kinds, rows_of
+from scorefilt_jax.io.extent import data_rows
+from scorefilt_jax.io.reading import read_whole
+from scorefilt_jax.io.table import NOT_A_DATE, SAMPLE_ROWS, Table
+from scorefilt_jax.io.time_column import TimeColumn, find_time_column, is_time_name
+from scorefilt_jax.io.wide import time_places, turned
 from scorefilt_jax.io.writing import PathLike
-
-_TIME_NAMES = ("timestamp", "datetime", "date", "time", "period", "year", "t")
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,9 +24,11 @@ class Series:
     Attributes:
         names: The columns as the file spells them.
         values: Shape (rows, columns), NaN where missing.
-        labels: The file's time column as written, by name; empty if it has none.
-        times: That column as dates or numbers if it runs forward, otherwise the row numbers.
+        labels: The file's time columns as written, by name; empty if it has none.
+        times: Dates, or floats for years and other numbers; without times, the row numbers.
         table: The whole table, in the order of ``values``.
+        period: ``"Y"``, ``"Q"``, ``"M"`` or ``"W"`` if the times are spelt as years, quarters,
+            months or weeks. Each of the last three stands in ``times`` as its first day.
     """
 
     names: tuple[str, ...]
@@ -31,6 +36,7 @@ class Series:
     labels: dict[str, np.ndarray]
     times: np.ndarray
     table: Table
+    period: str = ""
 
 
 def read_series(path: PathLike, columns: Sequence[str] = (), **options: Any) -> Series:
@@ -39,65 +45,124 @@ def read_series(path: PathLike, columns: Sequence[str] = (), **options: Any) -> 
     Rows are put in the order of the file's column of dates, if it has one, with a warning when
     that moves them. Without ``columns``, the file must have just one besides its times.
     """
-    table = read_table(path, columns, keep_gaps=True, **options)
+    series = read_rows(path, columns, **options)
+    order = np.argsort(series.times, kind="stable")
+    if not np.any(np.diff(order) < 0):
+        return series
+    label = next(iter(series.labels))
+    warnings.warn(f"the rows were put in the order of column {label!r}", stacklevel=2)
+    labels = {name: cells[order] for name, cells in series.labels.items()}
+    values, times, table = series.values[order], series.times[order], series.table.take(order)
+    return replace(series, values=values, labels=labels, times=times, table=table)
+
+
+def read_rows(
+    path: PathLike,
+    columns: Sequence[str] = (),
+    *,
+    id: str | None = None,
+    time: str | None = None,
+    date_order: str | None = None,
+    time_unit: str | None = None,
+    encoding: str | None = None,
+    decimal: str | None = None,
+    sheet: str | None = None,
+) -> Series:
+    """Columns of numbers and their times, in the order of the file.
+
+    Args:
+        path: Any file that ``read_table`` takes; so too ``encoding``, ``decimal`` and ``sheet``.
+        columns: By default the one column of numbers that is neither the times nor ``id``.
+        id: A column that tells series apart.
+        time: The column of times, or ``""`` for none; by default it is found.
+        date_order: As in ``Table.times``; so too ``time_unit``.
+    """
+    expected = [*columns, *filter(None, (id, time))]
+    table = read_whole(path, expected, encoding=encoding, decimal=decimal, sheet=sheet)
+    if not any(map(table.find, expected)) and (places := time_places(table.names)):
+        table = replace(turned(table, columns, places), decimal=decimal)
     names = tuple(map(table.require, columns))
-    clocks = (table.find(name) for name in _TIME_NAMES)
-    label = next((name for name in clocks if name is not None and name not in names), None)
-    if not names:
-        names = tuple(name for name in table.names if name and name != label) or table.names
-        if len(names) != 1:
-            raise ValueError(f"name the columns to read; the file has {table.listing()}")
-        return read_series(path, names, **options)
+    taken = (*names, *([table.require(id)] if id else []))
+    clock = None if time == "" else find_time_column(table, taken, time, time_unit)
+    if time and clock is None:
+        table.raise_faults([table.require(time)])
+        raise ValueError(f"column {table.require(time)!r} holds neither dates nor numbers")
+    used = clock.places if clock else ()
+    # A time that is lost would end the table, so its faults count in every row.
+    timing = [table.names[j] for j in used] or table.names
+    replace(table, faults=tuple(fault for fault in table.faults if fault[1])).raise_faults(timing)
+    names = names or _only_numbers(table, used, taken)
+    rows = data_rows(table, clock, keep_gaps=set(table.names) <= set(names))
+    whole, table = table, table if len(rows) == len(table) else table.take(rows)
+    table.raise_faults(names)
+    if not columns:
+        _refuse_doubtful_header(path, whole)
+    times, period = np.arange(len(table)), ""
+    if clock is None:
+        used = () if time == "" else _unread_times(table, taken + names)
+    elif clock.counts_rows:
+        used = ()
+    else:
+        times, period = _times(table, clock, rows, date_order)
     values = np.column_stack([table.numbers(name) for name in names])
-    if label is None:
-        return Series(names, values, {}, np.arange(len(table)), table)
-    times, order = _chronology(table, label)
-    if np.any(np.diff(order) < 0):
-        warnings.warn(f"the rows were put in the order of column {label!r}", stacklevel=2)
-        table = table.take(order)
-    return Series(names, values[order], {label: table.cells(label)}, times, table)
+    labels = {table.names[j] or "time": table.select([j]).cells(table.names[j]) for j in used}
+    return Series(names, values, labels, times, table, period)
 
 
-def _chronology(table: Table, label: str) -> tuple[np.ndarray, np.ndarray]:
-    """The times in order and the rows that hold them; the file's order if the column is unclear."""
-    rows = np.arange(len(table))
-    readings = _readings(table, label)
-    # Of two readings of dates such as 01/02/2024, the right one takes the more even steps.
-    readings.sort(key=lambda times: np.abs(np.diff(times.astype(float), 2)).sum())
-    for times in readings:
-        if np.all(times[1:] >= times[:-1]):
-            return times, rows
-        if np.all(times[1:] <= times[:-1]):
-            return times[::-1], rows[::-1]
-    if len(readings) == 1 and readings[0].dtype.kind == "M":
-        order = np.argsort(readings[0], kind="stable")
-        if len(np.unique(readings[0])) == len(rows):
-            return readings[0][order], order
-        warnings.warn(
-            f"column {label!r} repeats and goes back in time; the rows are read as one series in "
-            "the order of the file",
-            stacklevel=3,
+def _only_numbers(table: Table, times: Sequence[int], taken: Sequence[str]) -> tuple[str]:
+    """The one column that can be the data."""
+    places = [j for j, name in enumerate(table.names) if j not in times and name not in taken]
+    spread = np.unique(np.linspace(0, len(table) - 1, SAMPLE_ROWS).astype(int))
+    rows = rows_of(table, spread)
+    grid = kinds(rows)
+    for suits in (
+        lambda j: (grid[:, j] == NUMBER).sum() > (grid[:, j] == WORD).sum(),
+        lambda j: table.names[j] not in ("", "Unnamed: 0") and not is_time_name(table.names[j]),
+        # Statistical offices repeat a number of decimals or a multiplier in every row.
+        lambda j: table.strings(j).nunique() > 1,
+    ):
+        places = list(filter(suits, places)) or places
+    if len(places) != 1:
+        raise ValueError(f"name the columns to read; the file has {table.listing()}")
+    return (table.names[places[0]],)
+
+
+def _refuse_doubtful_header(path: PathLike, table: Table) -> None:
+    # pandas heads a Series that has no name with 0, and writes any missing value as "".
+    if table.names == ("0",) and table.strings(0).str.isdigit().all():
+        raise ValueError(
+            f"the first line of {path}, 0, may be a header or a count; if it is the header that "
+            'pandas writes, give --column 0 (columns=["0"] in Python), and otherwise add a header'
         )
-    return rows, rows
 
 
-def _readings(table: Table, label: str) -> list[np.ndarray]:
-    """Each way to read the column that gives most rows a value."""
+def _times(
+    table: Table, clock: TimeColumn, rows: np.ndarray, date_order: str | None
+) -> tuple[np.ndarray, str]:
+    column, lacking = table.select(clock.places[:1]), ~clock.timed()[rows]
+    if not isinstance(clock.values, Dates):
+        column.refuse(lacking, column.names[0], "is not a time, as the other cells are")
+        return clock.values[rows], ""
+    dates = clock.values if len(rows) == len(clock.values.forms) else clock.values.take(rows)
+    if lacking.any():
+        row = int(lacking.argmax())
+        fault = "names another span of time than the rows above" if dates.units[row] else NOT_A_DATE
+        cell = dates.cells.astype("str").fillna("").iloc[row][:40]
+        raise ValueError(f"{table.place(row)}, column {column.names[0]!r}: {cell!r} {fault}")
+    times, period = series_times(dates, date_order, table.place)
+    return (dates.fields[:, 0].astype(float) if period == "Y" else times), period
 
-    def attempt(read: Any, argument: Any) -> list[np.ndarray]:
-        try:
-            times = read(label, argument)
-        except ValueError:
-            return []
-        known = times == times
-        if 2 * known.sum() <= len(known):
-            return []
-        # A row without one stays beside the one above it.
-        above = np.maximum.accumulate(np.where(known, np.arange(len(times)), known.argmax()))
-        return [times[above]]
 
-    return (
-        attempt(table.numbers, False)
-        or attempt(table.times, None)
-        or attempt(table.times, "dmy") + attempt(table.times, "mdy")
-    )
+def _unread_times(table: Table, data: Sequence[str]) -> tuple[int, ...]:
+    """A column that is named like times, and whose cells can at least label the rows."""
+    for j, name in enumerate(table.names):
+        if is_time_name(name) and name not in data:
+            cells = table.take(slice(SAMPLE_ROWS)).strings(j)
+            if cells.str.contains(r"\d").any() and NUMBER not in kinds([cells.tolist()]):
+                warnings.warn(
+                    f"column {name!r} holds no dates that can be read, such as 2024-01-31, so the "
+                    "rows are taken in the order of the file",
+                    stacklevel=3,
+                )
+            return (j,)
+    return ()

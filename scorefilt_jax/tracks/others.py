@@ -12,9 +12,7 @@ from scorefilt_jax.io import Table
 def other_columns(table: Table, without: set[str]) -> pd.DataFrame:
     """The columns not named in ``without``, with the types that their source gave them."""
     places = [j for j, name in enumerate(table.names) if name not in without]
-    columns = {
-        j: table.originals[j] if table.originals else _typed(table.columns[j]) for j in places
-    }
+    columns = {j: table.originals[j] if table.originals else _typed(table, j) for j in places}
     frame = pd.DataFrame(columns, index=range(len(table)))
     return frame.set_axis([table.names[j] for j in places], axis=1)
 
@@ -35,8 +33,9 @@ def side_by_side(results: pd.DataFrame, others: pd.DataFrame) -> pd.DataFrame:
     return pd.concat([results, renamed], axis=1)
 
 
-def _typed(cells: np.ndarray) -> np.ndarray | ExtensionArray:
+def _typed(table: Table, place: int) -> np.ndarray | ExtensionArray:
     """Numbers if they would be written back as they were read; so 007 and 1.10 stay text."""
+    cells = table.select([place]).text(table.names[place])
     missing = (cells == "") | (cells == "NA")
     filled = np.where(missing, "0", cells)
     for kind in (np.int64, np.float64):

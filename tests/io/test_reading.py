@@ -1,5 +1,6 @@
-import gzip
 import warnings
+import zipfile
+from decimal import Decimal
 
 import numpy as np
 import openpyxl
@@ -43,6 +44,13 @@ def values(path, **options):
         CLEAN.replace("a\n", '"two\nlines",\n'),
         CLEAN.replace(",,", ",NA,").replace(",", "  "),
         "```\n" + CLEAN + "\nSource: the 2024 survey,,\n```\n",
+        CLEAN.replace("note\n", "note\n,(mm),\n"),
+        CLEAN.replace("1234.5", '"$1,234.50"').replace("-0.25", "($0.25)").replace(",,", ",-,"),
+        "date;y\n2021;1 234,5 €\n2022;-0,25 €\n2023;..\n2024;7 €\n",
+        CLEAN.replace("5,", "5%,").replace("7,", "7 %,").replace(",,", ",:,"),
+        CLEAN.replace("-0.25", "0.25-").replace("7,", "7 p,").replace(",,", ",: c,"),
+        CLEAN.replace(",d\n", ",average\n").replace("b\n", "b\n# gauge moved\n"),
+        "y,rating\n1234.5,good\n-0.25,poor\n,good\n7,average\n",
         'y\n1234.5\n-0.25\n""\n7\n\n',
         "y\n1234,5\n-0,25\nNA\n7",
     ],
@@ -65,8 +73,20 @@ def test_files_as_people_save_them_give_the_same_numbers(file, text):
         (CLEAN.replace(",7,", ',"7,5",'), "line 5.*not a finite"),
         (CLEAN.replace(",7,", ",7,5,"), "line 5 has 4 fields"),
         (CLEAN.replace(",a", ',"a'), "line 2 has a stray quote"),
-        (CLEAN.replace("note\n", "note\n,(mm),\n"), "line 2.*units"),
-        (CLEAN + "Total,1241.25,\n", "line 6 is a row of totals"),
+        ("y\n(mm)\n1\n2\n", "line 2.*units"),
+        ("shop,y\na,1\nb,2\nTotal,3\n", "line 4 looks like a row of totals"),
+        ("shop,y\na,1\nb,2\nAverage,1.5\n", "line 4 looks like a row of totals"),
+        (CLEAN.replace("2024-01-31", "unknown"), "line 3, column 'date': 'unknown' is not a date"),
+        (CLEAN.replace("2024-01-31", ""), "line 3, column 'date': '' is not a date"),
+        (CLEAN.replace("2024-01-30", ""), "line 2, column 'date': '' is not a date"),
+        (CLEAN.replace("02-02", "02-30"), r"'2024-02-30' \(line 5\) does not exist"),
+        (CLEAN.replace("02-02", "0?-02"), "line 5.*is not a date"),
+        ("Year,Period,y\n2023,M12,1\n2023,M13,9\n2024,M01,2\n", "line 3.*does not exist"),
+        ("t,y\n2023Q3,1\n2023Q4,2\n2023,3\n2024Q1,2\n", "line 4.*another span of time"),
+        ("t,y\nJan-28,1\nJan-29,1\nJan-30,2\nJan-31,3\nFeb-01,4\n", "a day without its year"),
+        ("t,y\n03/02/2024,1\n01/07/2024,2\n02/08/2024,3\n", "ambiguous.*--date-order"),
+        (CLEAN.replace(",7,", ",7%,"), "line 2.*lacks the percent"),
+        ("t,y\n1,$5\n2,€6\n", "line 3.*currency sign"),
         ("t;y\n1;1.120\n2;963\n", "line 2.*ambiguous.*--decimal"),
         ('t,y\n1,"1,120"\n2,963\n', "line 2.*ambiguous.*--decimal"),
     ],
@@ -80,10 +100,17 @@ def test_options_and_other_columns_settle_what_is_ambiguous(file):
     assert values(file("t;y\n1;1.120\n2;963\n"), decimal=",").tolist() == [1120, 963]
     assert values(file("z;y\n1,5;1.120\n2;963\n")).tolist() == [1120, 963]
     assert values(file("t,y\n1,1.120\n2,963\n")).tolist() == [1.12, 963]
-    windows = file("°C,y\n1,2\n", encoding="cp1252")
+    czech = file("Počet,y\n1,2\n", encoding="cp1250")
+    assert io.read_table(czech, encoding="cp1250").names == ("Počet", "y")
     with pytest.raises(ValueError, match=r"not UTF-8.*--encoding"):
-        values(windows)
-    assert values(windows, encoding="cp1252").tolist() == [2]
+        values(czech, encoding="utf-8")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize(("word", "above"), [("€", 0), ("ñ", 3), ("Größe", 30_000)])
+def test_usual_encodings_need_no_option(file, encoding, word, above):
+    path = file("y,note\n" + "1,plain\n" * above + f"2,{word}\n", encoding=encoding)
+    assert io.read_table(path).text("note")[-1] == word
 
 
 def test_a_row_of_empty_cells_is_a_gap_when_nothing_else_numbers_the_rows(file):
@@ -93,13 +120,24 @@ def test_a_row_of_empty_cells_is_a_gap_when_nothing_else_numbers_the_rows(file):
         assert values(file("y\n1\n  \n2\n")).tolist() == [1, 2]
 
 
+@pytest.mark.parametrize("dtype", ["float", "Int64"])
+def test_counts_without_a_name_keep_their_zeros_and_missing_rows(file, dtype):
+    counts = pd.Series([0, 3, None, 0, 2, 0], dtype=dtype)
+    for text in (counts.to_csv(index=False), counts.to_csv()):
+        np.testing.assert_array_equal(io.read_series(file(text)).values[:, 0], counts.astype(float))
+    # These are also the bytes of six counts with no header.
+    whole = file(counts.dropna().astype(int).to_csv(index=False))
+    assert io.read_series(whole, ["0"]).values[:, 0].tolist() == [0, 3, 0, 2, 0]
+    with pytest.raises(ValueError, match=r"may be a header or a count.*--column 0"):
+        io.read_series(whole)
+
+
 @pytest.mark.parametrize(
     "rows",
     [
         "2024-03-01,3\n2024-02-01,2\n2024-01-01,1",
-        "01/03/2024,3\n01/02/2024,2\n01/01/2024,1",
+        "01/02/2024,3\n01/01/2024,2\n01/12/2023,1",
         "31 Jan 2024,2\n1 Feb 2024,3\n30 Jan 2024,1",
-        "2024-03-01,3\nunknown,2\n2024-01-01,1",
         "1873,3\n1872,2\n1871,1",
     ],
 )
@@ -198,14 +236,53 @@ def test_the_order_of_day_and_month_holds_for_the_whole_column():
         times("13/01/2024", "01/14/2024")
 
 
-def test_gzip_is_unpacked_within_the_limit_on_size(tmp_path, monkeypatch):
-    path, packed = tmp_path / "a.csv.gz", gzip.compress(b"t;y\n" + b"1;2,5\n" * 1000)
-    path.write_bytes(packed)
+@pytest.mark.parametrize("suffix", ["csv.gz", "csv.bz2", "zip", "CSV.GZ"])
+def test_an_archive_is_unpacked_within_the_limit_on_size(tmp_path, monkeypatch, suffix):
+    path = tmp_path / f"a.{suffix}"
+    pd.DataFrame({"z": 1, "y": [2.5] * 1000}).to_csv(path, index=False)
+    packed = path.read_bytes()
     assert io.read_table(path).numbers("y").sum() == 2500
     monkeypatch.setattr(reading, "MAX_BYTES", 1000)
+    assert len(packed) < 1000
     with pytest.raises(ValueError, match="over the limit"):
         io.read_table(path)
     for broken in (packed[:20], b"t,y\n1,2\n"):
         path.write_bytes(broken)
-        with pytest.raises(ValueError, match="not a readable gzip file"):
+        with pytest.raises(ValueError, match="not a readable archive"):
             io.read_table(path)
+
+
+def test_an_archive_of_several_files_is_refused_with_their_names(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("notes.csv", CLEAN)
+        archive.writestr("data.csv", CLEAN)
+    with pytest.raises(ValueError, match=r"one file.*notes.csv.*data.csv"):
+        values(tmp_path / "a.zip")
+
+
+def workbook(path, *rows):
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    book.save(path / "data.xlsx")
+    return path / "data.xlsx"
+
+
+def test_typed_numbers_are_not_read_as_the_text_beside_them(tmp_path):
+    rows = [["y", "note"], [12.345, "1,5"], ["13,5", "2,5"], [14.125, "3,5"], ["NA", "4,5"]]
+    np.testing.assert_array_equal(values(workbook(tmp_path, *rows)), [12.345, 13.5, 14.125, np.nan])
+    exact = pd.DataFrame({"y": [Decimal("1.120"), None], "note": "1,5"})
+    exact.set_axis(pd.period_range("2023Q4", periods=2, freq="Q")).to_parquet(tmp_path / "a.pq")
+    read = io.read_series(tmp_path / "a.pq", ["y"], decimal=",")
+    np.testing.assert_array_equal(read.values[:, 0], [1.12, np.nan])
+    assert (read.period, read.times[1]) == ("Q", np.datetime64("2024-01-01"))
+
+
+def test_a_formula_without_a_value_is_named_where_it_is_needed(tmp_path):
+    rows = [["year", "y", "z"], [2021, 1, "=B2"], [2022, 2, 2], [2023, 3, 3], ["Sum", "=SUM(B:B)"]]
+    path = workbook(tmp_path, *rows)
+    assert values(path).tolist() == [1, 2, 3]
+    with pytest.raises(ValueError, match=r"cell C2 .* no stored value"):
+        io.read_series(path, ["z"])
+    with pytest.raises(ValueError, match="cell A5"):
+        values(workbook(tmp_path, *rows[:4], ["=A4+1", 4]))

@@ -1,0 +1,313 @@
+"""Dates and times as people write them, read as UTC and never by a guess."""
+
+from __future__ import annotations
+
+import functools
+import re
+import unicodedata
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+DATE_ORDERS = ("dmy", "mdy", "ymd")
+ASK_FOR_ORDER = "name the order with --date-order dmy, mdy or ymd (date_order= in Python)"
+
+_ISO = (
+    r"\d{4}-\d\d-\d\d(?:[ T]\d\d(?::\d\d(?::\d\d(?:\.\d+)?)?)?(?:Z|[+-]\d\d:\d\d)?)?"
+    r"|\d{8}T(?:\d\d){1,3}(?:Z|[+-]\d{4})?"
+)
+_CLOCK = (
+    r"(?P<h>\d\d?)[:h](?P<m>\d\d)(?::(?P<s>\d\d)(?:[.,](?P<f>\d+))?)?\s*(?:(?P<half>[ap])\.?m\.?)?"
+)
+_ZONE = r"\s*(?:z|utc|gmt)?\s*(?:(?P<sign>[+-])(?P<zh>\d\d?):?(?P<zm>\d\d)?)?"
+TIME_OF_DAY = f"(?i:{_CLOCK}{_ZONE})"
+
+# In English, German, French, Spanish, Italian, Portuguese and Dutch. Three letters are enough.
+_MONTHS = (
+    "january januar janner janvier enero gennaio janeiro januari",
+    "february februar fevrier febrero febbraio fevereiro februari",
+    "march marz maerz mrz mars marzo marco maart mrt",
+    "april avril abril aprile",
+    "may mai mayo maggio maio mei",
+    "june juni juin junio giugno junho",
+    "july juli juillet julio luglio julho",
+    "august aout agosto augustus",
+    "september septembre septiembre settembre setembro",
+    "october oktober octobre octubre ottobre outubro",
+    "november novembre noviembre novembro",
+    "december dezember decembre diciembre dicembre dezembro",
+)
+_WEEKDAYS = (
+    "monday tuesday wednesday thursday friday saturday sunday lundi mardi mercredi jeudi vendredi "
+    "samedi dimanche montag dienstag mittwoch donnerstag freitag samstag sonntag"
+)
+_WORDS = (
+    {day[:n]: "" for day in _WEEKDAYS.split() for n in range(2, 11)}
+    | dict.fromkeys(("st", "nd", "rd", "th", "er", "e", "de", "of", "x", "y", "yr", "fy"), "")
+    | dict.fromkeys(("m", "month"), "m")
+    | dict.fromkeys(("q", "qtr", "quarter", "quartal", "t", "trim", "trimestre", "k"), "q")
+    | dict.fromkeys(("w", "wk", "week", "kw", "woche", "semaine"), "w")
+    | dict.fromkeys(("h", "s"), "h")
+    | {
+        name[:n]: f"M{month}"
+        for month, names in enumerate(_MONTHS, 1)
+        for name in names.split()
+        for n in range(3, 11)
+        if name[:n] != "jui"
+    }
+)
+_PARTS = {
+    "Y": r"(?P<y>[12]\d{3})",
+    "y": r"(?P<y>\d{4}|\d\d)",
+    "n": r"(?P<n>\d\d?)",
+    "M": r"M(?P<n>\d+)",
+    "d": r"(?P<d>\d\d?)",
+}
+# The form of a date, and the layouts of its words. A form is a unit of the calendar, or else:
+# "?" three numbers in an order that only the whole column can tell; "#" a year and a number,
+# which may count months, quarters or weeks; "H" half a year.
+_LAYOUTS = [
+    (form, re.compile(" ".join(_PARTS.get(word, word) for word in layout.split())))
+    for form, layouts in {
+        "D": ["Y n d", "Y M d", "d M y", "M d y", r"(?P<y>[12]\d{3})(?P<n>\d\d)(?P<d>\d\d)"],
+        "?": [r"(?P<y>\d\d?) n (?P<d>\d{4}|\d\d)", r"(?P<y>\d\d) n d"],
+        "M": ["y M", "M y", "Y m n", "m n Y"],
+        "#": ["Y n", "n Y", r"(?P<y>[12]\d{3})(?P<n>\d\d)"],
+        "Q": ["y q n", "q n y", "n q y", "Y n q"],
+        "W": ["y w n", "w n y", "n w Y"],
+        "H": ["Y h n", "h n Y"],
+        "Y": ["Y", "Y (?P=y)"],
+    }.items()
+    for layout in layouts
+]
+
+
+def matches(cells: pd.Series, pattern: str) -> np.ndarray:
+    """Which cells the pattern covers whole."""
+    return cells.str.fullmatch(f"(?:{pattern})").to_numpy(dtype=bool, copy=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Dates:
+    """A column of dates, split into their parts.
+
+    Attributes:
+        cells: The dates as written.
+        forms: For each row a key of ``_LAYOUTS``, or empty if it is no date.
+        fields: Shape (rows, 3): the year, the part of the year and the day.
+        clock: The time from the day's midnight, in UTC.
+    """
+
+    cells: pd.Series
+    forms: np.ndarray
+    fields: np.ndarray
+    clock: np.ndarray
+
+    @classmethod
+    def of(cls, cells: pd.Series) -> Dates:
+        """Split text, or take times that are typed already."""
+        import pandas as pd
+
+        iso = matches(cells, _ISO) if cells.dtype.kind != "M" else cells.notna().to_numpy()
+        times = pd.to_datetime(cells[iso], format="ISO8601", utc=True, errors="coerce", cache=False)
+        clock = np.zeros(len(cells), dtype="timedelta64[us]")
+        clock[iso] = times.to_numpy(dtype="datetime64[us]") - np.datetime64(0, "us")
+        forms, fields = np.where(iso, "D", ""), np.tile([1970, 1, 1], (len(cells), 1))
+        if cells.dtype.kind != "M" and not iso.all():
+            days, clock[~iso] = _split_off_clock(cells[~iso])
+            codes, spellings = pd.factorize(days)
+            split = [_split_date(spelling) for spelling in spellings.tolist()]
+            forms[~iso], fields[~iso] = (np.array(part)[codes] for part in zip(*split, strict=True))
+        return cls(cells, forms, fields, clock)
+
+    def take(self, rows: np.ndarray) -> Dates:
+        """The rows that an index array or mask picks."""
+        return Dates(self.cells.iloc[rows], self.forms[rows], self.fields[rows], self.clock[rows])
+
+    @functools.cached_property
+    def units(self) -> np.ndarray:
+        """What each row names: D for a day or a moment, W, M, Q, H or Y; empty if it is no date."""
+        units = np.where(self.forms == "?", "D", self.forms)
+        year, number, _ = self.fields[self.forms == "#"].T
+        weeks = len(set(number[number > 12])) > 1
+        quarters = set(number) == {1, 2, 3, 4} and len(set(year)) > 1
+        units[self.forms == "#"] = "W" if weeks else "Q" if quarters else "M"
+        return units
+
+    def orders(self, place: Callable[[int], str]) -> list[str]:
+        """The likely orders of dates such as 01/02/03. ``place`` names a row, for a message."""
+        rows = np.flatnonzero(self.forms == "?")
+        first, second, third = self.fields[rows].T
+        if not len(rows) or third.max() <= 31 < first.max():
+            return ["ymd"]
+        day_first, month_first = (first > 12) & (second <= 12), (second > 12) & (first <= 12)
+        if day_first.any() and month_first.any():
+            one, other = (self.quote(rows[of.argmax()], place) for of in (day_first, month_first))
+            raise ValueError(
+                f"the date {one} has the day first, but {other} has the month first; write all "
+                "dates one way, best as 2024-01-31"
+            )
+        if month_first.any():
+            return ["mdy"]
+        # With two-digit years, 24/01/31 may also be year first: then its last field changes most.
+        kinds = [len(np.unique(field)) for field in (first, second, third)]
+        year_first = third.max() <= 31 and kinds[2] > max(kinds[:2])
+        either = not day_first.any() and np.any(first != second)
+        return ["dmy"] + ["mdy"] * bool(either) + ["ymd"] * bool(year_first)
+
+    def ambiguity(self, orders: list[str], place: Callable[[int], str]) -> str:
+        """A message that quotes a date on which the first two of ``orders`` differ."""
+        example = self.quote(int(np.argmax(self.times(orders[0]) != self.times(orders[1]))), place)
+        return f"the date {example} is ambiguous: it may be {' or '.join(orders)}; {ASK_FOR_ORDER}"
+
+    def quote(self, row: int | np.intp, place: Callable[[int], str]) -> str:
+        return f"{self.cells.iloc[row]!r} ({place(int(row))})"
+
+    def times(self, order: str) -> np.ndarray:
+        """The start of each row's day or period, and its clock; NaT if there is no such date."""
+        if order not in DATE_ORDERS:
+            raise ValueError(f"date_order must be one of {', '.join(DATE_ORDERS)}, not {order!r}")
+        fields, loose, units = self.fields.copy(), self.forms == "?", self.units
+        fields[loose] = fields[loose][:, [order.index(letter) for letter in "ymd"]]
+        year, part, day = fields.T
+        year[year < 100] = _with_century(year[year < 100])
+        years = (year - 1970).astype("datetime64[Y]")
+        months = years.astype("datetime64[M]") + (part - 1) * np.select(
+            [units == "Q", units == "H"], [3, 6], 1
+        )
+        days = months.astype("datetime64[D]") + (day - 1)
+        valid = (days.astype(months.dtype) == months) & (months.astype(years.dtype) == years)
+        if (weekly := units == "W").any():
+            # A week of ISO 8601 belongs to the year of its Thursday.
+            first = years[weekly].astype(days.dtype)
+            thursdays = np.busday_offset(first, part[weekly] - 1, "forward", "Thu")
+            days[weekly] = thursdays - 3
+            valid[weekly] = thursdays.astype(years.dtype) == years[weekly]
+        return np.where(valid & (units != ""), days + self.clock, np.datetime64("NaT", "us"))
+
+
+def read_dates(cells: pd.Series) -> tuple[np.ndarray, str] | None:
+    """The ``series_times`` of text that holds a date in every cell; otherwise ``None``."""
+    if not len(cells) or np.any(Dates.of(cells[:1]).units == ""):
+        return None
+    dates = Dates.of(on_the_wall(cells))
+    if np.any(dates.units == "") or np.any(dates.units != dates.units[0]):
+        return None
+    return series_times(dates, None, "row {} (from 0)".format)
+
+
+def series_times(
+    dates: Dates, order: str | None, place: Callable[[int], str]
+) -> tuple[np.ndarray, str]:
+    """The times of a series, and its period: Y, Q, M or W where the spelling shows one.
+
+    Raises:
+        ValueError: If a date does not exist, or the rows' order depends on how dates are read.
+    """
+    year, part, _ = dates.fields.T
+    period = {"D": "", "H": "M"}.get(dates.units[0], str(dates.units[0]))
+    changes = [np.count_nonzero(np.diff(field)) for field in (year, part)]
+    if period == "M" and year.max() <= 31 and 0 < 2 * changes[1] < changes[0]:
+        raise ValueError(f"the date {dates.quote(0, place)} seems to be a day without its year")
+    times = dates.times(order or _series_order(dates, place))
+    if np.isnat(times).any():
+        raise ValueError(f"the date {dates.quote(np.isnat(times).argmax(), place)} does not exist")
+    return times, period
+
+
+def _series_order(dates: Dates, place: Callable[[int], str]) -> str:
+    """Of the ways to read dates such as 01/02/03, the one that fills a calendar."""
+    likely, loose = dates.orders(place), dates.forms == "?"
+    possible = likely + ["ymd"] * bool(loose.any() and dates.fields[loose, 2].max() <= 31)
+    if len(set(possible)) == 1:
+        return likely[0]
+    readings = {order: dates.times(order) for order in possible}
+    fills = {order: _fill(times) for order, times in readings.items()}
+    best = max(fills.values())
+    rivals = [order for order in fills if 2 * fills[order] > best] if best >= 0.5 else likely
+    rivals = [order for order in rivals if order in likely] or rivals
+    if len(rivals) > 1:
+        # A few first days of months are likelier than the first few days of January.
+        rivals.sort(key=lambda order: np.any(readings[order] != readings[order].astype("M8[M]")))
+        message = dates.ambiguity(rivals, place)
+        if len({np.argsort(readings[order], kind="stable").tobytes() for order in rivals}) > 1:
+            raise ValueError(message)
+        warnings.warn(f"{message}; it was read as {rivals[0]}", stacklevel=2)
+    return rivals[0]
+
+
+def _fill(times: np.ndarray) -> float:
+    """The share of an even grid that the times take up; nought if they lie on none."""
+    steps = np.sort(np.diff(np.unique(times)).astype(float))
+    if np.isnat(times).any() or not len(steps):
+        return 0.0
+    usual = steps[(len(steps) - 1) // 2]
+    return float(usual / steps.mean()) * bool(np.mean(np.abs(steps / usual - 1) < 0.15) > 0.6)
+
+
+def on_the_wall(cells: pd.Series) -> pd.Series:
+    """Times without their zone if all show one time of day, so that summer time moves no day."""
+    if cells.dtype.kind == "M":
+        local = cells.dt.tz_localize(None)
+        return local if (local - local.dt.normalize()).nunique() == 1 else cells
+    clocks = cells[:200].str.extract(r"(\d\d?:\d\d(?::\d\d)?)\s*(?:[A-Z]{1,4}|[+-]\d)")[0].dropna()
+    if clocks.nunique() != 1:
+        return cells
+    shown = cells.str.contains(clock := clocks.iloc[0], regex=False)
+    if (cells.str.contains(r"\d:\d\d") & ~shown).any():
+        return cells
+    return cells.str.replace(rf"{clock}\s*(?:[A-Z]{{3,4}})?(?:[+-][\d:]+)?$", clock, regex=True)
+
+
+def _with_century(years: np.ndarray) -> np.ndarray:
+    """Two-digit years lie in 1950 to 2049, unless they run across that boundary."""
+    seen = np.unique(years)
+    if len(seen) == 100:
+        raise ValueError("the two-digit years span a century or more; write them with four digits")
+    if not len(seen):
+        return years
+    gaps = np.diff(seen, append=seen[0] + 100)
+    at_boundary = np.searchsorted(seen, 50) - 1
+    last = seen[at_boundary if gaps[at_boundary] > 10 else gaps.argmax()]
+    return last + (2000 if last < 50 else 1900) - (last - years) % 100
+
+
+def _split_off_clock(cells: pd.Series) -> tuple[pd.Series, np.ndarray]:
+    import pyarrow
+    import pyarrow.compute
+
+    cells = cells.str.normalize("NFKC")
+    pattern = rf"(?:^|\D){TIME_OF_DAY}"
+    found = pyarrow.compute.extract_regex(pyarrow.array(cells), pattern)
+    parts = pyarrow.table({"": found}).flatten().to_pandas(use_threads=False).fillna("")
+    parts.columns = [field.name for field in found.type]
+    hour, minute, second, zone_hour, zone_minute, fraction = (
+        text.mask(text == "", "0").astype("float64[pyarrow]").to_numpy()
+        for text in (*(parts[name] for name in ("h", "m", "s", "zh", "zm")), "0." + parts["f"])
+    )
+    half = parts["half"].str.lower()
+    valid = (hour + minute / 60 <= np.where(half == "", 24, 13)) & (np.maximum(minute, second) < 61)
+    hour = np.where(half == "", hour, hour % 12 + 12 * (half == "p"))
+    offset = np.where(parts["sign"] == "-", -60, 60) * (60 * zone_hour + zone_minute)
+    seconds = np.where(valid, 3600 * hour + 60 * minute + second + fraction - offset, np.nan)
+    days = cells.str.replace(pattern, " ", regex=True)
+    return days, np.round(1e6 * seconds).astype("timedelta64[us]")
+
+
+def _split_date(text: str) -> tuple[str, tuple[int, int, int]]:
+    # pandas writes a week as its first and last days.
+    text = re.sub(r"^(\d{4}-\d\d-\d\d)/\d{4}-\d\d-\d\d$", r"\1", text)
+    plain = re.sub(r"[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text.lower()))
+    words = (_WORDS.get(word, word) for word in re.findall(r"[0-9]+|[a-z]+|[^-/.,:'_ \[\]]", plain))
+    joined = " ".join(filter(None, words))
+    for form, layout in _LAYOUTS:
+        if found := layout.fullmatch(joined):
+            parts = found.groupdict()
+            return form, (int(parts["y"]), int(parts.get("n", 1)), int(parts.get("d", 1)))
+    return "", (1970, 1, 1)

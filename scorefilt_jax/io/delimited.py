@@ -1,0 +1,130 @@
+"""Text with a separator between its fields, as a table."""
+
+import csv
+import io
+import warnings
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import pandas as pd
+import pyarrow
+import pyarrow.csv
+
+from scorefilt_jax.io.header import Header, Row, find_header
+from scorefilt_jax.io.table import SAMPLE_ROWS, Table
+
+# Stands for a file of one column, in which a comma can only be part of a number.
+_NONE = "\x1f"
+
+
+def read_delimited(text: str, keys: frozenset[str], check_cells: Callable[[int], None]) -> Table:
+    """The header and every row below it that is not a blank line."""
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    *head, rest = (text + "\n").split("\n", SAMPLE_ROWS)
+    separator, header = _layout(head, keys)
+    if not header.names:
+        return Table((), (), np.arange(header.matches + 1))
+    body = "\n".join([*head[header.line :], rest])
+    width = len(header.names)
+    check_cells(body.count("\n") * width)
+    frame = _split(body, separator, width, header.line + 1)
+    if width == 1 and len(blanks := _absent(frame.index)):
+        warnings.warn(
+            f"{len(blanks)} blank lines, from line {blanks[0]} on, were passed over; write NA on "
+            "those that stand for missing values",
+            stacklevel=2,
+        )
+    advice = "a separator inside a field, such as a decimal comma, needs quotes round the field"
+    faults = tuple(
+        (line, None, f"line {line} has {count:.0f} fields, but the header has {width}; {advice}")
+        for line, count in frame.pop(width).dropna().items()
+    )
+    columns = tuple(column.str.strip().array for _, column in frame.items())
+    return Table(header.names, columns, frame.index.to_numpy(), separator=separator, faults=faults)
+
+
+def _absent(lines: pd.Index) -> np.ndarray:
+    return np.flatnonzero(np.bincount(lines - lines[0]) == 0) + lines[0] if len(lines) else lines
+
+
+def _layout(head: list[str], keys: frozenset[str]) -> tuple[str, Header]:
+    """The separator under which the lines look most like a table, and their header."""
+    limit, marks = csv.field_size_limit(), [m for m in ",;\t| " if m in "".join(head)]
+    layouts = {}
+    for mark in [*marks, _NONE]:
+        # Spaces separate words as well as fields, so they yield to any other mark that fits.
+        if mark == " " and any(header.fits for header in layouts.values()):
+            continue
+        # Each line is split on its own, so that a stray quote in a title spoils nothing.
+        rows = [_fields(line[:limit], mark) for line in head]
+        named = [row for line, row in zip(head, rows, strict=True) if line.startswith('"')]
+        if named[1:] and named[0] is rows[0] and {len(r) - 1 for r in named[1:]} == {len(rows[0])}:
+            rows[0].insert(0, "")  # R's write.table has no name above its row names.
+        header = find_header(list(enumerate(rows, 1)), keys)
+        if mark == _NONE or (len(header.names) != 1 and (header.fits or mark != " ")):
+            layouts[mark] = header
+    return max(layouts.items(), key=lambda layout: layout[1][:3])
+
+
+def _fields(line: str, separator: str) -> list[str]:
+    line = line.strip() if separator == " " else line
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+
+
+def _split(body: str, separator: str, width: int, first: int) -> pd.DataFrame:
+    """The fields by line; a last column counts those of rows that have too many."""
+    # pyarrow knows neither runs of spaces nor the lines of a field that has several.
+    if separator != " " and f'{separator} "' not in body:
+        data = body.encode()
+        ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
+        lines = first + np.flatnonzero(np.diff(ends, prepend=-1) > 1)
+        frame, ragged = _split_evenly(data, separator, width)
+        if len(frame) + len(ragged) == len(lines):
+            frame.index = np.delete(lines, list(ragged))
+            frame = frame[~frame[0].str.isspace()] if width == 1 else frame
+            rows = [(lines[i], _fields(row, separator)) for i, row in ragged.items() if row.strip()]
+            return pd.concat([frame, _fitted(rows, width)]).sort_index(kind="stable")
+    return _fitted(list(_strict_rows(body, separator, first)), width)
+
+
+def _split_evenly(data: bytes, separator: str, width: int) -> tuple[pd.DataFrame, dict[int, str]]:
+    """The rows that have ``width`` fields, and the text of the others by their numbers."""
+    ragged, names = {}, list(map(str, range(width)))
+
+    def set_aside(row: pyarrow.csv.InvalidRow) -> str:
+        ragged[row.number - 1] = row.text[: csv.field_size_limit()]
+        return "skip"
+
+    table = pyarrow.csv.read_csv(
+        pyarrow.py_buffer(data or b"\n"),
+        pyarrow.csv.ReadOptions(
+            use_threads=False, block_size=min(len(data) + 1, 2**31 - 1), column_names=names
+        ),
+        pyarrow.csv.ParseOptions(
+            delimiter=separator, newlines_in_values=True, invalid_row_handler=set_aside
+        ),
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pyarrow.large_string())),
+    )
+    return table.to_pandas(use_threads=False).set_axis(range(width), axis=1), ragged
+
+
+def _strict_rows(body: str, separator: str, first: int) -> Iterator[Row]:
+    lines = (line.strip(" \n") + "\n" for line in io.StringIO(body))
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    line = first
+    try:
+        for row in reader:
+            if row:
+                yield line, row
+            line = first + reader.line_num
+    except csv.Error as error:
+        raise ValueError(f"line {line} has a stray quote or an endless field: {error}") from None
+
+
+def _fitted(rows: list[Row], width: int) -> pd.DataFrame:
+    lines = np.array([line for line, _ in rows], dtype=int)
+    cells = [(row + [""] * width)[:width] for _, row in rows]
+    frame = pd.DataFrame(cells, lines, range(width), dtype="str")
+    frame[width] = [len(row) if "".join(row[width:]).strip() else np.nan for _, row in rows]
+    return frame
