@@ -51,7 +51,7 @@ def _absent(lines: pd.Index) -> np.ndarray:
 def _layout(head: list[str], keys: frozenset[str]) -> tuple[str, Header]:
     """The separator under which the lines look most like a table, and their header."""
     limit, marks = csv.field_size_limit(), [m for m in ",;\t| " if m in "".join(head)]
-    layouts = {}
+    layouts: dict[str, Header] = {}
     for mark in [*marks, _NONE]:
         # Spaces separate words as well as fields, so they yield to any other mark that fits.
         if mark == " " and any(header.fits for header in layouts.values()):

@@ -22,12 +22,14 @@ def data_rows(table: Table, clock: TimeColumn | None, keep_gaps: bool) -> np.nda
     """
     filled = np.any([c == c if is_typed(c) else c != "" for c in table.columns], axis=0)
     filled |= np.isin(table.lines, [fault[0] for fault in table.faults])
-    headers = _repeated_headers(table)
+    headers, after_blank = _repeated_headers(table), np.zeros(len(table), dtype=bool)
+    after_blank[np.flatnonzero(filled)[1:]] = np.diff(table.lines[filled]) > 1
     if clock is None:
+        filled[_next_table(table, np.flatnonzero(after_blank & ~headers)) :] = False
         filled = np.logical_or.accumulate(filled[::-1])[::-1] if keep_gaps else filled
         rows = _without_notes(table, np.flatnonzero(filled & ~headers))
     else:
-        rows = _with_times(table, clock, filled, headers)
+        rows = _with_times(table, clock, filled, headers, after_blank)
     if not len(rows):
         raise ValueError("the table has no rows of data below its header")
     return rows
@@ -44,14 +46,16 @@ def _repeated_headers(table: Table) -> np.ndarray:
 
 
 def _with_times(
-    table: Table, clock: TimeColumn, filled: np.ndarray, headers: np.ndarray
+    table: Table,
+    clock: TimeColumn,
+    filled: np.ndarray,
+    headers: np.ndarray,
+    after_blank: np.ndarray,
 ) -> np.ndarray:
     timed = clock.timed()
     if timed.all() or not timed.any():
         return np.flatnonzero(filled & ~headers)
     first, loose = int(timed.argmax()), np.flatnonzero(filled & ~timed)
-    after_blank = np.zeros(len(table), dtype=bool)
-    after_blank[filled] = np.diff(table.lines[filled], prepend=table.lines[filled][0]) > 1
     others = table.select([j for j in range(len(table.names)) if j not in clock.places])
     usual = kinds(rows_of(others, np.flatnonzero(timed)[:SAMPLE_ROWS]))
     text = rows_of(table, loose)
@@ -92,6 +96,21 @@ def _with_times(
     left[loose[valued & ~keep]] = True
     _warn_of(table, np.flatnonzero(left), f"the times in column {table.names[clock.places[0]]!r}")
     return np.flatnonzero(kept)
+
+
+def _next_table(table: Table, starts: np.ndarray) -> int:
+    """The first of these rows that holds words and no number, where numbers are usual."""
+    if len(starts) and NUMBER in kinds(rows_of(table, slice(min(starts[0], SAMPLE_ROWS)))):
+        grid = kinds(rows_of(table, starts))
+        titles = starts[
+            (grid.max(axis=1) == WORD) & ((grid[:, 0] == WORD) | grid[:, 1:].all(axis=1))
+        ]
+        if len(titles):
+            below = np.arange(titles[0], len(table))
+            if NUMBER in kinds(rows_of(table, below[:SAMPLE_ROWS])):
+                _warn_of(table, below, "the first table")
+            return int(titles[0])
+    return len(table)
 
 
 def _without_notes(table: Table, rows: np.ndarray) -> np.ndarray:

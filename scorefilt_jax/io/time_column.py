@@ -151,16 +151,16 @@ def _with_clock(
         likely = re.search(_CLOCK_NAME, name_key(name)) or _is(_PARTS["hour"], name)
         if j in places or name in data or not (likely or j == places[-1] + 1):
             continue
-        clock, more = table.strings(j), (j,)
+        clock, more = table.strings(j), [j]
         if _is(_PARTS["hour"], name) and matches(clock[days][:SAMPLE_ROWS], r"\d\d?").all():
             minute = _named(table, _PARTS["minute"])
-            more += () if minute is None else (minute,)
+            more += [] if minute is None else [minute]
             clock += ":00" if minute is None else ":" + table.strings(minute).str.zfill(2)
         found = matches(clock[days][:SAMPLE_ROWS], TIME_OF_DAY)
         if 2 * found.sum() > len(found) and dates.cells[days].duplicated().any():
             hours = Dates.of("1970-01-01 " + clock.mask(is_missing(clock), "?")).times("ymd")
             since = hours - np.datetime64(0, "us")
-            return TimeColumn(places + more, replace(dates, clock=dates.clock + since))
+            return TimeColumn((*places, *more), replace(dates, clock=dates.clock + since))
     return TimeColumn(places, dates)
 
 
@@ -209,7 +209,7 @@ def _calendar(cells: pd.Series) -> Dates | None:
 
 
 def _is_regular(dates: Dates) -> bool:
-    times = dates.times("ymd")
+    times = dates.times("ymd")[TimeColumn((), dates).timed()]
     return _keeps_step(times[~np.isnat(times)].astype(float))
 
 

@@ -37,7 +37,7 @@ def turned(table: Table, wanted: Sequence[str], places: list[int]) -> Table:
     labels = pd.DataFrame({j: table.strings(j) for j in range(places[0])})
     keys, best = labels.map(name_key), labels[labels.nunique().idxmax()].tolist()
     columns = {"time": [table.names[j] for j in places]}
-    for name in wanted or [None]:
+    for name in wanted or [""]:
         rows = np.flatnonzero((keys == name_key(name)).any(axis=1)) if name else range(len(table))
         if len(rows) != 1:
             fault = f"{len(rows)} rows are named {name!r}" if name else f"there are {len(rows)}"

@@ -229,6 +229,13 @@ def test_a_table_ends_where_its_times_do(read, tmp_path, below):
         assert io.read_table(tmp_path / "data.csv").numbers("y").tolist() == [1, 2, 4]
 
 
+@pytest.mark.parametrize("first", [("192611", "192612", "192701"), ("0.5", "0.1", "0.7")])
+def test_a_second_block_is_no_data_whether_or_not_there_are_times(read, first):
+    text = "Factors\n\n,y\n{},1\n{},2\n{},4\n\n Annual\n,y\n1927,8\n1928,9\n".format(*first)
+    with pytest.warns(UserWarning, match="left out"):
+        assert read(text, "y").values[:, 0].tolist() == [1, 2, 4]
+
+
 def test_blank_lines_and_repeated_headers_end_no_table(read):
     with warnings.catch_warnings(action="error"):
         series = read(ABOVE + "\nmonth,y\n2024-02,5\n,\n2024-03,6\n\nSource: us, and others, too\n")
