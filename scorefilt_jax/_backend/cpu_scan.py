@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from scorefilt_jax._backend.cpu_step import Step
-from scorefilt_jax._backend.one_call import LARGE_SUM, as_one_call, needs_runtime
+from scorefilt_jax._backend.one_call import as_one_call, needs_runtime
 from scorefilt_jax._backend.scanning import Loop, by_xla
+from scorefilt_jax._core.linalg import LARGE_SUM
 
 # From this version on, XLA declines if operations of a step touch arrays of this size, in the hope
 # of sharing them among threads. Longer loops therefore run in blocks.

@@ -23,8 +23,6 @@ _RUNTIME_PATTERN = re.compile(
     "^(dot_general|sort|fft|ffi_call|psum|pmax|pmin|ppermute)$|^(all_|conv_|debug|rng_)"
     "|scatter|top_k|_solve$|callback"
 )
-# It may do the same with sums of 4096 entries.
-LARGE_SUM = 2048
 
 
 def as_one_call(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -72,7 +70,11 @@ def if_possible(jaxpr: Any, *arguments: Array) -> list[Array]:
     """
     listing = jaxprs.Listing.of(jaxpr)
     others = [equation for equation, *_ in listing.operations if not _written_out(equation)]
-    if jax.device_count("cpu") > 1 or jaxpr.effects or needs_runtime(others, LARGE_SUM, True):
+    if (
+        jax.device_count("cpu") > 1
+        or jaxpr.effects
+        or needs_runtime(others, linalg.LARGE_SUM, True)
+    ):
         return jaxprs.evaluate(jaxpr, *arguments)
 
     def whole(*arguments: Array) -> list[Array]:

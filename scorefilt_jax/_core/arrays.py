@@ -24,6 +24,11 @@ def as_parameter(value: Any) -> Array:
         return jax.device_put(np.asarray(value, dtype=float))
 
 
+def optional_parameter(value: Any) -> Array | None:
+    """A parameter that a model may do without."""
+    return None if value is None else as_parameter(value)
+
+
 def missing_rows(y: Any, axes: int = 1) -> Any:
     """Where every value is NaN, for each place along the first ``axes`` axes."""
     gaps = y != y

@@ -1,7 +1,7 @@
 """Smooth one-to-one maps between a parameter's domain and unconstrained real numbers."""
 
 import abc
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import equinox as eqx
@@ -249,24 +249,51 @@ class Stationary(Constraint):
     """
 
     def constrain(self, free: Array) -> Array:
-        coefficients = free[:0]
-        for partial in jnp.tanh(free):
-            coefficients = jnp.append(coefficients - partial * coefficients[::-1], partial)
-        return coefficients
+        def longer(coefficients: Array, row: tuple[Array, Array]) -> tuple[Array, None]:
+            lag, partial = row
+            earlier = coefficients - partial * _mirrored(coefficients, lag)
+            return jnp.where(np.arange(len(free)) == lag, partial, earlier), None
+
+        return _over_lags(longer, jnp.zeros_like(free), jnp.tanh(free))[0]
 
     def unconstrain(self, value: Array) -> Array:
-        partials = []
-        while len(value):
-            value, partial = value[:-1], value[-1]
-            value = (value + partial * value[::-1]) / (1 - partial**2)
-            partials.append(partial)
-        return jnp.arctanh(jnp.stack(partials[::-1]))
+        def shorter(coefficients: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+            partial = coefficients[row[0]]
+            earlier = coefficients + partial * _mirrored(coefficients, row[0])
+            return earlier / (1 - partial**2), partial
+
+        return jnp.arctanh(_over_lags(shorter, jnp.asarray(value), value, reverse=True)[1])
 
     def violation(self, value: np.ndarray) -> str | None:
         if value.ndim != 1 or not np.isfinite(value).all():
             return "a list of finite numbers"
         stationary = np.all(np.abs(np.roots(np.append(1.0, -value))) < 1)
         return None if stationary else "those of a stationary autoregression"
+
+
+def _mirrored(coefficients: Array, count: Array) -> Array:
+    """The first ``count`` in reverse order, then zeros."""
+    padded = jnp.pad(coefficients[::-1], (0, len(coefficients)))
+    return jax.lax.dynamic_slice_in_dim(padded, len(coefficients) - count, len(coefficients))
+
+
+def _over_lags(step: Callable[..., Any], first: Array, rows: Array, reverse: bool = False) -> Any:
+    """Written out, fifty lags would take gigabytes to compile."""
+    lags = np.arange(len(rows), dtype=np.int32), rows
+    return jax.lax.scan(step, first, lags, reverse=reverse, unroll=len(rows) <= linalg.SMALL)
+
+
+class Invertible(Constraint):
+    """Coefficients of a moving average. A model may hold any; a fit finds the invertible ones."""
+
+    def constrain(self, free: Array) -> Array:
+        return -Stationary().constrain(free)
+
+    def unconstrain(self, value: Array) -> Array:
+        return Stationary().unconstrain(-value)
+
+    def violation(self, value: np.ndarray) -> str | None:
+        return Real().violation(value)
 
 
 class Stable(Constraint):

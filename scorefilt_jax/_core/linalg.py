@@ -13,6 +13,8 @@ import numpy as np
 from jax import Array
 
 SMALL = 8
+# XLA may hand a sum over 4096 entries to a library, so a product is split into a few small ones.
+LARGE_SUM, MOST_SUMS = 2048, 12
 
 
 def matmul(left: Array, right: Array) -> Array:
@@ -31,6 +33,21 @@ def _term_by_term(left: Array, right: Array) -> Array:
         for k in range(len(rows))
     )
     return functools.reduce(operator.add, terms).reshape(left.shape[:-1] + right.shape[1:])
+
+
+def product(left: Array, right: Array) -> Array:
+    """``left @ right`` for matrices in a time loop, which only large ones make call a library."""
+    (rows, inner), columns = left.shape, right.shape[1]
+    if not rows * inner * columns:
+        return jnp.zeros((rows, columns), left.dtype)
+    if inner <= SMALL:
+        return _term_by_term(left, right)
+    step = (LARGE_SUM - 1) // (rows * columns)
+    if inner > MOST_SUMS * step:
+        return left @ right
+    spans = (slice(k, k + step) for k in range(0, inner, step))
+    terms = (jnp.sum(left[:, span, None] * right[span], axis=1) for span in spans)
+    return functools.reduce(operator.add, terms)
 
 
 def total(vector: Array) -> Array:

@@ -316,7 +316,7 @@ class Model(Module):
 
     def takes_gaps(self, x: Inputs) -> bool:
         """Whether it gets the time between rows from ``x``, so that rows stay as they are given."""
-        return False
+        return x is not None and not is_built_in(self)
 
     def describe(self) -> str:
         """The model in a few words, for the head of a summary."""

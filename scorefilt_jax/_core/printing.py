@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -28,8 +28,9 @@ def given_fields(module: Any) -> dict[str, object]:
     return {name: value for name, value in values.items() if not is_usual(name, value)}
 
 
-def call(name: str, arguments: Mapping[str, object]) -> str:
-    return _enclosed(f"{name}(", [f"{key}={shown(value)}" for key, value in arguments.items()], ")")
+def call(name: str, arguments: Mapping[str, object], first: Sequence[object] = ()) -> str:
+    named = (f"{key}={shown(value)}" for key, value in arguments.items())
+    return _enclosed(f"{name}(", [*map(shown, first), *named], ")")
 
 
 def shown(value: object) -> str:

@@ -62,6 +62,8 @@ def _axes(model: Model, name: str, ndim: int, y: object, x: object) -> list[Name
         return [state] * (ndim - has_lags)
     if name == "coefficient_variance" and hasattr(model, "effects"):
         return [regressors and list(model.effects(regressors))]
+    if "." in name and hasattr(model, "effects"):
+        return [regressors] if name.endswith(".variance") else []
     is_by_column = name.endswith("_variance") or name.startswith("observation_")
     return [columns] * ndim if is_by_column else []
 

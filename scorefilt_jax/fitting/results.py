@@ -6,7 +6,7 @@ import math
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any, Self, SupportsIndex
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,10 @@ from scorefilt_jax._host.batch import take
 from scorefilt_jax._host.records import aside, pytree
 from scorefilt_jax._host.summary import Summary
 from scorefilt_jax.fitting import naming, precision, summaries
+
+if TYPE_CHECKING:
+    from scorefilt_jax.fitting.states import Draws, Posterior
+    from scorefilt_jax.kalman.results import Components
 
 # A log density for the parameters of a model.
 Prior = Callable[[Any], Any]
@@ -203,6 +207,57 @@ class Fit:
             errors[name], start = flat[..., start:end].reshape(flat.shape[:-1] + shape)[()], end
         return {name: errors[name] for name in self._one_model.constraints() if name in errors}
 
+    def _findings(self) -> dict[str, Any]:
+        """The fields of ``states.Findings`` that it has."""
+        return {}
+
+    def _posterior(self) -> "Posterior":
+        from scorefilt_jax.fitting import states  # which loads the Kalman models
+
+        if self.is_batch:
+            raise TypeError("states are those of one fit; take it from the batch, as fits[i]")
+        if self.errors or self.y is None:
+            raise ValueError(
+                f"this fit has no data to smooth: {self.errors.get(0, 'none were kept')}"
+            )
+        return states.Posterior.of(self.model, self.y, self.x, states.Findings(**self._findings()))
+
+    @functools.cached_property
+    def components(self) -> "Components":
+        """The smoothed path and band of each component of a structural model, by name."""
+        return self._posterior().components(self.y, self.x)
+
+    def draws(self, count: int = 100, key: Array | int = 0) -> "Draws":
+        """Paths of a Kalman model's states and components, drawn given the data."""
+        return self._posterior().draws(count, key, self.x)
+
+    @functools.cached_property
+    def _effects(self) -> tuple[dict[str, Numbers], dict[str, Numbers]]:
+        if self.is_batch:
+            each = [fit._effects for fit in self]
+            names = list(max((effects for effects, _ in each), key=len))
+            means, errors = (
+                {n: self._arrays.stack([fit.get(n, np.nan) for fit in fits]) for n in names}
+                for fits in zip(*each, strict=True)
+            )
+            return means, errors
+        has_none = self.x is None or self.errors or not hasattr(self.model, "effects")
+        return (
+            ({}, {})
+            if has_none or not self.model.effects(["x"])
+            else self._posterior().effects(self.x)
+        )
+
+    @property
+    def effects(self) -> dict[str, Numbers]:
+        """Each regression effect of a Kalman model by name; one that drifts, at the last row."""
+        return self._effects[0]
+
+    @property
+    def effect_std_errors(self) -> dict[str, Numbers]:
+        """The standard errors of ``effects``."""
+        return self._effects[1]
+
     def __len__(self) -> int:
         if not self.is_batch:
             raise TypeError("this is a single fit, not a batch from fit_many")
@@ -321,10 +376,6 @@ class Fit:
 
     def _title(self) -> str:
         return self._one_model.describe()
-
-    def _more_estimates(self) -> list[list[str]]:
-        """Rows for a summary's table, after those of the parameters."""
-        return []
 
     def _facts(self) -> list[tuple[str, str]]:
         """What a summary says besides the status and the estimates."""

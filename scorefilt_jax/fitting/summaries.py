@@ -23,7 +23,9 @@ def of_one(fit: "Fit", sandwich: bool) -> Summary:
         for label, index in zip(fit._entry_labels[name], np.ndindex(values.shape), strict=True):
             error = "fixed" if held[index] else f"{errors[name][index]:.4g}".replace("nan", "-")
             rows.append([label, f"{values[index]:.7g}", error])
-    rows += fit._more_estimates()
+    for name, effect in fit.effects.items():
+        label = f"effect of {name}" + ", last row" * fit.model.effects_drift
+        rows.append([label, f"{effect:.7g}", f"{fit.effect_std_errors[name]:.4g}"])
     facts = [
         ("Status", fit.message if fit.converged else f"NOT CONVERGED: {fit.message}"),
         ("Observations", str(fit.n_observations)),

@@ -27,6 +27,8 @@ from scorefilt_jax.robust.result import without_errors
 _NAMESPACES = ("densities", "constraints", "kalman", "bellman", "robust", "volatility")
 _TOP_LEVEL = ("ScoreFilter", "Implicit", "Explicit", "KalmanRate", "Fit")
 _OPTIONAL = ("log_prior", "prior", "names")
+# The fields of a robust fit that a file may hold under the names of its properties.
+_IN_FILES = {"covariance": "state_covariance", "break_covariance": "jumps"}
 _DTYPES = ("bool", "int32", "int64", "float32", "float64")
 
 
@@ -176,9 +178,13 @@ def decode(value: Any, like: Model | None = None) -> Any:
     arguments = {name: decode(part, like) for name, part in value["arguments"].items()}
     if kind == "Fit":
         arguments["parameter_covariance"] = arguments.pop("covariance")
-    elif kind == "robust.RobustFit" and "identified" not in arguments:
-        # The file is from before robust fits had standard errors.
-        arguments |= without_errors(arguments["model"], as_rows(arguments["y"]))
+    elif kind == "robust.RobustFit":
+        arguments = {_IN_FILES.get(name, name): value for name, value in arguments.items()}
+        if "identified" not in arguments:
+            # The file is from before robust fits had standard errors.
+            arguments |= without_errors(arguments["model"], as_rows(arguments["y"]))
+    elif kind == "kalman.Structural":
+        return _classes()[kind](*arguments.pop("components"), **arguments)
     elif kind == "ScoreFilter":
         # A file with no start is from when every fit began at the long-run state.
         arguments.setdefault("start", None)

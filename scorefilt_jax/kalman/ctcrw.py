@@ -11,8 +11,7 @@ from scorefilt_jax._core.arrays import as_parameter, require
 from scorefilt_jax._core.constraints import Positive
 from scorefilt_jax._core.model import parameter
 from scorefilt_jax._core.module import Converted
-from scorefilt_jax.kalman.model import StateSpaceModel
-from scorefilt_jax.kalman.ready import per_series
+from scorefilt_jax.kalman.model import StateSpaceModel, per_series
 from scorefilt_jax.kalman.starts import previous_observed
 from scorefilt_jax.kalman.system import System
 

@@ -17,6 +17,7 @@ from scorefilt_jax._core.constraints import Constraint, PositiveDefinite, Real
 from scorefilt_jax._core.model import SearchSpace
 from scorefilt_jax.kalman.model import StateSpaceModel, as_columns
 from scorefilt_jax.kalman.starts import step_variance
+from scorefilt_jax.kalman.structure import Structure
 from scorefilt_jax.kalman.system import System
 
 _NOISES = ("state_covariance", "observation_covariance")
@@ -101,7 +102,9 @@ class LinearGaussian(StateSpaceModel):
         if build is None and parameters is None:
             system = System(**matrices)
             self.build = GivenMatrices(system.varying, system.starts_before)
-            self.values = {n: value for n, value in vars(system).items() if eqx.is_array(value)}
+            self.values = {
+                n: value for n, value in system.arguments().items() if eqx.is_array(value)
+            }
             _check_matrices(self.values)
             domains = _free_matrices(self.values, system.varying, free)
         elif callable(build) and not matrices and free is None:
@@ -134,14 +137,15 @@ class LinearGaussian(StateSpaceModel):
         system = self.build(dict(self.values), x)
         if not isinstance(system, System):
             raise ValueError(f"build must return a kalman.System, not {type(system).__name__}")
-        return system
+        # One that began as a ready-made model's may have been changed in any way.
+        return system.changed(structure=Structure.dense(system.n_states))
 
     def takes_padding(self, x: Any) -> bool:
         """Only if no matrix varies: one that does may depend on later rows, or on their number."""
         return super().takes_padding(x) and x is None and not shapes_of(_varying, self)
 
     def takes_gaps(self, x: Any) -> bool:
-        return x is not None
+        return x is not None or shapes_of(_varying, self)
 
     def search_space(self, y: Array, x: Any) -> SearchSpace:
         space = super().search_space(y, x)

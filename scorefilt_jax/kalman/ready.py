@@ -1,5 +1,7 @@
-"""The local level model and the correlated random walk."""
+"""The usual structural models, in short forms whose parameters have plain names."""
 
+import abc
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -7,34 +9,67 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core.arrays import as_parameter, is_traced
-from scorefilt_jax._core.constraints import Interval, Positive, PositiveDefinite
+from scorefilt_jax._core.arrays import optional_parameter
+from scorefilt_jax._core.constraints import Constraint, Positive, Real, Stationary
 from scorefilt_jax._core.model import parameter
-from scorefilt_jax._core.module import Converted
-from scorefilt_jax.kalman.model import StateSpaceModel, as_columns
+from scorefilt_jax._core.module import Converted, MaybeConverted
+from scorefilt_jax._core.protocol import Inputs
+from scorefilt_jax.kalman import passes
+from scorefilt_jax.kalman.arma import ARMA, Lags, coefficients_of
+from scorefilt_jax.kalman.components import VARIANCE, Component, Level, Regressors, Trend
+from scorefilt_jax.kalman.model import as_columns, per_series
+from scorefilt_jax.kalman.seasons import Season
 from scorefilt_jax.kalman.starts import step_variance
-from scorefilt_jax.kalman.system import System
+from scorefilt_jax.kalman.structure import MOST_STATES
+from scorefilt_jax.kalman.sums import Parts, SumOfComponents, assembled, skeleton
 
 
-def per_series(value: Any, size: int, name: str) -> Array:
-    """One number for each series, from that or from a single number."""
-    value = as_parameter(value)
-    if value.shape not in ((), (1,), (size,)):
-        raise ValueError(f"{name} must be one number or {size}, but its shape is {value.shape}")
-    return value if value.shape == (size,) else jnp.broadcast_to(value, (size,))
+class _ShortForm(SumOfComponents):
+    """``FULL_NAMES`` has the names that its parameters would have in a ``Structural``."""
+
+    FULL_NAMES: ClassVar[dict[str, str]]
+
+    def _full_names(self) -> dict[str, str]:
+        return {name: self.FULL_NAMES.get(name, name) for name in self.constraints()}
+
+    def in_full(self, x: Inputs) -> dict[str, Array]:
+        return {full: self._locate(name)[None] for name, full in self._full_names().items()}
+
+    def from_full(self, starts: dict[str, Array]) -> dict[str, Array]:
+        names = self._full_names().items()
+        return {name: starts[full].reshape(-1, *self._locate(name).shape) for name, full in names}
 
 
-def _diagonal_matrix(variances: Array) -> Array:
-    return np.eye(variances.size, dtype=variances.dtype) * variances
+class _Variances(_ShortForm):
+    """One for several series: each parameter has an entry for each, unless they share a state."""
+
+    shared: eqx.AbstractVar[bool]
+
+    @abc.abstractmethod
+    def _components(self) -> dict[str, Component]: ...
+
+    def parts(self) -> Parts:
+        p = max(value.size for value in self.parameters().values())
+        return Parts(self._components(), 1 if self.shared else p, p)
+
+    def _sized(self, p: int) -> Self:
+        changes = {}
+        for name, value in self.parameters().items():
+            size = 1 if self.shared and name != "observation_variance" else p
+            if value.size != size or value.ndim > 1:
+                changes[name] = per_series(value, size, name)
+        return self.with_parameters(changes) if changes else self
+
+    def prepare(self, y: Any, x: Any = None) -> tuple[Self, Any, Any]:
+        return SumOfComponents.prepare(self._sized(y.shape[1] if y.ndim > 1 else 1), y, x)
+
+    def in_full(self, x: Inputs) -> dict[str, Array]:
+        model = self._sized(self.parts().n_series)
+        return {full: jnp.ravel(model._locate(name)) for name, full in self._full_names().items()}
 
 
-def refuse_inputs(model: StateSpaceModel, x: Any) -> None:
-    if x is not None:
-        raise ValueError(f"{model.describe()} takes no inputs x")
-
-
-class LocalLevel(StateSpaceModel):
-    """A random walk seen through noise, with a diffuse first level.
+class LocalLevel(_Variances):
+    """A random walk seen through noise, with a diffuse first level: ``Structural(Level())``.
 
         level[t] = level[t-1] + N(0, state_variance)
         y[t] = level[t] + N(0, observation_variance)
@@ -46,149 +81,213 @@ class LocalLevel(StateSpaceModel):
             own.
     """
 
-    state_variance: Converted = parameter(Positive(closed=True), default=1.0)
-    observation_variance: Converted = parameter(Positive(closed=True), default=1.0)
+    state_variance: Converted = parameter(VARIANCE, default=1.0)
+    observation_variance: Converted = parameter(VARIANCE, default=1.0)
     shared: bool = eqx.field(default=False, static=True)
 
-    def _sized(self, p: int) -> Self:
-        sizes = {"state_variance": 1 if self.shared else p, "observation_variance": p}
-        values = self.parameters()
-        return self.with_parameters(
-            {
-                name: per_series(values[name], size, name)
-                for name, size in sizes.items()
-                if values[name].size != size or values[name].ndim > 1
-            }
-        )
+    FULL_NAMES: ClassVar[dict[str, str]] = {"state_variance": "level.variance"}
 
-    def prepare(self, y: Any, x: Any = None) -> tuple[Self, Any, Any]:
-        refuse_inputs(self, x)
-        return StateSpaceModel.prepare(self._sized(y.shape[1] if y.ndim > 1 else 1), y)
-
-    def system(self, x: Any = None) -> System:
-        model = self._sized(max(self.state_variance.size, self.observation_variance.size))
-        m, p = model.state_variance.size, model.observation_variance.size
-        return System(
-            np.eye(m),
-            _diagonal_matrix(model.state_variance),
-            np.ones((p, 1)) if self.shared else np.eye(p),
-            _diagonal_matrix(model.observation_variance),
-        )
-
-    def ignores_origin(self) -> bool:
-        return not self.shared
+    def _components(self) -> dict[str, Component]:
+        return {"level": skeleton(Level)}
 
     def starts(self, y: Array, x: Any, fixed: frozenset[str]) -> dict[str, Array]:
-        steps = step_variance(as_columns(y))
-        shares = jnp.array([0.2, 0.01, 0.8])[:, None]
+        """With nothing else to remove, the steps of the series are the two noises."""
+        steps, shares = step_variance(as_columns(y)), jnp.array([0.2, 0.01, 0.8])[:, None]
         state = shares * (jnp.min(steps) if self.shared else steps)
         error = (1 - shares) * steps / 2
-        return {
-            "state_variance": state.reshape(3, *self.state_variance.shape),
-            "observation_variance": error.reshape(3, *self.observation_variance.shape),
-        }
+        return self.from_full({"level.variance": state, "observation_variance": error})
 
 
-class DCRW(StateSpaceModel):
-    """The first-difference correlated random walk in a plane, for fixes at equal intervals.
+class LocalLinearTrend(_Variances):
+    """A level with a slope, both drifting, seen through noise: ``Structural(Trend())``.
 
-        z[t] = z[t-1] + persistence (z[t-1] - z[t-2]) + N(0, diag(state_variance))
-        y[t] = z[t] + N(0, diag(observation_variance))
+        level[t] = level[t-1] + slope[t-1] + N(0, level_variance)
+        slope[t] = slope[t-1] + N(0, slope_variance)
+        y[t] = level[t] + N(0, observation_variance)
 
-    The state is (z[t], z[t-1]), four numbers. By default the first position is diffuse and the
-    first step has its stationary distribution, so the origin of the coordinates does not matter.
+    The state is (level, slope), for each series in turn. Both start diffuse.
 
     Args:
-        persistence: From 0 to 1; 1 itself needs an explicit prior.
-        state_variance: One number, or one for each axis.
-        observation_variance: One number, or one for each axis.
-        initial_mean: (4,). If given, the state one step before the first row has this mean.
-        initial_covariance: (4, 4), the covariance of that state; zero by default.
+        level_variance: One number, or one for each series. Fix it at 0 for a smooth trend.
+        slope_variance: Likewise. Fix it at 0 for a random walk with drift.
+        observation_variance: One number, or one for each series.
+        shared: With several series, whether they all measure one trend.
     """
 
-    persistence: Converted = parameter(Interval(0.0, 1.0, closed=True))
-    state_variance: Converted = parameter(Positive(closed=True))
-    observation_variance: Converted = parameter(Positive(closed=True))
-    initial_mean: Array | None = None
-    initial_covariance: Array | None = None
+    level_variance: Converted = parameter(VARIANCE, default=1.0)
+    slope_variance: Converted = parameter(VARIANCE, default=0.01)
+    observation_variance: Converted = parameter(VARIANCE, default=1.0)
+    shared: bool = eqx.field(default=False, static=True, kw_only=True)
 
-    PLANAR: ClassVar[bool] = True
+    FULL_NAMES: ClassVar[dict[str, str]] = {
+        "level_variance": "trend.level_variance",
+        "slope_variance": "trend.slope_variance",
+    }
+
+    def _components(self) -> dict[str, Component]:
+        return {"trend": skeleton(Trend)}
+
+
+class Seasonal(_Variances):
+    """A drifting level and pattern, seen through noise: ``Structural(Level(), Season(period))``.
+
+        level[t] = level[t-1] + slope[t-1] + N(0, level_variance)
+        season[t] = -(season[t-1] + ... + season[t-period+1]) + N(0, seasonal_variance)
+        y[t] = level[t] + season[t] + N(0, observation_variance)
+
+    The state is the level, the slope if there is one, and the last ``period - 1`` seasonal
+    effects, newest first, for each series in turn. All start diffuse.
+
+    Args:
+        period: The rows in a cycle, a whole number from 2.
+        level_variance: One number, or one for each series, as are the other variances.
+        seasonal_variance: Fix it at 0 for a pattern that never changes.
+        observation_variance: That of the noise.
+        slope_variance: If given, the level has a slope that drifts with this variance.
+        shared: With several series, whether they all measure one level and pattern.
+    """
+
+    period: int = eqx.field(static=True)
+    level_variance: Converted = parameter(VARIANCE, default=1.0)
+    seasonal_variance: Converted = parameter(VARIANCE, default=0.1)
+    observation_variance: Converted = parameter(VARIANCE, default=1.0)
+    slope_variance: MaybeConverted = eqx.field(default=None, converter=optional_parameter)
+    shared: bool = eqx.field(default=False, static=True, kw_only=True)
+
+    FULL_NAMES: ClassVar[dict[str, str]] = LocalLinearTrend.FULL_NAMES | {
+        "seasonal_variance": "season.variance"
+    }
+
+    def __check_init__(self) -> None:
+        if not isinstance(self.period, int | np.integer) or not 2 <= self.period <= MOST_STATES:
+            raise ValueError(
+                f"period must be a whole number from 2 to {MOST_STATES:,}, not {self.period!r}; "
+                "for any other, use Structural(Level(), Season(period, harmonics=5))"
+            )
+
+    def constraints(self) -> dict[str, Constraint]:
+        slope = {} if self.slope_variance is None else {"slope_variance": VARIANCE}
+        return super().constraints() | slope
+
+    def _full_names(self) -> dict[str, str]:
+        level = {"level_variance": "level.variance"} if self.slope_variance is None else {}
+        return super()._full_names() | level
+
+    def _components(self) -> dict[str, Component]:
+        kind = Level if self.slope_variance is None else Trend
+        return {kind.USUAL_NAME: skeleton(kind), "season": skeleton(Season, int(self.period))}
+
+    def describe(self) -> str:
+        return f"Seasonal (period {self.period})"
+
+
+class Autoregression(_ShortForm):
+    """A stationary AR(p) process with a mean: ``Structural(ARMA(p, 0))``, by default without noise.
+
+        z[t] = coefficients[0] z[t-1] + ... + coefficients[p-1] z[t-p] + N(0, state_variance)
+        y[t] = mean + z[t] + N(0, observation_variance)
+
+    The state is (z[t], ..., z[t-p+1]), from its stationary distribution. Fitting keeps the
+    coefficients stationary.
+
+    Args:
+        order: p, from 1 to 50. By default, the number of coefficients, or 1.
+        coefficients: (p,), zero by default.
+        mean: That of y.
+        state_variance: That of the innovations.
+        observation_variance: If given, y is seen through noise, whose variance is a parameter.
+    """
+
+    order: int = eqx.field(static=True)
+    coefficients: Converted = parameter(Stationary())
+    mean: Converted = parameter(Real())
+    state_variance: Converted = parameter(Positive())
+    observation_variance: MaybeConverted = eqx.field(default=None, converter=optional_parameter)
+
+    FULL_NAMES: ClassVar[dict[str, str]] = {
+        "coefficients": "arma.ar",
+        "state_variance": "arma.variance",
+    }
 
     def __init__(
         self,
-        persistence: Any = 0.5,
-        state_variance: Any = (1.0, 1.0),
-        observation_variance: Any = (1.0, 1.0),
-        initial_mean: Any = None,
-        initial_covariance: Any = None,
+        order: int | None = None,
+        coefficients: Any = None,
+        mean: Any = 0.0,
+        state_variance: Any = 1.0,
+        observation_variance: Any = None,
     ) -> None:
-        self.persistence = persistence
-        self.state_variance = per_series(state_variance, 2, "state_variance")
-        self.observation_variance = per_series(observation_variance, 2, "observation_variance")
-        if initial_mean is None and initial_covariance is not None:
-            raise ValueError("initial_covariance needs an initial_mean")
-        if initial_mean is not None:
-            initial_mean = as_parameter(initial_mean)
-            given = np.zeros((4, 4)) if initial_covariance is None else initial_covariance
-            initial_covariance = as_parameter(given)
-        self.initial_mean, self.initial_covariance = initial_mean, initial_covariance
+        self.order, self.coefficients = coefficients_of(order, coefficients, "order", 1)
+        self.mean, self.state_variance = mean, state_variance
+        self.observation_variance = observation_variance
 
     def __check_init__(self) -> None:
-        if self.persistence.ndim:
-            raise ValueError(f"persistence must be one number, but it is {self.persistence}")
-        if is_traced(self):
-            return
-        if self.initial_mean is None:
-            if np.asarray(self.persistence) == 1:
-                raise ValueError("persistence 1 has no stationary step, so give an initial_mean")
-        elif not np.isfinite(np.asarray(self.initial_mean)).all():
-            raise ValueError(f"initial_mean must be finite, but it is {self.initial_mean}")
-        elif need := PositiveDefinite(closed=True).violation(np.asarray(self.initial_covariance)):
-            raise ValueError(f"initial_covariance must be {need}")
+        for name, value in self.parameters().items():
+            if value.ndim and name != "coefficients":
+                raise ValueError(f"{name} must be one number, but it is {value}")
+
+    def constraints(self) -> dict[str, Constraint]:
+        noise = {} if self.observation_variance is None else {"observation_variance": VARIANCE}
+        return super().constraints() | noise
+
+    def parts(self) -> Parts:
+        return Parts({"arma": skeleton(Lags, self.order)})
+
+    def log_likelihood(self, y: Array, x: Any = None) -> Array:
+        if type(self).system is not SumOfComponents.system:
+            return super().log_likelihood(y, x)
+        # In Harvey's form the gradient needs one column of each covariance, not all.
+        system = assembled(Parts({"arma": skeleton(ARMA, self.order)}), self.in_full(x), None)
+        return passes.log_likelihood(system, self.centred(y))
+
+    def describe(self) -> str:
+        return f"AR({self.order})" + ("" if self.observation_variance is None else " plus noise")
+
+
+class Regression(_ShortForm):
+    """A regression with moving coefficients: ``Structural(Level(), Regressors(drifting=True))``.
+
+        β[t] = β[t-1] + N(0, diag(coefficient_variance))
+        y[t] = β[t] · (1, x[t]) + N(0, observation_variance)
+
+    The inputs ``x`` are (n,) or (n, k). The state is β, the intercept first, and starts diffuse.
+
+    Args:
+        coefficient_variance: One number, or one for each coefficient. At 0 a coefficient is
+            constant, and if all are, the filter is recursive least squares.
+        observation_variance: One number.
+        intercept: Whether to put a column of ones before ``x``.
+    """
+
+    coefficient_variance: Converted = parameter(VARIANCE, default=0.01)
+    observation_variance: Converted = parameter(VARIANCE, default=1.0)
+    intercept: bool = eqx.field(default=True, static=True)
+
+    def parts(self) -> Parts:
+        level = {"level": skeleton(Level)} if self.intercept else {}
+        return Parts(level | {"regressors": skeleton(Regressors, drifting=True)})
+
+    def _variances(self, x: Inputs) -> Array:
+        size = self.intercept + self._regressors(x).shape[1]
+        return per_series(self.coefficient_variance, size, "coefficient_variance")
 
     def prepare(self, y: Any, x: Any = None) -> tuple[Self, Any, Any]:
-        refuse_inputs(self, x)
-        return super().prepare(y)
+        model = self.with_parameters({"coefficient_variance": self._variances(x)})
+        return SumOfComponents.prepare(model, y, x)
 
-    def system(self, x: Any = None) -> System:
-        def both_axes(*rows: tuple[int, ...]) -> Array:
-            return as_parameter(np.kron(rows, np.eye(2)))
-
-        variances = jnp.concatenate([self.state_variance, self.state_variance])
-        start: dict[str, Any]
-        if self.initial_mean is None:
-            step = variances / (1 - self.persistence**2)
-            start = {
-                "initial_covariance": both_axes((0, 0), (0, 1)) * step,
-                "diffuse": both_axes((1,), (1,)),
-            }
-        else:
-            start = {
-                "initial_mean": self.initial_mean,
-                "initial_covariance": self.initial_covariance,
-            }
-        return System(
-            both_axes((1, 0), (1, 0)) + self.persistence * both_axes((1, -1), (0, 0)),
-            both_axes((1, 0), (0, 0)) * variances,
-            both_axes((1, 0)),
-            _diagonal_matrix(self.observation_variance),
-            starts_before=self.initial_mean is not None,
-            **start,
-        )
-
-    def ignores_origin(self) -> bool:
-        return self.initial_mean is None
-
-    def break_directions(self, x: Any = None) -> Array:
-        """A jump moves both positions and keeps the velocity; a turn moves only the newer."""
-        return as_parameter(np.stack([np.kron([[1], [older]], np.eye(2)) for older in (1, 0)]))
-
-    def starts(self, y: Array, x: Any, fixed: frozenset[str]) -> dict[str, Array]:
-        steps = step_variance(y)
-        persistence = jnp.array([0.6, 0.9, 0.2])
-        shares = jnp.array([0.4, 0.1, 0.8])[:, None]
+    def in_full(self, x: Inputs) -> dict[str, Array]:
+        variances = self._variances(x)
         return {
-            "persistence": persistence,
-            "state_variance": shares * steps * (1 - persistence[:, None] ** 2),
-            "observation_variance": (1 - shares) * steps / 2,
+            "level.variance": variances[:1],
+            "regressors.variance": variances[None, int(self.intercept) :],
+            "observation_variance": self.observation_variance.reshape(1),
         }
+
+    def from_full(self, starts: dict[str, Array]) -> dict[str, Array]:
+        level = [starts["level.variance"]] if self.intercept else []
+        noise = starts["observation_variance"].reshape(-1, *self.observation_variance.shape)
+        variances = jnp.concatenate([*level, starts["regressors.variance"][:, 0]], axis=1)
+        return {"coefficient_variance": variances, "observation_variance": noise}
+
+    def effects(self, names: Sequence[str]) -> dict[str, int]:
+        return ({"intercept": 0} if self.intercept else {}) | super().effects(names)

@@ -1,15 +1,18 @@
 """The Kalman filter one row at a time, with an exact diffuse start."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from scorefilt_jax._core import linalg
-from scorefilt_jax._core.linalg import decorrelate, matmul, sandwich, total
+from scorefilt_jax._core.linalg import SMALL, decorrelate, matmul, product, total
 from scorefilt_jax._core.special import LOG_TWO_PI
 from scorefilt_jax._core.trees import select
+from scorefilt_jax.kalman import columns
+from scorefilt_jax.kalman.structure import Structure
 from scorefilt_jax.kalman.system import Matrices, System, observed_part
 
 
@@ -23,6 +26,26 @@ class State(NamedTuple):
     mean: Array
     covariance: Array
     diffuse: Array
+
+
+class FactoredState(NamedTuple):
+    """A ``State`` whose covariance is ``core + root @ root.T``.
+
+    The first few rows barely tell a slow season from a trend. The variances that they leave are
+    so large that only as a square root do they spare the digits of the rest.
+    """
+
+    mean: Array
+    core: Array
+    diffuse: Array
+    root: Array
+
+    @property
+    def covariance(self) -> Array:
+        return self.core + product(self.root, self.root.T)
+
+
+AnyState: TypeAlias = State | FactoredState
 
 
 class Forecast(NamedTuple):
@@ -43,22 +66,25 @@ class Step(NamedTuple):
     log_density: Array
 
 
-def initial_state(system: System) -> State:
+def initial_state(system: System) -> AnyState:
     """The prediction for the first row: pass it to ``update``, not to ``predict``."""
     system = system.from_first_row()
-    return State(system.initial_mean, system.initial_covariance, system.diffuse)
+    state = State(system.initial_mean, system.initial_covariance, system.diffuse)
+    if not system.structure.factored:
+        return state
+    return FactoredState(*state, jnp.zeros_like(state.diffuse))
 
 
-def before_start(system: System) -> State:
+def before_start(system: System) -> AnyState:
     """Stands for the filtered state before the first row, which a system need not have.
 
     It has the shapes of any other, so that a loop can carry it, and a covariance of −∞.
     """
-    mean, covariance, diffuse = map(jnp.zeros_like, initial_state(system))
-    return State(mean, covariance - jnp.inf, diffuse)
+    zeros = jax.tree.map(jnp.zeros_like, initial_state(system))
+    return type(zeros)(zeros[0], zeros[1] - jnp.inf, *zeros[2:])
 
 
-def predict_next(state: State | None, system: System) -> State:
+def predict_next(state: AnyState | None, system: System) -> AnyState:
     """The prediction for the one row of ``system``, whether or not any came before it."""
     first = initial_state(system)
     if state is None:
@@ -68,87 +94,135 @@ def predict_next(state: State | None, system: System) -> State:
             f"the state has shape {state.mean.shape}, but this row needs {first.mean.shape}; start "
             "from a model that is sized for the data, such as model.prepare(y, x)[0]"
         )
-    begins = state.covariance[0, 0] == -jnp.inf
-    state = state._replace(covariance=jnp.where(begins, 0.0, state.covariance))
-    later = predict(state, system.at(0))
-    # A state with other diffuse directions cannot have come from ``before_start``.
-    return select(begins, first, later) if later.diffuse.shape == first.diffuse.shape else later
+    begins = state[1][0, 0] == -jnp.inf
+    state = type(state)(state[0], jnp.where(begins, 0.0, state[1]), *state[2:])
+    later = predict(state, system.at(0), system.structure)
+    # A state of another kind cannot have come from ``before_start``.
+    is_alike = type(later) is type(first) and later.diffuse.shape == first.diffuse.shape
+    return select(begins, first, later) if is_alike else later
 
 
-def predict(state: State, matrices: Matrices) -> State:
+def predict(state: AnyState, matrices: Matrices, structure: Structure | None = None) -> AnyState:
     """Move a filtered state on to the next row, whose ``matrices`` are ``system.at(t)``.
 
-    The mean becomes T a + c and the covariance T P Tᵀ + Q.
+    The mean becomes T a + c and the covariance T P Tᵀ + Q. Here and in ``observe`` and ``update``,
+    ``system.structure`` spares the work on entries that are zero.
     """
-    transition = matrices.transition
-    return State(
-        matmul(transition, state.mean) + matrices.state_offset,
-        linalg.symmetrise(sandwich(transition, state.covariance) + matrices.state_covariance),
-        _loading(transition, state.diffuse),
-    )
+    structure = structure or Structure.dense(len(state.mean))
+    means, covariance = columns.predict(_means(state), state[1], matrices, structure)
+    diffuse = _loading(structure.move, matrices.transition, state.diffuse)
+    return _like(state, means, covariance, diffuse)
 
 
-def observe(state: State, matrices: Matrices) -> Forecast:
+def observe(state: AnyState, matrices: Matrices, structure: Structure | None = None) -> Forecast:
     """The distribution N(Z a + d, Z P Zᵀ + H) of a row, given its predicted state."""
-    observation = matrices.observation
+    seen, observation = _observer(structure, state), matrices.observation
+    means, spread = seen(observation, _means(state)), seen(observation, state[1]).T
     return Forecast(
-        matmul(observation, state.mean) + matrices.observation_offset,
-        sandwich(observation, state.covariance) + matrices.observation_covariance,
-        jax.vmap(total)(jnp.abs(_loading(observation, state.diffuse))) > 0,
+        means[:, 0] + matrices.observation_offset,
+        seen(observation, spread)
+        + product(means[:, 1:], means[:, 1:].T)
+        + matrices.observation_covariance,
+        jax.vmap(total)(jnp.abs(_loading(seen, observation, state.diffuse))) > 0,
     )
 
 
-def update(state: State, y: Array, matrices: Matrices) -> tuple[State, Array]:
+def update(
+    state: AnyState, y: Array, matrices: Matrices, structure: Structure | None = None
+) -> tuple[AnyState, Array]:
     """Condition a predicted state on a row ``y`` (p,), in which NaN means missing.
 
     Returns:
         The filtered state, and the log density of the observed coordinates. A coordinate that
         settles a diffuse direction contributes -½ log(2π g²), where g is its loading on it.
     """
-    y = jnp.atleast_1d(y)
+    y, structure = jnp.atleast_1d(y), structure or Structure.dense(len(state.mean))
     target, observation, noise = observed_part(y, matrices)
     unmix, variances = decorrelate(noise)
     scalars = matmul(unmix, target), matmul(unmix, observation), variances
-    state, deviances = jax.lax.scan(_update_scalar, state, scalars)
+    state, deviances = jax.lax.scan(partial(_update_scalar, structure), state, scalars)
     return state, -total(jnp.where(jnp.isnan(y), 0.0, deviances + LOG_TWO_PI)) / 2
 
 
-def take_in(state: State, y: Array, matrices: Matrices) -> tuple[State, Step]:
+def take_in(
+    state: AnyState, y: Array, matrices: Matrices, structure: Structure | None = None
+) -> tuple[AnyState, Step]:
     """``update``, with all the results of the row."""
-    filtered, log_density = update(state, y, matrices)
-    return filtered, Step(state.mean, filtered.mean, observe(state, matrices), log_density)
+    filtered, log_density = update(state, y, matrices, structure)
+    forecast = observe(state, matrices, structure)
+    return filtered, Step(state.mean, filtered.mean, forecast, log_density)
 
 
-def _update_scalar(state: State, scalar: tuple[Array, Array, Array]) -> tuple[State, Array]:
-    mean, covariance, diffuse = state
-    target, observation, noise = scalar
-    error = target - matmul(observation, mean)
-    cross = matmul(covariance, observation)
-    variance = matmul(observation, cross) + noise
+def inflated(state: AnyState, factor: Array) -> AnyState:
+    """With its covariance multiplied."""
+    roots = (root * jnp.sqrt(factor) for root in state[3:])
+    return type(state)(state.mean, state[1] * factor, state.diffuse, *roots)
+
+
+def _means(state: AnyState) -> Array:
+    """The mean, and after it the columns of any square root."""
+    return jnp.concatenate([state.mean[:, None], *state[3:]], axis=1)
+
+
+def _like(state: AnyState, means: Array, covariance: Array, diffuse: Array) -> AnyState:
+    return type(state)(means[:, 0], covariance, diffuse, *(means[:, 1:] for _ in state[3:]))
+
+
+def _observer(structure: Structure | None, state: AnyState) -> Callable[[Array, Array], Array]:
+    view = (structure or Structure.dense(len(state.mean))).signal
+    return lambda observation, columns: view.of(columns, observation)
+
+
+def _update_scalar(
+    structure: Structure, state: AnyState, scalar: tuple[Array, Array, Array]
+) -> tuple[AnyState, Array]:
+    """The Gaussian update as if the start were known, then what the row says of the start."""
+    (target, observation, noise), seen = (
+        (part[None] for part in scalar),
+        _observer(structure, state),
+    )
+    means, diffuse = _means(state), state.diffuse
+    variance = (seen(observation, seen(observation, state[1]).T) + noise)[0, 0]
+    errors = (columns.in_first_column(target, means) - seen(observation, means))[0]
+    row = target, observation, jnp.where(variance > 0, noise, 1.0)[None]
+    means, covariance, _, gain, _ = columns.update(means, state[1], row, structure, joseph=True)
 
     # Eliminating one column, rather than projecting, keeps states of unlike units accurate.
-    loading = _loading(observation[None], diffuse)[0]
-    largest, direction = jnp.zeros_like(error), cross
-    for j in range(len(loading)):
-        larger = jnp.abs(loading[j]) > jnp.abs(largest)
-        largest = jnp.where(larger, loading[j], largest)
-        direction = jnp.where(larger, diffuse[:, j], direction)
-    settles = largest != 0
-    pivot = jnp.where(settles, largest, variance)
-    gain = direction / pivot
-
-    # Joseph's form: a sum of squares stays positive when the prior dwarfs the noise.
-    kept = covariance - gain[:, None] * cross
-    covariance = kept + (noise * gain - matmul(kept, observation))[:, None] * gain
-    removed = gain[:, None] * loading
+    loading = _loading(seen, observation, diffuse)[0]
+    is_pivot = _first_largest(jnp.abs(loading))
+    pivot = total(jnp.where(is_pivot, loading, 0.0))
+    settles = pivot != 0
+    pivot = jnp.where(settles, pivot, 1.0)
+    direction = product(diffuse, is_pivot[:, None].astype(diffuse.dtype)) / pivot
+    removed = direction * loading
     diffuse = _drop_rounding(diffuse - removed, jnp.abs(removed))
-    deviance = jnp.log(jnp.where(settles, pivot**2, pivot))
-    deviance += jnp.where(settles, 0.0, error**2 / pivot)
-    return State(mean + gain * error, covariance, diffuse), deviance
+    rest = jnp.where(settles, direction - gain.T, 0.0)
+    whole = jnp.where(settles, 1.0, variance + total(errors[1:] ** 2))
+    if isinstance(state, State):
+        means, covariance = means + rest * errors, covariance + variance * rest * rest.T
+    else:
+        # Potter's update of the root; or the settled direction takes up its empty column.
+        spread = jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1.0)), 0.0)
+        rest -= jnp.where(settles, 0.0, product(means[:, 1:], errors[1:, None]) / whole)
+        share = jnp.where(settles, 1.0, 1 / (1 + spread * jax.lax.rsqrt(whole)))
+        means += rest * jnp.append(errors[0], share * errors[1:] + spread * is_pivot)
+    deviance = jnp.where(settles, jnp.log(pivot**2), jnp.log(whole) + errors[0] ** 2 / whole)
+    return _like(state, means, covariance, diffuse), deviance
 
 
-def _loading(matrix: Array, diffuse: Array) -> Array:
-    return _drop_rounding(matmul(matrix, diffuse), matmul(jnp.abs(matrix), jnp.abs(diffuse)))
+def _first_largest(sizes: Array) -> Array:
+    """True at the first of the largest, unless all are zero."""
+    places = jnp.arange(len(sizes))
+    if len(sizes) > SMALL:
+        return (places == jnp.argmax(sizes)) & (sizes > 0)
+    leads = sizes > 0
+    for place, size in enumerate(sizes):
+        leads &= (sizes > size) | ((sizes == size) & (places <= place))
+    return leads
+
+
+def _loading(apply: Callable[[Array, Array], Array], matrix: Array, diffuse: Array) -> Array:
+    return _drop_rounding(apply(matrix, diffuse), apply(jnp.abs(matrix), jnp.abs(diffuse)))
 
 
 def _drop_rounding(values: Array, terms: Array) -> Array:

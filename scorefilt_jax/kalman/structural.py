@@ -1,179 +1,143 @@
-"""Structural models: a level with a slope, a seasonal pattern, or both."""
+"""A model that its user adds up from components."""
 
-import abc
+import collections
 from typing import Any, Self
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
-from scorefilt_jax._core.arrays import as_parameter
-from scorefilt_jax._core.constraints import Constraint, Positive
-from scorefilt_jax._core.model import parameter
-from scorefilt_jax._core.module import Converted, MaybeConverted
-from scorefilt_jax.kalman.model import StateSpaceModel, as_columns
-from scorefilt_jax.kalman.ready import per_series, refuse_inputs
-from scorefilt_jax.kalman.starts import previous_observed, step_variance
-from scorefilt_jax.kalman.system import System
-
-LONGEST_PERIOD = 366
-# Each variance at three starts, as a share of the variance of the twice-differenced series.
-_START_SHARES = {
-    "level_variance": (0.05, 0.003, 0.3),
-    "slope_variance": (0.002, 0.05, 0.0001),
-    "seasonal_variance": (0.005, 0.0003, 0.05),
-    "observation_variance": (0.15, 0.15, 0.02),
-}
+from scorefilt_jax._core import printing
+from scorefilt_jax._core.arrays import is_traced, optional_parameter
+from scorefilt_jax._core.constraints import Constraint, Real
+from scorefilt_jax._core.module import MaybeConverted
+from scorefilt_jax._core.protocol import Inputs
+from scorefilt_jax.kalman.components import VARIANCE, Component, Level, Regressors, Trend
+from scorefilt_jax.kalman.model import as_columns, per_series
+from scorefilt_jax.kalman.seasons import Season
+from scorefilt_jax.kalman.sums import Parts, SumOfComponents
 
 
-def optional_parameter(value: Any) -> Array | None:
-    """A parameter that a model may do without."""
-    return None if value is None else as_parameter(value)
+class Structural(SumOfComponents):
+    """One series as a sum of components, seen through noise.
 
+        y[t] = level[t] + season[t] + cycle[t] + ... + N(0, observation_variance)
 
-class _Structural(StateSpaceModel):
-    """A block of states for each series, or one for all: the level, any slope, then the seasons."""
-
-    shared: bool = eqx.field(default=False, static=True, kw_only=True)
-
-    @abc.abstractmethod
-    def _layout(self) -> tuple[bool, int]:
-        """Whether there is a slope, and the period, which is 1 without seasons."""
-
-    def _sized(self, p: int) -> Self:
-        changes = {}
-        for name, value in self.parameters().items():
-            size = 1 if self.shared and name != "observation_variance" else p
-            if value.size != size or value.ndim > 1:
-                changes[name] = per_series(value, size, name)
-        return self.with_parameters(changes)
-
-    def prepare(self, y: Any, x: Any = None) -> tuple[Self, Any, Any]:
-        refuse_inputs(self, x)
-        return StateSpaceModel.prepare(self._sized(y.shape[1] if y.ndim > 1 else 1), y)
-
-    def system(self, x: Any = None) -> System:
-        p = max(value.size for value in self.parameters().values())
-        variances = {name: jnp.ravel(v) for name, v in self._sized(p).parameters().items()}
-        slope, period = self._layout()
-        trend, size = 1 + slope, slope + period
-        transition, loading = np.eye(size, k=-1), np.zeros(size)
-        transition[:trend, :trend] = np.triu(np.ones((trend, trend)))
-        transition[trend : trend + 1] = np.where(np.arange(size) < trend, 0.0, -1.0)
-        loading[0] = loading[trend : trend + 1] = 1
-        places = {"level_variance": 0, "slope_variance": 1, "seasonal_variance": trend}
-        noise = sum(
-            variances[name][:, None] * as_parameter(np.arange(size) == place)
-            for name, place in places.items()
-            if name in variances
-        )
-        blocks = np.eye(1 if self.shared else p)
-        return System(
-            np.kron(blocks, transition),
-            jnp.diag(jnp.ravel(noise)),
-            np.kron(np.ones((p, 1)) if self.shared else blocks, loading),
-            jnp.diag(variances["observation_variance"]),
-        )
-
-    def ignores_origin(self) -> bool:
-        return not self.shared
-
-    def break_directions(self, x: Any = None) -> Array:
-        """Each level and each slope may break; a seasonal pattern only drifts."""
-        slope, period = self._layout()
-        states = np.arange(self.system(x).n_states)
-        return as_parameter(np.eye(len(states))[states % (slope + period) <= slope, :, None])
-
-    def starts(self, y: Array, x: Any, fixed: frozenset[str]) -> dict[str, Array]:
-        y, period = as_columns(y), self._layout()[1]
-        # Differencing twice removes the slope and the pattern, which can dwarf the noise.
-        changes = y[period:] - y[:-period] if 1 < period < len(y) else y - previous_observed(y)
-        spread = step_variance(changes)
-        spread = jnp.where(jnp.isnan(spread), step_variance(y), spread)
-        return {
-            name: jnp.outer(
-                jnp.array(_START_SHARES[name]), spread if value.size > 1 else spread.min()
-            ).reshape(3, *value.shape)
-            for name, value in self.parameters().items()
-        }
-
-
-class LocalLinearTrend(_Structural):
-    """A level with a slope, both drifting, seen through noise. Both start diffuse.
-
-        level[t] = level[t-1] + slope[t-1] + N(0, level_variance)
-        slope[t] = slope[t-1] + N(0, slope_variance)
-        y[t] = level[t] + N(0, observation_variance)
-
-    The state is (level, slope), for each series in turn.
+    The state holds those of the components, in their order. Parameters go by the name of their
+    component, as in ``fixed={"season.variance": 0}``. Several seasons are named for their periods,
+    as ``season_7``; where they share a frequency, the shorter one accounts for its start.
 
     Args:
-        level_variance: One number, or one for each series. Fix it at 0 for a smooth trend.
-        slope_variance: Likewise. Fix it at 0 for a random walk with drift.
-        observation_variance: One number, or one for each series.
-        shared: With several series, whether they all measure one trend.
+        *components: At most one ``Level`` or ``Trend`` and one ``Regressors``, and any number of
+            ``Season``, ``Cycle`` and ``ARMA``. A ``Level`` beside a ``Trend`` is its level.
+        observation_variance: That of the noise; ``None`` for none.
+        mean: A constant, which is a parameter only if there is no level.
     """
 
-    level_variance: Converted = parameter(Positive(closed=True), default=1.0)
-    slope_variance: Converted = parameter(Positive(closed=True), default=0.01)
-    observation_variance: Converted = parameter(Positive(closed=True), default=1.0)
+    components: tuple[Component, ...]
+    names: tuple[str, ...] = eqx.field(static=True)
+    observation_variance: MaybeConverted = eqx.field(converter=optional_parameter)
+    mean: MaybeConverted = eqx.field(converter=optional_parameter)
 
-    def _layout(self) -> tuple[bool, int]:
-        return True, 1
-
-
-class Seasonal(_Structural):
-    """A drifting level and seasonal pattern, seen through noise. All states start diffuse.
-
-        level[t] = level[t-1] + slope[t-1] + N(0, level_variance)
-        season[t] = -(season[t-1] + ... + season[t-period+1]) + N(0, seasonal_variance)
-        y[t] = level[t] + season[t] + N(0, observation_variance)
-
-    The state is the level, the slope if there is one, and the last ``period - 1`` seasonal
-    effects, newest first, for each series in turn.
-
-    Args:
-        period: The rows in a cycle, from 2 to 366. The work per row grows as its cube.
-        level_variance: One number, or one for each series, as are the other variances.
-        seasonal_variance: Fix it at 0 for a pattern that never changes.
-        observation_variance: That of the noise.
-        slope_variance: If given, the level has a slope that drifts with this variance.
-        shared: With several series, whether they all measure one level and pattern.
-    """
-
-    period: int = eqx.field(static=True)
-    level_variance: Converted = parameter(Positive(closed=True), default=1.0)
-    seasonal_variance: Converted = parameter(Positive(closed=True), default=0.1)
-    observation_variance: Converted = parameter(Positive(closed=True), default=1.0)
-    slope_variance: MaybeConverted = eqx.field(default=None, converter=optional_parameter)
+    def __init__(
+        self,
+        *components: Component,
+        observation_variance: ArrayLike | None = 1.0,
+        mean: ArrayLike | None = None,
+    ) -> None:
+        if not components or not all(isinstance(part, Component) for part in components):
+            raise TypeError(
+                "Structural takes its components one by one, as Structural(Level(), Season(12)), "
+                f"but it was given {components!r}"
+            )
+        self.components = _with_one_level(components)
+        self.names = _names(self.components)
+        wanders = any(isinstance(part, Level | Trend) for part in components)
+        if wanders and mean is not None:
+            raise ValueError("a model with a level has no mean; the level's unknown start is that")
+        self.mean = 0.0 if mean is None and not wanders else mean
+        self.observation_variance = observation_variance
 
     def __check_init__(self) -> None:
-        if not isinstance(self.period, int | np.integer) or not 2 <= self.period <= LONGEST_PERIOD:
-            raise ValueError(
-                f"period must be a whole number from 2 to {LONGEST_PERIOD}, not {self.period!r}"
-            )
+        for name in ("observation_variance", "mean"):
+            if np.ndim(getattr(self, name)):
+                raise ValueError(f"{name} must be one number, but it is {getattr(self, name)}")
+        self.parts().structure(0)
+
+    def __repr__(self) -> str:
+        own = {"observation_variance": self.observation_variance}
+        own |= {} if self.mean is None else {"mean": self.mean}
+        return printing.call(type(self).__name__, own, self.components)
 
     def constraints(self) -> dict[str, Constraint]:
-        slope = {} if self.slope_variance is None else {"slope_variance": Positive(closed=True)}
-        return super().constraints() | slope
+        rules = {
+            f"{name}.{key}": rule
+            for name, part in zip(self.names, self.components, strict=True)
+            for key, rule in part.constraints().items()
+        }
+        own: dict[str, Constraint] = {"mean": Real(), "observation_variance": VARIANCE}
+        return rules | {name: rule for name, rule in own.items() if getattr(self, name) is not None}
 
-    def _layout(self) -> tuple[bool, int]:
-        return self.slope_variance is not None, int(self.period)
+    def _locate(self, name: str) -> Array:
+        owner, _, key = name.rpartition(".")
+        return getattr(self.components[self.names.index(owner)] if owner else self, key)
 
-    def check_fittable(self, y: np.ndarray, x: Any, fixed: frozenset[str]) -> None:
-        super().check_fittable(y, x, fixed)
-        seen = ~np.isnan(as_columns(y))
-        for rows in [seen.any(axis=1)] if self.shared else seen.T:
-            counts = np.bincount(np.flatnonzero(rows) % self.period, minlength=self.period)
-            if not counts.all():
-                raise ValueError(
-                    f"season {counts.argmin()} (counting from 0) of {self.period} is never "
-                    "observed, so the level cannot be told from the seasonal pattern"
-                )
+    def parts(self) -> Parts:
+        return Parts(dict(zip(self.names, self.components, strict=True)))
 
-    def periods(self) -> tuple[float, ...]:
-        return (self.period,)
+    def sized_for(self, x: Inputs) -> tuple[Self, Inputs]:
+        """With a variance for each regressor that drifts."""
+        for name, part in self.parts().components.items():
+            if isinstance(part, Regressors) and part.variance is not None:
+                key, size = f"{name}.variance", self._regressors(x).shape[1]
+                if part.variance.shape != (size,):
+                    return self.with_parameters({key: per_series(part.variance, size, key)}), x
+        return self, x
+
+    def prepare(self, y: Any, x: Any = None) -> tuple[Self, Any, Any]:
+        if y.size != len(y):
+            raise ValueError(
+                f"a Structural model is for one series, but y has shape {y.shape}; fit each "
+                "column as a series of its own with fit_many"
+            )
+        return SumOfComponents.prepare(self.sized_for(x)[0], y, x)
+
+    def inert(self, fixed: frozenset[str], x: Inputs) -> frozenset[str]:
+        """A constant among the regressors takes the place of the mean."""
+        if self.mean is None or x is None or is_traced(x):
+            return frozenset()
+        return frozenset(["mean"] * bool(np.any(np.ptp(as_columns(x), axis=0) == 0)))
 
     def describe(self) -> str:
-        return f"Seasonal (period {self.period})"
+        return f"Structural ({', '.join(part.describe() for part in self.components)})"
+
+
+def _with_one_level(components: tuple[Component, ...]) -> tuple[Component, ...]:
+    for kind in (Level, Trend, Regressors):
+        if sum(isinstance(part, kind) for part in components) > 1:
+            raise ValueError(f"a model can have only one {kind.__name__}")
+    periods = [part.period for part in components if isinstance(part, Season)]
+    if len(set(periods)) < len(periods):
+        raise ValueError(f"the seasons need different periods, but they have {periods}")
+    level, trend = (next((p for p in components if isinstance(p, k)), None) for k in (Level, Trend))
+    if not (isinstance(level, Level) and isinstance(trend, Trend)):
+        return components
+    # Whichever of the two was given a variance for the level has the say.
+    if is_traced(level.variance) or np.asarray(level.variance) != 1:
+        merged = eqx.tree_at(lambda part: part.level_variance, trend, level.variance)
+        components = tuple(merged if part is trend else part for part in components)
+    return tuple(part for part in components if part is not level)
+
+
+def _names(components: tuple[Component, ...]) -> tuple[str, ...]:
+    counts = collections.Counter(part.USUAL_NAME for part in components if part.name is None)
+    names, seen = [], collections.Counter[str]()
+    for part in components:
+        seen[usual := part.USUAL_NAME] += 1
+        mark = f"{part.period:g}".replace(".", "_") if isinstance(part, Season) else seen[usual]
+        names.append(part.name or (f"{usual}_{mark}" if counts[usual] > 1 else usual))
+    paths = names + ["level", "slope"] * any(isinstance(part, Trend) for part in components)
+    if len(set(paths)) < len(paths):
+        raise ValueError(f"the components need different names, but they have {paths}")
+    return tuple(names)

@@ -1,14 +1,17 @@
 """The matrices of a linear Gaussian state-space model."""
 
+import copy
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from scorefilt_jax._core.arrays import as_parameter
-from scorefilt_jax._core.linalg import matmul, sandwich
+from scorefilt_jax._core.linalg import SMALL, matmul, sandwich
+from scorefilt_jax.kalman.structure import Structure, rows_of, spread_rows
 
 
 class Matrices(NamedTuple):
@@ -22,7 +25,10 @@ class Matrices(NamedTuple):
     observation_covariance: Any
 
 
-STATE_EQUATION = Matrices._fields[:3]
+# One row's slice of ``System.per_row``.
+Row = dict[str, Array]
+STATE_EQUATION = (*Matrices._fields[:3], "state_factor", "jumps")
+_DISTURBANCES = "state_factor", "observation_factor", "jumps"
 
 
 class System(eqx.Module):
@@ -62,6 +68,12 @@ class System(eqx.Module):
     diffuse: Array
     varying: frozenset[str] = eqx.field(static=True)
     starts_before: bool = eqx.field(static=True)
+    structure: Structure = eqx.field(static=True)
+    # What a robust fit adds for each row: factors (n,) on the two noise covariances, and the
+    # covariance (n, b, b) of a jump in the states that may break.
+    state_factor: Array | None
+    observation_factor: Array | None
+    jumps: Array | None
 
     def __init__(
         self,
@@ -117,6 +129,8 @@ class System(eqx.Module):
         if diffuse is None:
             diffuse = jnp.eye(m, m if initial_covariance is None else 0)
         self.diffuse = shaped("diffuse", diffuse, m, size("diffuse", diffuse))
+        self.structure = Structure.dense(m)
+        self.state_factor = self.observation_factor = self.jumps = None
 
     @property
     def n_states(self) -> int:
@@ -126,19 +140,55 @@ class System(eqx.Module):
     def n_series(self) -> int:
         return self.observation_covariance.shape[-1]
 
+    @property
+    def keeps_covariances(self) -> bool:
+        """Whether results hold the state's covariance at every row, or work it out if asked."""
+        return self.n_states <= SMALL or self.structure.is_dense
+
     def check_rows(self, n: int) -> None:
         """Raise ``ValueError`` unless every varying matrix has ``n`` entries."""
         for name, rows in self.per_row().items():
             if len(rows) != n:
                 raise ValueError(f"{name} has {len(rows)} rows, but {n} are needed")
 
-    def per_row(self) -> dict[str, Array]:
-        """The varying matrices, ready to scan over."""
-        return {name: getattr(self, name) for name in sorted(self.varying)}
+    def arguments(self) -> dict[str, Any]:
+        """Those of the constructor."""
+        return {n: v for n, v in vars(self).items() if n not in ("structure", *_DISTURBANCES)}
 
-    def matrices(self, row: dict[str, Array]) -> Matrices:
-        """The matrices of one row, given its slice of ``per_row``."""
+    def per_row(self) -> Row:
+        """The varying matrices, ready to scan over."""
+        names = sorted(self.varying.union(_DISTURBANCES))
+        return {name: rows for name in names if (rows := getattr(self, name)) is not None}
+
+    def plain_matrices(self, row: Row) -> Matrices:
+        """``matrices`` without any factors or jumps."""
         return Matrices(*(row.get(name, getattr(self, name)) for name in Matrices._fields))
+
+    def matrices(self, row: Row) -> Matrices:
+        """The matrices of one row, given its slice of ``per_row``."""
+        plain = self.plain_matrices(row)
+        noise, error = plain.state_covariance, plain.observation_covariance
+        if "state_factor" in row:
+            noise, error = row["state_factor"] * noise, row["observation_factor"] * error
+        if "jumps" in row:
+            noise += self.among_all(row["jumps"])
+        return plain._replace(state_covariance=noise, observation_covariance=error)
+
+    def among_all(self, jump: Array) -> Array:
+        """The (m, m) covariance of a jump, from that among the states that may break."""
+        states, m = self.structure.breakable, self.n_states
+        return spread_rows(spread_rows(jump, states, m).T, states, m).T
+
+    def times_noise(self, vectors: Array) -> Array:
+        """Each row's state covariance times its one of the ``vectors`` (n, m)."""
+        noise, states = self.state_covariance, self.structure.breakable
+        moved = vectors @ noise.T if noise.ndim == 2 else jax.vmap(matmul)(noise, vectors)
+        if self.state_factor is not None:
+            moved *= self.state_factor[:, None]
+        if self.jumps is None:
+            return moved
+        shifts = jax.vmap(matmul)(self.jumps, rows_of(vectors.T, states).T)
+        return moved + spread_rows(shifts.T, states, self.n_states).T
 
     def at(self, t: int | Array) -> Matrices:
         """The matrices of row ``t``."""
@@ -146,14 +196,24 @@ class System(eqx.Module):
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some arguments changed."""
-        return type(self)(**(vars(self) | changes))
+        system = type(self)(**(self.arguments() | changes))
+        if system.n_states != self.n_states:
+            return system
+        kept = {name: getattr(self, name) for name in _DISTURBANCES}
+        return system.changed(**kept, structure=self.structure.forgetting(frozenset(changes)))
+
+    def changed(self, **fields: Array | Structure | bool | None) -> Self:
+        """A copy with other fields, which must have the same shapes and structure."""
+        system = copy.copy(self)
+        vars(system).update(fields)
+        return system
 
     def from_first_row(self) -> Self:
         """The same model, with its initial state moved to the first row."""
         if not self.starts_before:
             return self
         transition, offset, noise = self.at(0)[:3]
-        return self.replace(
+        return self.changed(
             initial_mean=matmul(transition, self.initial_mean) + offset,
             initial_covariance=sandwich(transition, self.initial_covariance) + noise,
             diffuse=matmul(transition, self.diffuse),
@@ -162,10 +222,8 @@ class System(eqx.Module):
 
     def looking_ahead(self) -> Self:
         """The form that loops run on: entry t of the state equation leads on to row t + 1."""
-        ahead = self.varying.intersection(STATE_EQUATION)
-        return self.from_first_row().replace(
-            **{name: jnp.roll(getattr(self, name), -1, axis=0) for name in sorted(ahead)}
-        )
+        rows = {name: rows for name, rows in self.per_row().items() if name in STATE_EQUATION}
+        return self.from_first_row().changed(**{n: jnp.roll(rows[n], -1, axis=0) for n in rows})
 
 
 def observed_part(y: Array, matrices: Matrices) -> tuple[Array, Array, Array]:

@@ -9,10 +9,9 @@ from jax import Array
 from scorefilt_jax._backend import batching
 from scorefilt_jax._core.status import Status
 from scorefilt_jax._core.trees import select
-from scorefilt_jax.kalman.passes import Smoothed
 from scorefilt_jax.robust import criterion, moves
 from scorefilt_jax.robust.descent import Descent, blank, pick, rough_hessian
-from scorefilt_jax.robust.evidence import Point, Problem
+from scorefilt_jax.robust.evidence import Point, Problem, Smoothed
 from scorefilt_jax.robust.plan import Stage, Then
 from scorefilt_jax.solvers.minimiser import Hessian
 
@@ -65,6 +64,8 @@ class Search(NamedTuple):
         minority: The criterion of a solution in which half the rows or more are bad.
         smoothed: The smoother's results in the last descent.
         report: The same for the chosen solution, with the uncertainty of its parameters.
+        swings: (axes, n, m), how far a standard error along each axis moves its states, if the
+            report has no covariance to hold that.
         records: An entry for each penalty.
         repeats: How often the present stage has run.
     """
@@ -77,6 +78,7 @@ class Search(NamedTuple):
     minority: Array
     smoothed: Smoothed
     report: Smoothed
+    swings: Array
     records: Record
     stage: Array
     repeats: Array
@@ -91,7 +93,9 @@ class Search(NamedTuple):
         nothing = Solution(point, hessian, rates, point.spreads, worst, point.spreads, status)
         records = jax.vmap(lambda _: Record.of(nothing, worst))(penalties)
         known = nothing, nothing, nothing
-        return cls(*known, zero, worst, worst, smoothed, smoothed, records, zero, zero, zero)
+        axes = 0 if problem.keeps_covariance else len(start)
+        reports = smoothed, smoothed, jnp.zeros((axes, *smoothed.mean.shape), start.dtype)
+        return cls(*known, zero, worst, worst, *reports, records, zero, zero, zero)
 
 
 class Selection(NamedTuple):
@@ -179,15 +183,24 @@ class Contest:
     def report(self, state: Search) -> tuple[Search, Array]:
         """Keep the smoother's results and widen them; and whether an axis is left to perturb."""
 
-        def widened() -> Smoothed:
-            change = jnp.nan_to_num(self.smoothed.mean - state.report.mean)
-            spread = change[:, :, None] * change[:, None]
-            return state.report._replace(covariance=state.report.covariance + spread)
+        def widened() -> tuple[Smoothed, Array]:
+            report, swings, new = state.report, state.swings, self.smoothed
+            swing, moved = map(
+                jnp.nan_to_num, (new.mean - report.mean, new.signal[0] - report.signal[0])
+            )
+            spread = report.signal.covariance + moved[:, :, None] * moved[:, None]
+            report = report._replace(signal=report.signal._replace(covariance=spread))
+            if report.covariance is not None:
+                spread = report.covariance + swing[:, :, None] * swing[:, None]
+                return report._replace(covariance=spread), swings
+            return report, swings.at[state.repeats].set(swing) if len(swings) else swings
 
-        options = [lambda: state.report, lambda: self.smoothed, widened]
-        report = jax.lax.switch(jnp.maximum(self.then - Then.SETTLE, 0), options)
+        options = [lambda s=s: (s, state.swings) for s in (state.report, self.smoothed)]
+        report, swings = jax.lax.switch(
+            jnp.maximum(self.then - Then.SETTLE, 0), [*options, widened]
+        )
         more = (self.then == Then.PERTURB) & (state.repeats + 1 < len(self.new.point.vector))
-        return state._replace(report=report), more
+        return state._replace(report=report, swings=swings), more
 
 
 def _has_moved(before: Point, after: Point) -> Array:

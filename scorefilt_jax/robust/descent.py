@@ -12,10 +12,10 @@ from jax import Array
 
 from scorefilt_jax._core.status import Status
 from scorefilt_jax._core.trees import select
-from scorefilt_jax.kalman.passes import Smoothed
+from scorefilt_jax.kalman.columns import Moments
 from scorefilt_jax.robust import moves
 from scorefilt_jax.robust.criterion import Prices, is_crowded, row_reference
-from scorefilt_jax.robust.evidence import Events, Point, Problem, evaluate
+from scorefilt_jax.robust.evidence import Events, Point, Problem, Smoothed, evaluate
 from scorefilt_jax.robust.scales import Scales
 from scorefilt_jax.solvers import minimiser
 from scorefilt_jax.solvers.minimiser import Hessian
@@ -73,13 +73,16 @@ def pick(condition: Array, if_true: Any, if_false: Any) -> Any:
 
 def blank(problem: Problem, vector: Array) -> tuple[Point, Smoothed]:
     """Placeholders with the shapes of an evaluation, and an infinite deviance."""
-    n, m = len(problem.y), problem.directions.shape[1]
-    p, events, dtype = problem.y.shape[1], problem.no_events(), problem.y.dtype
-    rows, sizes = jnp.zeros(n, dtype), events.sizes
-    worst, no = jnp.asarray(jnp.inf, dtype), jnp.asarray(False)
-    shapes = (m,), (m, m), (p,), (p, p), (m,), (m, m)
-    smoothed = Smoothed(*(jnp.zeros((n, *shape), dtype) for shape in shapes))
-    evidence = rows, rows, rows, sizes[..., 0], sizes, smoothed.mean
+    (n, p), m, events = problem.y.shape, problem.n_states, problem.no_events()
+
+    def zeros(*shape: int) -> Array:
+        return jnp.zeros((n, *shape), problem.y.dtype)
+
+    rows, sizes, signal = zeros(), events.sizes, Moments(zeros(p), zeros(p, p))
+    worst, no = jnp.asarray(jnp.inf, rows.dtype), jnp.asarray(False)
+    covariance = zeros(m, m) if problem.keeps_covariance else None
+    smoothed = Smoothed(zeros(m), covariance, signal, *signal, zeros(m), zeros(2))
+    evidence = rows, rows, rows, sizes[..., 0], sizes, signal.mean
     return Point(vector, events, Scales.steady(rows), worst, worst, vector, no, *evidence), smoothed
 
 

@@ -12,8 +12,9 @@ from jax import Array
 
 from scorefilt_jax._core.trees import without_gradient
 from scorefilt_jax.kalman.starts import implied_step_variance, previous_observed
+from scorefilt_jax.kalman.structure import rows_of
 from scorefilt_jax.kalman.system import System
-from scorefilt_jax.robust.story import Story
+from scorefilt_jax.robust.story import Story, breaking
 
 # The events that a series is credited with before any is seen: breaks, outliers, and outliers that
 # repeat the one before. A state whose scale moves takes long steps more often.
@@ -53,8 +54,11 @@ def endings(system: System, directions: Array, y: Array, story: Story, shifts: A
     first = jnp.where(ends_flagged, last(flagged & ~repeats), last(broken))
     tail, count = rows >= first, jnp.sum(observed & (rows >= first))
     is_open = (first > jnp.argmax(observed)) & (ends_flagged | (count < UNSETTLED_ROWS))
+    is_open &= len(directions) > 0
 
-    observation = system.at(first).observation
+    states = breaking(system, breaks.shape[-1]).structure.breakable
+    observation = rows_of(system.at(first).observation.T, states).T
+    directions = directions[:, states, :]
     heights = jnp.einsum("pi,nij,pj->np", observation, without_gradient(breaks), observation)
     heights = jnp.sum(heights / variance, axis=1)
     height = jnp.where(ends_flagged, size[first], heights[first])

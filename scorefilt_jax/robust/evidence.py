@@ -8,16 +8,20 @@ import jax.numpy as jnp
 from jax import Array
 
 from scorefilt_jax._core.arrays import without_flagged
-from scorefilt_jax._core.linalg import inverse_root, matmul, sandwich, total
+from scorefilt_jax._core.linalg import inverse_root, matmul, total
 from scorefilt_jax._core.space import Coordinates
 from scorefilt_jax._core.special import LOG_TWO_PI
 from scorefilt_jax.kalman import passes
+from scorefilt_jax.kalman.columns import Moments
 from scorefilt_jax.kalman.starts import implied_step_variance
-from scorefilt_jax.kalman.system import System, observed_part
+from scorefilt_jax.kalman.structure import rows_of
+from scorefilt_jax.kalman.system import System
 from scorefilt_jax.robust.scales import Scales, Shocks
-from scorefilt_jax.robust.story import with_breaks, with_scales
+from scorefilt_jax.robust.story import breaking, with_breaks, with_scales
 
 BARRIER_STIFFNESS = 5.0
+# A break that takes more rows than this to show in a series is no rival of one that does.
+SLOWEST_SHOWING = 16
 
 
 class Events(NamedTuple):
@@ -37,6 +41,7 @@ class Events(NamedTuple):
 class Problem(NamedTuple):
     """One series and how to search it.
 
+    The ``directions`` (kinds, b, q) span only those of the ``n_states`` that may break.
     Breaks of kinds that are ``rivals`` (kinds, kinds) fall on one row or ``spacing`` rows apart.
     ``floor`` (p,) is the step variance that counts as collapsed, and ``resolution`` (p,) the
     least one that the rounding of the data allows: overall, and in a ``quiet`` stretch. ``prior``
@@ -54,6 +59,8 @@ class Problem(NamedTuple):
     resolution: Array
     quiet: Array
     kept: Array
+    n_states: int
+    keeps_covariance: bool
     prior: Callable[[Array], Array] | None = None
     length: Array | None = None
 
@@ -87,7 +94,7 @@ class Point(NamedTuple):
     ``row_deviances`` sum to the rest. ``distances`` are the squared Mahalanobis distances of
     the rows from what all other unflagged rows predict, and ``spreads`` are log det 2πV of
     those predictions: together, what each row adds to the deviance. ``scores`` and
-    ``precisions`` are the smoother's r and N along each kind of break, and ``means`` its states.
+    ``precisions`` are the smoother's r and N along each kind of break, and ``signal`` its signal.
     """
 
     vector: Array
@@ -102,7 +109,19 @@ class Point(NamedTuple):
     spreads: Array
     scores: Array
     precisions: Array
-    means: Array
+    signal: Array
+
+
+class Smoothed(NamedTuple):
+    """What the search keeps of a ``passes.Sweep``. A large model has no ``covariance``."""
+
+    mean: Array
+    covariance: Array | None
+    signal: Moments
+    error_score: Array
+    error_precision: Array
+    state_score: Array
+    noise_traces: Array
 
 
 def rival_kinds(system: System, directions: Array) -> Array:
@@ -110,13 +129,13 @@ def rival_kinds(system: System, directions: Array) -> Array:
     m = system.n_states
     feeds = jnp.any(system.transition.reshape(-1, m, m) != 0, axis=0) | jnp.eye(m, dtype=bool)
     shows = jnp.any(system.observation.reshape(-1, system.n_series, m) != 0, axis=0)
-    shows = jax.lax.fori_loop(0, m - 1, lambda _, shows: shows @ feeds, shows)
+    shows = jax.lax.fori_loop(0, min(m - 1, SLOWEST_SHOWING), lambda _, s: s @ feeds, shows)
     reach = shows @ jnp.any(directions != 0, axis=2).T
     return reach.T @ reach
 
 
 def break_covariance(directions: Array, sizes: Array) -> Array:
-    """What the breaks add to the state noise of each row, (n, m, m)."""
+    """What the breaks add to the noise of the states that may break, (n, b, b)."""
     return jnp.einsum(
         "nkab,kiajb->nij", sizes, jnp.einsum("kia,kjb->kiajb", directions, directions)
     )
@@ -128,20 +147,19 @@ def _distance(matrix: Array, vector: Array) -> tuple[Array, Array]:
     return total(matmul(root, vector) ** 2), log_determinant
 
 
-def _judge(
-    system: System, y: Array, flagged: Array, row: dict, smoothed: passes.Smoothed
-) -> tuple[Array, Array]:
-    target, observation, noise = observed_part(y, system.matrices(row))
+def _judge(y: Array, flagged: Array, noise: Array, smoothed: Smoothed) -> tuple[Array, Array]:
+    seen, (signal, spread) = ~jnp.isnan(y), smoothed.signal
     # A row in use has the residual D⁻¹u with covariance D⁻¹; a flagged one is plain to see.
     distance, log_determinant = _distance(
-        jnp.where(
-            flagged,
-            sandwich(observation, smoothed.covariance) + noise,
-            smoothed.error_precision + jnp.isnan(y) * jnp.eye(len(y), dtype=y.dtype),
-        ),
-        jnp.where(flagged, target - matmul(observation, smoothed.mean), smoothed.error_score),
+        _observed(seen, jnp.where(flagged, spread + noise, smoothed.error_precision)),
+        jnp.where(flagged, jnp.where(seen, y, signal) - signal, smoothed.error_score),
     )
     return distance, jnp.where(flagged, log_determinant, -log_determinant)
+
+
+def _observed(seen: Array, covariance: Array, otherwise: float = 1.0) -> Array:
+    identity = jnp.eye(len(seen), dtype=covariance.dtype)
+    return jnp.where(seen[:, None] & seen, covariance, otherwise * identity)
 
 
 class Causes(NamedTuple):
@@ -160,15 +178,12 @@ class Causes(NamedTuple):
 
 def causes(problem: Problem, point: Point) -> Causes:
     system = problem.coordinates.to_model(point.vector).system(problem.x)
-    system = with_scales(system, jnp.exp(point.scales.logs))
-
-    def residual(y: Array, mean: Array, row: dict) -> tuple[Array, Array, Array]:
-        matrices = system.matrices(row)
-        target, observation, noise = observed_part(y, matrices)
-        movement = sandwich(observation, matrices.state_covariance)
-        return target - matmul(observation, mean), noise, movement
-
-    errors, noise, movement = jax.vmap(residual)(problem.y, point.means, system.per_row())
+    factors, observation = jnp.exp(point.scales.logs), system.observation
+    step = jnp.einsum("...pi,...ij,...qj->...pq", observation, system.state_covariance, observation)
+    seen, observed = ~jnp.isnan(problem.y), jax.vmap(_observed, (0, 0, None))
+    errors = jnp.where(seen, problem.y, point.signal) - point.signal
+    movement = observed(seen, factors[:, 0, None, None] * step, 0.0)
+    noise = observed(seen, factors[:, 1, None, None] * system.observation_covariance, 1.0)
     whole = point.events.outliers & (problem.widths == problem.y.shape[1])
     rows = jnp.arange(len(whole), dtype=jnp.int32)
     last = jnp.roll(jax.lax.cummax(jnp.where(whole, rows, -1)), 1).at[0].set(-1)
@@ -182,18 +197,15 @@ def causes(problem: Problem, point: Point) -> Causes:
     return Causes(jnp.where(whole & (last >= 0), deviances, jnp.inf), adjoins, shares)
 
 
-def shocks(problem: Problem, point: Point, smoothed: passes.Smoothed) -> Shocks:
+def shocks(problem: Problem, point: Point, smoothed: Smoothed) -> Shocks:
     """From the slopes (rᵀQr − tr NQ) / 2 and (uᵀHu − tr DH) / 2 of the log-likelihood."""
     system = problem.coordinates.to_model(point.vector).system(problem.x)
     factors = jnp.exp(point.scales.logs)
 
-    def traces(score: Array, precision: Array, noise: Array) -> Array:
-        both = jnp.stack([score[:, :, None] * score[:, None], precision])
-        return jnp.sum(both * noise, axis=(2, 3))
-
-    state = traces(smoothed.state_score, smoothed.state_precision, system.state_covariance)
-    error = traces(smoothed.error_score, smoothed.error_precision, system.observation_covariance)
-    squares, revealed = factors * jnp.stack([state, error], axis=2)
+    score = smoothed.error_score
+    both = jnp.stack([score[:, :, None] * score[:, None], smoothed.error_precision])
+    error = jnp.sum(both * system.observation_covariance, axis=(2, 3))
+    squares, revealed = factors * jnp.stack([smoothed.noise_traces.T, error], axis=2)
     # A lone row at either end is no evidence of a lively period.
     shown = (revealed > jnp.finfo(revealed.dtype).eps) & ~problem.ends
     sizes = factors * jnp.maximum(squares, 0.0) / jnp.where(shown, revealed, 1.0)
@@ -205,7 +217,7 @@ def shocks(problem: Problem, point: Point, smoothed: passes.Smoothed) -> Shocks:
 
 def evaluate(
     problem: Problem, vector: Array, events: Events, scales: Scales
-) -> tuple[Point, passes.Smoothed]:
+) -> tuple[Point, Smoothed]:
     """Run the filter and smoother once."""
 
     def build(vector: Array) -> tuple[tuple[System, Array], Array]:
@@ -216,7 +228,7 @@ def evaluate(
         barrier = BARRIER_STIFFNESS * problem.n_observed * jnp.sum(depth**2)
         if problem.prior is not None:
             barrier += problem.prior(vector)
-        system = with_scales(system, jnp.exp(scales.logs))
+        system = breaking(with_scales(system, jnp.exp(scales.logs)), problem.directions.shape[1])
         if len(problem.directions):
             system = with_breaks(system, break_covariance(problem.directions, events.sizes))
         return (system.looking_ahead(), barrier), jnp.any(variance < problem.floor)
@@ -227,9 +239,17 @@ def evaluate(
     gradient = -2 * pull_back((sweep.system_gradient, jnp.full_like(barrier, -0.5)))[0]
     valid = sweep.identified & jnp.isfinite(sweep.log_likelihood + jnp.sum(gradient))
 
-    rows = problem.y, events.outliers, system.per_row(), sweep.rows
-    distances, spreads = jax.vmap(_judge, (None, 0, 0, 0, 0))(system, *rows)
-    directions = problem.directions
+    rows, directions = sweep.rows, problem.directions
+    smoothed = Smoothed(
+        sweep.states.mean,
+        sweep.states.covariance if problem.keeps_covariance else None,
+        sweep.signal,
+        *rows[:3],
+        rows.noise_traces,
+    )
+    noise = system.observation_factor[:, None, None] * system.observation_covariance
+    distances, spreads = jax.vmap(_judge)(problem.y, events.outliers, noise, smoothed)
+    shifts = rows_of(rows.state_score.T, system.structure.breakable).T
     point = Point(
         vector,
         events,
@@ -241,12 +261,12 @@ def evaluate(
         sweep.row_deviances,
         distances,
         spreads + LOG_TWO_PI * problem.widths,
-        jnp.einsum("ni,kia->nka", sweep.rows.state_score, directions),
+        jnp.einsum("ni,kia->nka", shifts, directions),
         jnp.einsum(
             "nij,kiajb->nkab",
-            sweep.rows.state_precision,
+            rows.break_precision,
             jnp.einsum("kia,kjb->kiajb", directions, directions),
         ),
-        sweep.rows.mean,
+        sweep.signal.mean,
     )
-    return point, sweep.rows
+    return point, smoothed

@@ -48,9 +48,11 @@ def complete_rows(y: Array) -> Array:
 def _rows(system: System, roots: tuple[Array, Array], y: Array, length: Array | None) -> Weighted:
     """``roots`` are R^½ and its inverse, with a leading axis of rows only if R varies."""
 
-    def step(state: steps.State, row: tuple[Array, dict, Any]) -> tuple[steps.State, Weighted]:
+    def step(
+        state: steps.AnyState, row: tuple[Array, dict, Any]
+    ) -> tuple[steps.AnyState, Weighted]:
         y, matrices, (root, whiten) = row[0], system.matrices(row[1]), row[2] or roots
-        forecast = steps.observe(state, matrices)
+        forecast = steps.observe(state, matrices, system.structure)
         judged = total(jnp.where(jnp.isnan(y) | forecast.diffuse, 1.0, 0.0)) == 0
         error = jnp.where(judged, y - forecast.mean, 0.0)
         excess = jnp.maximum(jnp.abs(matmul(whiten, error)) / CORNER - 1, 0.0)
@@ -58,10 +60,11 @@ def _rows(system: System, roots: tuple[Array, Array], y: Array, length: Array | 
         noise = matrices.observation_covariance + extra
         inverse, log_determinant = inverse_root(forecast.covariance + extra)
         square = total(matmul(inverse, error) ** 2)
-        filtered = steps.update(state, y, matrices._replace(observation_covariance=noise))[0]
+        inflated = matrices._replace(observation_covariance=noise)
+        filtered = steps.update(state, y, inflated, system.structure)[0]
         log_determinant = jnp.where(judged, log_determinant, 0.0)
         weighted = Weighted(forecast.mean, square, log_determinant, noise, judged)
-        return steps.predict(filtered, matrices), weighted
+        return steps.predict(filtered, matrices, system.structure), weighted
 
     rows = y, system.per_row(), roots if roots[0].ndim == 3 else None
     return loop.scan(step, steps.initial_state(system), rows, count=length)[1]

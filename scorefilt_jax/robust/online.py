@@ -19,7 +19,9 @@ from scorefilt_jax._core.protocol import Future, Inputs, Run
 from scorefilt_jax._host.inputs import as_inputs, as_rows
 from scorefilt_jax.densities.prediction import GaussianPrediction
 from scorefilt_jax.kalman import steps
-from scorefilt_jax.kalman.model import Filtered, StateSpaceModel, as_columns, filter_rows, run_of
+from scorefilt_jax.kalman.model import StateSpaceModel, as_columns
+from scorefilt_jax.kalman.results import Filtered
+from scorefilt_jax.kalman.runs import filter_rows, run_of
 from scorefilt_jax.robust.rules import FastUpdating, Rule, Verdict
 
 
@@ -125,7 +127,7 @@ class OnlineFilter(Model):
         return is_built_in(self) and self.model.takes_padding(x)
 
     def filter(self, y: Array, x: Any = None, *, length: Array | None = None) -> OnlineFiltered:
-        fields, verdicts = filter_rows(self.rule.update, self.model.system(x), y, length)
+        fields, verdicts = filter_rows(self.rule, self.model.system(x), y, length)
         return OnlineFiltered(
             **fields,
             log_likelihood=jnp.sum(verdicts.log_density),
@@ -182,4 +184,6 @@ def _step(
 ) -> tuple[steps.State, Verdict]:
     model, y, x = online.model.prepare(y, x)
     system = model.system(x)
-    return online.rule.update(steps.predict_next(state, system), y[0], system.at(0))
+    return online.rule.update(
+        steps.predict_next(state, system), y[0], system.at(0), system.structure
+    )

@@ -13,14 +13,14 @@ from scorefilt_jax._backend.jaxprs import Closure
 from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._core.arrays import as_parameter
 from scorefilt_jax._core.job import Job, Series, Task
+from scorefilt_jax._core.model import is_built_in
 from scorefilt_jax._core.space import Coordinates, inside
 from scorefilt_jax._core.status import Status
 from scorefilt_jax._core.trees import without_gradient
 from scorefilt_jax.fitting.likelihood import is_usable
 from scorefilt_jax.fitting.precision import precision
 from scorefilt_jax.fitting.results import Prior
-from scorefilt_jax.kalman import passes
-from scorefilt_jax.kalman.model import StateSpaceModel, as_columns, signal
+from scorefilt_jax.kalman.model import StateSpaceModel, as_columns
 from scorefilt_jax.kalman.starts import collapse_floor
 from scorefilt_jax.robust import moves
 from scorefilt_jax.robust.contest import Search, Selection, Solution
@@ -28,6 +28,7 @@ from scorefilt_jax.robust.doubts import Doubt, doubt
 from scorefilt_jax.robust.evidence import (
     Point,
     Problem,
+    Smoothed,
     break_covariance,
     evaluate,
     rival_kinds,
@@ -38,7 +39,7 @@ from scorefilt_jax.robust.rounding import resolution
 from scorefilt_jax.robust.scales import Ladder
 from scorefilt_jax.robust.search import Stages
 from scorefilt_jax.robust.settings import Settings
-from scorefilt_jax.robust.story import with_scales
+from scorefilt_jax.robust.story import breaking, with_breaks, with_scales
 from scorefilt_jax.solvers.optimum import attractor, if_converged, is_stationary, newton_step
 
 # A λ² this high switches flagging off, and with it the test for a majority of outliers.
@@ -110,16 +111,21 @@ class _Search(Task[Search, RobustFit]):
         coordinates = Coordinates(model, space, settings.fixed)
         values = inside(coordinates.start_vectors(model.starts(y, x, settings.fixed)))
         directions = as_parameter(model.break_directions(x))[: None if settings.breaks else 0]
+        system = coordinates.to_model(values[0]).system(x)
+        # A subclass may have breaks of its own.
+        system = system if is_built_in(model) else breaking(system, system.n_states)
         problem = Problem(
             coordinates,
             model.centred(y),
             x,
-            directions,
-            rival_kinds(coordinates.to_model(values[0]).system(x), directions),
+            directions[:, system.structure.breakable, :],
+            rival_kinds(system, directions),
             settings.break_spacing,
             without_gradient(collapse_floor(rows)),
             *resolution(rows),
             jnp.zeros(len(y), bool) if series.marks is None else series.marks,
+            system.n_states,
+            system.keeps_covariances,
             prior=None if prior is None else lambda free: -2 * prior(coordinates.to_model(free)),
             length=length,
         )
@@ -142,24 +148,24 @@ class _Search(Task[Search, RobustFit]):
     def log_likelihood(self, point: Point) -> Array:
         return (point.barrier - point.deviance) / 2
 
-    def estimates(self, point: Point, smoothed: passes.Smoothed, breaks: Array) -> dict[str, Any]:
+    def estimates(self, point: Point, smoothed: Smoothed, breaks: Array) -> dict[str, Any]:
         """The fields that follow smoothly from the parameters, events and scales."""
         problem, y = self.stages.problem, self.series.y
         model, factors = problem.coordinates.to_model(point.vector), jnp.exp(point.scales.logs)
         system = with_scales(model.system(problem.x), factors)
-        fitted = signal(system, smoothed.mean, smoothed.covariance)[0].reshape(y.shape)
+        fitted, scores = smoothed.signal.mean.reshape(y.shape), smoothed.state_score
         extra = break_covariance(problem.directions, point.events.sizes)
         # At the edge of a lively period, the whole step is the break.
         at_edge = breaks & ~jnp.any(point.events.breaks, axis=1)
-        shifting = jnp.where(at_edge[:, None, None], system.state_covariance, extra)
+        shifting = with_breaks(system.changed(state_factor=factors[:, 0] * at_edge), extra)
         return {
             "model": model,
             "log_prior": self.job.prior and self.job.prior(model),
             "shifts": shifts_of(y, fitted, point.events.outliers),
-            "state_shifts": jnp.einsum("nij,nj->ni", shifting, smoothed.state_score),
+            "state_shifts": shifting.times_noise(scores),
             "fitted": fitted,
             "smoothed": smoothed.mean,
-            "break_covariance": extra,
+            "jumps": extra,
             "state_scale": jnp.sqrt(factors[:, 0]),
             "observation_scale": jnp.sqrt(factors[:, 1]),
         }
@@ -197,8 +203,11 @@ class _Search(Task[Search, RobustFit]):
         breaks = jnp.any(point.events.breaks, axis=1) | edges
         fields = self.estimates(point, report, breaks)
         # An uncertain scale is larger on average than its typical value, and weighs rows amiss.
-        widened = jnp.exp(jnp.minimum(point.scales.spread, 1.0))[:, None, None] * report.covariance
-        spread = signal(fields["model"].system(problem.x), report.mean, widened)[1]
+        widening = jnp.exp(jnp.minimum(point.scales.spread, 1.0))
+        if report.covariance is None:
+            fields |= {"widening": widening, "swings": jnp.moveaxis(state.swings, 0, 1)}
+        else:
+            fields["state_covariance"] = widening[:, None, None] * report.covariance
         log_odds = (point.distances + point.spreads - chosen.reference - chosen.rates[0]) / 2
         # A row that alone settles part of the start cannot be judged.
         suspicion = jax.nn.sigmoid(
@@ -206,8 +215,7 @@ class _Search(Task[Search, RobustFit]):
         )
         return RobustFit(
             **fields,
-            fitted_covariance=spread,
-            covariance=widened,
+            fitted_covariance=widening[:, None, None] * report.signal.covariance,
             log_likelihood=self.log_likelihood(point),
             status=status,
             steps=state.passes,
@@ -236,4 +244,7 @@ def estimate(
 
     The arguments are those of ``fit``, with the options gathered in ``settings``.
     """
-    return Penalised(settings or Settings())(Series(*model.prepare(as_parameter(y), x)))
+    series = Series(*model.prepare(as_parameter(y), x))
+    fit = Penalised(settings or Settings())(series)
+    # A large model works out its covariances only if asked, and so needs its data.
+    return dataclasses.replace(fit, y=series.y, x=series.x) if fit.swings is not None else fit

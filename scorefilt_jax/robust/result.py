@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -18,18 +19,19 @@ from scorefilt_jax._core.job import Series
 from scorefilt_jax._core.model import Model
 from scorefilt_jax._host.labels import Labels
 from scorefilt_jax._host.records import aside, pytree
-from scorefilt_jax._host.verbs import Padded
+from scorefilt_jax._host.verbs import Padded, prepare
 from scorefilt_jax.fitting.results import Fit, Numbers
 from scorefilt_jax.kalman import passes
-from scorefilt_jax.kalman.model import StateSpaceModel, smooth_system
+from scorefilt_jax.kalman.model import StateSpaceModel
+from scorefilt_jax.kalman.runs import smooth_system
 from scorefilt_jax.robust.doubts import Doubt, DoubtWarning
 from scorefilt_jax.robust.story import Story
 
 LISTED_ROWS = 12
 _LIKE_DATA = ("shifts", "fitted")
 _PER_ROW = (
-    *("outliers", "breaks", "state_shifts", "fitted_covariance", "smoothed", "covariance"),
-    *("reference", "break_covariance", "state_scale", "observation_scale"),
+    *("outliers", "breaks", "state_shifts", "fitted_covariance", "smoothed", "jumps"),
+    *("reference", "state_covariance", "state_scale", "observation_scale", "swings", "widening"),
     *("distances", "suspicion", "keep"),
     *_LIKE_DATA,
 )
@@ -87,12 +89,14 @@ class RobustFit(Fit):
         fitted: Shaped like y, the smoothed signal.
         fitted_covariance: (n, p, p), its covariance, without observation noise.
         smoothed: (n, m), the smoothed state.
-        covariance: (n, m, m), its covariance.
+        state_covariance: Where ``covariance`` is kept, unless the model is large.
+        swings: (n, parameters, m), if it is: how far a standard error moves the smoothed state.
+        widening: (n,), if it is: the factor on its covariance for the doubt in the scales.
         method: The name of the estimator.
         penalty: The λ of this fit, or NaN if the estimator has none.
         path: The fits at all values of λ, if it has any.
         reference: (n,), the default estimator's c: flagging a row costs λ² + c.
-        break_covariance: (n, m, m), what its breaks add to the state noise.
+        jumps: ``break_covariance`` among only the states that may break.
         doubt: Why a converged fit of the default estimator may be wrong, as a ``Doubt``; 0 if
             nothing suggests so.
         options: Those of the estimator that were given, which refits repeat.
@@ -105,12 +109,14 @@ class RobustFit(Fit):
     fitted: Numbers = None
     fitted_covariance: Numbers = None
     smoothed: Numbers = None
-    covariance: Numbers = None
+    state_covariance: Numbers = None
+    swings: Numbers = None
+    widening: Numbers = None
     method: str = aside(default="penalised")
     penalty: Numbers = np.nan
     path: Path | None = None
     reference: Numbers = None
-    break_covariance: Numbers = None
+    jumps: Numbers = None
     doubt: Numbers = Doubt.NONE
     keep: Numbers = None
     distances: Numbers = None
@@ -124,38 +130,40 @@ class RobustFit(Fit):
     def _per_row(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _PER_ROW if getattr(self, name) is not None}
 
-    def _effect_states(self) -> dict[str, int]:
-        if (
-            not isinstance(self.model, StateSpaceModel)
-            or self.x is None
-            or isinstance(self.x, dict)
-        ):
-            return {}
-        if self.is_batch:
-            raise TypeError("effects are those of one fit; take it from the batch, as fits[i]")
-        names = Labels.of(self.x).columns
-        if names is None:
-            names = [f"x[{j}]" for j in range(np.size(self.x) // len(self.x))]
-        return self.model.effects(list(map(str, names)))
+    def _findings(self) -> dict[str, Any]:
+        names = "smoothed", "state_covariance", "swings", "widening"
+        return {"story": self._story} | {name: getattr(self, name) for name in names}
+
+    def _for_each(self, rows: Callable[[Self], Numbers]) -> Numbers:
+        """What one fit works out if asked, for a batch too."""
+        if not self.is_batch:
+            return rows(self)
+        found = {i: rows(self[i]) for i in range(len(self)) if i not in self.errors}
+        n, shape = self.outliers.shape[np.ndim(self.status)], next(iter(found.values())).shape
+        blank = self._arrays.full((*shape[:-3], n, *shape[-2:]), np.nan)
+        rest = {i: blank[..., each.shape[-3] :, :, :] for i, each in found.items()}
+        whole = {i: self._arrays.concatenate([found[i], rest[i]], axis=-3) for i in found}
+        return self._arrays.stack([whole.get(i, blank) for i in range(len(self))])
 
     @property
-    def effects(self) -> dict[str, Numbers]:
-        """Each regression effect by name. One that drifts is given at the last row."""
-        states = self._arrays.asarray(self.smoothed)
-        return {name: states[-1, i] for name, i in self._effect_states().items()}
+    def covariance(self) -> Numbers:
+        """(n, m, m), that of ``smoothed``. A large model works it out only if it is read."""
+        if self.state_covariance is not None or self.smoothed is None:
+            return self.state_covariance
+        return self._for_each(
+            lambda fit: fit.covariance if fit.is_batch else fit._posterior().covariance()
+        )
 
     @property
-    def effect_std_errors(self) -> dict[str, Numbers]:
-        """The standard errors of ``effects``."""
-        spread = self._arrays.asarray(self.covariance)
-        return {name: spread[-1, i, i] ** 0.5 for name, i in self._effect_states().items()}
-
-    def _more_estimates(self) -> list[list[str]]:
-        errors = self.effect_std_errors
-        return [
-            [f"effect of {name}, last row", f"{value:.7g}", f"{errors[name]:.4g}"]
-            for name, value in self.effects.items()
-        ]
+    def break_covariance(self) -> Numbers:
+        """(n, m, m), what the default estimator's breaks add to the state noise."""
+        if self.jumps is None or self.jumps.shape[-1] == self.smoothed.shape[-1]:
+            return self.jumps
+        first = next(i for i in range(np.size(self.status)) if i not in self.errors)
+        one = self._member(first) if self.is_batch else self
+        model, _, x = (one.model, None, None) if one.x is None else prepare(one.model, one.y, one.x)
+        states = np.eye(self.smoothed.shape[-1])[:, model.outline(x).structure.breakable]
+        return states @ self.jumps @ states.T
 
     def presented(self) -> Self:
         """Concrete results without their padding; those of one series with its pandas labels."""
@@ -230,9 +238,13 @@ class RobustFit(Fit):
             del facts[1]  # A score-driven filter has no breaks.
         return [*facts, ("Penalty", f"{self.penalty:.3f}")] if np.isfinite(self.penalty) else facts
 
+    @property
+    def _story(self) -> Story:
+        return Story(self.outliers, self.jumps, self.state_scale, self.observation_scale)
+
     def story(self, capacity: int) -> Story:
         """The flags, breaks and scales, as plain arrays with this many rows."""
-        given = Story(*(getattr(self, name) for name in Story._fields))
+        given = self._story
         plain = given if is_traced(given) else jax.tree.map(np.asarray, given)
         return sizes.padded_inputs(plain, capacity)
 
@@ -283,7 +295,8 @@ def without_errors(model: Model, y: Any, fixed: frozenset[str] = frozenset()) ->
 def assemble(series: Series, outliers: Array, **fields: Any) -> RobustFit:
     """The result of an estimator that finds no breaks: smooth with ``outliers`` left out."""
     model, y, x = series[:3]
-    result = smooth_system(model.system(x), without_flagged(y, outliers), series.length)
+    system = model.system(x)
+    result = smooth_system(system, without_flagged(y, outliers), series.length)
     found = {
         "model": model,
         "log_likelihood": result.log_likelihood,
@@ -297,7 +310,7 @@ def assemble(series: Series, outliers: Array, **fields: Any) -> RobustFit:
         fitted=result.fitted,
         fitted_covariance=result.fitted_covariance,
         smoothed=result.smoothed,
-        covariance=result.covariance,
+        state_covariance=result.covariance if system.keeps_covariances else None,
         penalty=jnp.full((), jnp.nan, y.dtype),
         doubt=jnp.int32(Doubt.NONE),
         **fields | found,

@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array
 from scipy import special
 
-from scorefilt_jax._core.arrays import as_parameter, is_traced
+from scorefilt_jax._core.arrays import as_parameter, is_traced, optional_parameter
 from scorefilt_jax._core.linalg import inverse_root, matmul, total
 from scorefilt_jax.kalman import steps
 from scorefilt_jax.kalman.starts import step_variance
-from scorefilt_jax.kalman.structural import optional_parameter
+from scorefilt_jax.kalman.structure import Structure
 from scorefilt_jax.kalman.system import Matrices
 
 FALSE_ALARM_RATE = 0.01
@@ -78,8 +78,12 @@ class Rule(eqx.Module):
         return 1.0
 
     def update(
-        self, state: steps.State, y: Array, matrices: Matrices
-    ) -> tuple[steps.State, Verdict]:
+        self,
+        state: steps.AnyState,
+        y: Array,
+        matrices: Matrices,
+        structure: Structure | None = None,
+    ) -> tuple[steps.AnyState, Verdict]:
         """Take the place of ``kalman.update``: condition a predicted state on a row ``y`` (p,).
 
         NaN means missing. A partly missing row is judged on the coordinates that it has.
@@ -88,7 +92,7 @@ class Rule(eqx.Module):
             The filtered ``kalman.State``, and the ``Verdict`` on the row.
         """
         y, noise = jnp.atleast_1d(y), matrices.observation_covariance
-        forecast = steps.observe(state, matrices)
+        forecast = steps.observe(state, matrices, structure)
         seen = ~jnp.isnan(y) & ~forecast.diffuse
         square = self._square(
             jnp.where(seen, y - forecast.mean, 0.0), forecast.covariance, noise, seen
@@ -100,15 +104,15 @@ class Rule(eqx.Module):
         skip = ratio > jnp.finfo(ratio.dtype).max ** 0.25 if self.SMOOTH else outlier
         stretch = 1 + jnp.where(skip | (not self.SMOOTH), 0.0, ratio)
         weighted = matrices._replace(observation_covariance=noise * stretch)
-        filtered = steps.update(state, jnp.where(skip, jnp.nan, y), weighted)[0]
-        log_density = steps.update(state, y, matrices)[1]
-        covariance = filtered.covariance * jnp.where(skip, self._inflation(), 1.0)
+        filtered = steps.update(state, jnp.where(skip, jnp.nan, y), weighted, structure)[0]
+        log_density = steps.update(state, y, matrices, structure)[1]
+        filtered = steps.inflated(filtered, jnp.where(skip, self._inflation(), 1.0))
         distance = jnp.where(square > 0, jnp.sqrt(jnp.where(square > 0, square, 1.0)), 0.0)
         weight = jnp.where(skip, 0.0, stretch**-0.5)
         verdict = Verdict(
             forecast, distance, weight, outlier, log_density, state.mean, filtered.mean
         )
-        return filtered._replace(covariance=covariance), verdict
+        return filtered, verdict
 
 
 class _Gate(Rule):

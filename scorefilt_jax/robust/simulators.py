@@ -17,7 +17,7 @@ from jax import Array
 
 from scorefilt_jax._core.arrays import as_parameter, is_traced
 from scorefilt_jax.kalman import DCRW, Autoregression, LocalLevel, Seasonal, StateSpaceModel
-from scorefilt_jax.kalman.model import Given, as_columns, signal
+from scorefilt_jax.kalman.model import Given, as_columns
 from scorefilt_jax.robust.story import with_scales
 
 __all__ = [
@@ -92,7 +92,7 @@ class Study(NamedTuple):
 def draw(key: Array, model: StateSpaceModel, n: int, x: Any = None) -> Sample:
     """``n`` clean rows from any linear Gaussian model."""
     drawn, system = model.simulate(n, key, x), model.system(x)
-    truth = signal(system, drawn.states, jnp.zeros((n, system.n_states, system.n_states)))[0]
+    truth = jnp.sum(system.observation * drawn.states[:, None], axis=2) + system.observation_offset
     return Sample(as_columns(drawn.y), as_columns(drawn.y), truth, jnp.zeros(n, bool), model)
 
 

@@ -1,5 +1,6 @@
 """What a robust fit makes of its series, as changes to a linear Gaussian system."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -11,22 +12,26 @@ from scorefilt_jax.kalman.system import System
 
 def with_scales(system: System, factors: Array) -> System:
     """With its two noise covariances multiplied by the ``factors`` (n, 2)."""
-    return system.replace(
-        state_covariance=factors[:, 0, None, None] * system.state_covariance,
-        observation_covariance=factors[:, 1, None, None] * system.observation_covariance,
-        varying=system.varying | {"state_covariance", "observation_covariance"},
-    )
+    return system.changed(state_factor=factors[:, 0], observation_factor=factors[:, 1])
 
 
-def with_breaks(system: System, extra: Array) -> System:
-    return system.replace(
-        state_covariance=system.state_covariance + extra,
-        varying=system.varying | {"state_covariance"},
-    )
+def breaking(system: System, width: int) -> System:
+    """The system for breaks of this width: among the states that may break, or else all."""
+    if width == len(system.structure.breakable):
+        return system
+    every = tuple(range(system.n_states))
+    return system.changed(structure=dataclasses.replace(system.structure, breakable=every))
+
+
+def with_breaks(system: System, jumps: Array) -> System:
+    return breaking(system, jumps.shape[-1]).changed(jumps=jumps)
 
 
 class Story(NamedTuple):
-    """The fields of a ``RobustFit`` that have these names. Other estimators have only the first."""
+    """The fields of a ``RobustFit`` that have these names, but with its ``jumps`` for the second.
+
+    Other estimators have only the first.
+    """
 
     outliers: Numbers
     break_covariance: Numbers | None = None

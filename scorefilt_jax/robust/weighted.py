@@ -16,7 +16,8 @@ from scorefilt_jax._core.space import Coordinates, inside
 from scorefilt_jax._core.status import Status
 from scorefilt_jax._core.trees import blanked, select
 from scorefilt_jax.fitting.likelihood import is_usable
-from scorefilt_jax.kalman.model import as_columns, smooth_system
+from scorefilt_jax.kalman.model import as_columns
+from scorefilt_jax.kalman.runs import smooth_system
 from scorefilt_jax.robust import huber
 from scorefilt_jax.robust.result import RobustFit, assemble, shifts_of, without_errors
 from scorefilt_jax.solvers import minimiser
@@ -91,6 +92,6 @@ class Weighted(Job[RobustFit]):
             fitted=fitted,
             fitted_covariance=smoothed.fitted_covariance,
             smoothed=smoothed.smoothed,
-            covariance=smoothed.covariance,
+            state_covariance=smoothed.covariance,
         )
         return blanked(~usable, found)

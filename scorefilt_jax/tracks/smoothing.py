@@ -152,7 +152,7 @@ def _own_fit(
         fit,
         state_scale=None,
         observation_scale=None,
-        break_covariance=None,
+        jumps=None,
         reference=None,
         model=fit.model.with_parameters({"observation_variance": variances[own]}),
         n_parameters=len(free),

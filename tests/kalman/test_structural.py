@@ -4,8 +4,8 @@ import pytest
 import statsmodels.api as sm
 
 import scorefilt_jax as sf
+from scorefilt_jax._core.constraints import Stationary
 from scorefilt_jax.kalman import Autoregression, LocalLinearTrend, Regression, Seasonal
-from scorefilt_jax.kalman.autoregression import Stationary
 
 RNG = np.random.default_rng(0)
 N = 80

@@ -1,0 +1,171 @@
+"""What a fitted Kalman model says of its states: components, effects and draws."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from scorefilt_jax._backend import host, loop, sizes
+from scorefilt_jax._backend.host import Numbers
+from scorefilt_jax._backend.programs import Program
+from scorefilt_jax._core.arrays import is_traced, without_flagged
+from scorefilt_jax._host import verbs
+from scorefilt_jax._host.labels import Labels
+from scorefilt_jax.kalman import passes
+from scorefilt_jax.kalman.columns import Moments
+from scorefilt_jax.kalman.components import effect_name
+from scorefilt_jax.kalman.model import StateSpaceModel, as_columns
+from scorefilt_jax.kalman.results import Components, Widths, columns_of
+from scorefilt_jax.kalman.runs import draw_states, side_by_side, widths_of
+from scorefilt_jax.kalman.structure import View
+from scorefilt_jax.kalman.system import System
+
+MOST_DRAWN, DRAWS_AT_ONCE = 2**28, 16
+
+
+class Findings(NamedTuple):
+    """The fields of a ``RobustFit`` that bear on its states. A classical fit has none."""
+
+    story: Any = None
+    smoothed: Numbers = None
+    state_covariance: Numbers = None
+    swings: Numbers = None
+    widening: Numbers = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Draws:
+    """Paths drawn from their joint distribution given the data, at the fitted parameters.
+
+    Attributes:
+        states: (draws, n, m).
+        signal: (draws, n), or (draws, n, p) for several series.
+        components: The same for each component, by name.
+    """
+
+    states: Numbers
+    signal: Numbers
+    components: dict[str, Numbers]
+
+    def __repr__(self) -> str:
+        return f"<{len(self.states)} draws of the states, signal and {list(self.components)}>"
+
+
+class Posterior(NamedTuple):
+    """One fit, in the form that compiled code takes."""
+
+    model: StateSpaceModel
+    rows: verbs.Padded
+    findings: Findings
+
+    @classmethod
+    def of(cls, model: StateSpaceModel, y: Any, x: Any, findings: Findings) -> Self:
+        if not isinstance(model, StateSpaceModel):
+            raise TypeError(f"{model.describe()} is no Kalman model, so it has no smoothed states")
+        model, y, x = verbs.prepare(model, y, x)
+        rows = verbs.Padded.of(model, y, x)
+        plain = findings if is_traced(findings) else jax.tree.map(np.asarray, findings)
+        return cls(model, rows, sizes.padded_inputs(plain, len(rows.y)))
+
+    def given(self) -> tuple[System, Array]:
+        """The system and the rows that it observes."""
+        system, y, story = self.model.system(self.rows.x), self.rows.y, self.findings.story
+        if story is None:
+            return system, as_columns(y)
+        return story.system(system), as_columns(without_flagged(y, story.outliers))
+
+    def moments(self, views: list[View]) -> list[Moments]:
+        (system, y), (_, mean, covariance, swings, widening) = self.given(), self.findings
+        if covariance is not None:
+            return [passes.moments_of(system, view, Moments(mean, covariance)) for view in views]
+        sweep = passes.sweep(system.looking_ahead(), y, self.rows.length, views)
+
+        def widened(view: View) -> Moments:
+            mean, spread = sweep.rows.views[view]
+            if swings is not None:
+                seen = passes.viewed(system, view, swings.mT)
+                spread = widening[:, None, None] * (spread + seen @ seen.mT)
+            return Moments(mean, jnp.where(sweep.identified, spread, jnp.inf))
+
+        return list(map(widened, views))
+
+    def _trimmed(self, rows: Numbers, axis: int = 0) -> Numbers:
+        return host.fetched(rows)[*(slice(None),) * axis, : self.rows.length]
+
+    def covariance(self) -> Numbers:
+        return self._trimmed(_covariance(self))
+
+    def _widths(self, x: Any) -> Widths:
+        """With the pandas names of the regressors."""
+        names = {effect_name(f"x[{j}]"): effect_name(n) for j, n in enumerate(regressor_names(x))}
+        widths = widths_of(self.model.views(self.rows.x), as_columns(self.rows.y).shape[1])
+        return tuple((names.get(name, name), width) for name, width in widths)
+
+    def components(self, y: Any, x: Any) -> Components:
+        """Labelled like the data as they were given."""
+        paths = map(self._trimmed, _paths(self, tuple(self.model.views(self.rows.x).values())))
+        labelled = [rows if is_traced(rows) else Labels.of(y).attach(rows) for rows in paths]
+        return Components(self._widths(x), *labelled)
+
+    def effects(self, x: Any) -> tuple[dict[str, Numbers], dict[str, Numbers]]:
+        """Each at the last row, and its standard error."""
+        states = self.model.effects(regressor_names(x))
+        paths = _paths(self, (View(tuple(states.values())),))
+        means, errors = (dict(zip(states, self._trimmed(p)[-1], strict=True)) for p in paths)
+        return means, errors
+
+    def draws(self, count: int, key: Array | int, x: Any) -> Draws:
+        if not isinstance(count, int | np.integer) or count < 1:
+            raise ValueError(f"count must be a positive whole number, but it is {count!r}")
+        if count * len(self.rows.y) * self.model.state_size(self.rows.x) > MOST_DRAWN:
+            raise ValueError(
+                f"{count:,} draws would hold over {MOST_DRAWN:,} numbers; ask for fewer"
+            )
+        key = jax.random.key(key) if isinstance(key, int | np.integer) else key
+        size = count if is_traced((self, key)) else DRAWS_AT_ONCE
+        blocks = [_draws(self, key, first + np.arange(size)) for first in range(0, count, size)]
+        states, signal, paths = (
+            host.numbers().concatenate([self._trimmed(block, 1) for block in parts])[:count]
+            for parts in zip(*blocks, strict=True)
+        )
+        named = {name: paths[..., at] for name, at in columns_of(self._widths(x)).items()}
+        return Draws(states, signal.reshape(*states.shape[:2], *self.rows.y.shape[1:]), named)
+
+
+def regressor_names(x: Any) -> list[str]:
+    """Their pandas names, if those tell them apart."""
+    if x is None or isinstance(x, dict):
+        return []
+    labels, count = Labels.of(x), np.size(x) // len(x)
+    given: list[Hashable] = [labels.name] if labels.columns is None else list(labels.columns)
+    names = [str(name) for name in given if name is not None]
+    return names if len(set(names) - {"intercept"}) == count else [f"x[{j}]" for j in range(count)]
+
+
+@Program
+def _paths(posterior: Posterior, views: tuple[View, ...]) -> tuple[Array, Array]:
+    means, variances = side_by_side(posterior.moments(list(views)), as_columns(posterior.rows.y))
+    return means, jnp.sqrt(variances)
+
+
+@Program
+def _covariance(posterior: Posterior) -> Array:
+    every = View(tuple(range(posterior.model.state_size(posterior.rows.x))))
+    return posterior.moments([every])[0].covariance
+
+
+@Program
+def _draws(posterior: Posterior, key: Array, numbers: Array) -> tuple[Array, Array, Array]:
+    system, y = posterior.given()
+
+    def draw(number: Array) -> tuple[Array, Array, Array]:
+        states = draw_states(system, y, jax.random.fold_in(key, number), posterior.rows.length)
+        views = system.structure.signal, *posterior.model.views(posterior.rows.x).values()
+        signal, *paths = (passes.viewed(system, v, states[..., None])[..., 0] for v in views)
+        return states, signal + system.observation_offset, jnp.hstack([y[:, :0], *paths])
+
+    return loop.each(draw, numbers)

@@ -1,0 +1,180 @@
+"""The stationary ARMA component."""
+
+import dataclasses
+from typing import ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from scorefilt_jax._core import linalg
+from scorefilt_jax._core.arrays import as_parameter
+from scorefilt_jax._core.constraints import Invertible, Positive, Stationary
+from scorefilt_jax._core.model import parameter
+from scorefilt_jax._core.module import Converted, MaybeConverted
+from scorefilt_jax.kalman.clues import Clues, autocorrelations, location_and_spread
+from scorefilt_jax.kalman.components import (
+    Block,
+    Component,
+    Layout,
+    Setting,
+    Values,
+    optional,
+    shaped,
+)
+from scorefilt_jax.kalman.structure import Form, View
+
+HIGHEST_ORDER = 50
+# The lags by which a long autoregression exceeds the ARMA that it stands in for.
+EXTRA_LAGS = 8
+
+
+def coefficients_of(
+    order: int | None, given: ArrayLike | None, name: str, least: int = 0
+) -> tuple[int, Array | None]:
+    """An order and its coefficients, from either or both."""
+    values = None if given is None else as_parameter(given).reshape(-1)
+    if order is None:
+        order = least if values is None else len(values)
+    if not isinstance(order, int | np.integer) or not least <= order <= HIGHEST_ORDER:
+        raise ValueError(
+            f"{name} must be a whole number from {least} to {HIGHEST_ORDER}, not {order!r}"
+        )
+    if values is not None and len(values) != order:
+        raise ValueError(f"{name} is {order}, but there are {len(values)} coefficients")
+    values = as_parameter(np.zeros(order)) if values is None else values
+    return int(order), values if order else None
+
+
+class ARMA(Component):
+    """A stationary ARMA(p, q) process with mean zero, started from its stationary distribution.
+
+        z[t] = ar[0] z[t-1] + ... + ar[p-1] z[t-p] + e[t] + ma[0] e[t-1] + ... + ma[q-1] e[t-q]
+
+    The first of its max(p, q + 1) states is z, as in Harvey's form. A fit keeps ``ar`` stationary
+    and ``ma`` invertible.
+
+    Args:
+        p: Up to 50. By default, the length of ``ar``.
+        q: Likewise, for ``ma``.
+        ar: (p,), zero by default.
+        ma: (q,), zero by default.
+        variance: That of e.
+        breaks: Whether a robust fit may find one huge shock in z, which then dies away.
+    """
+
+    p: int = eqx.field(static=True)
+    q: int = eqx.field(static=True)
+    variance: Converted = parameter(Positive())
+    ar: MaybeConverted = optional(Stationary())
+    ma: MaybeConverted = optional(Invertible())
+    breaks: bool = eqx.field(default=True, static=True)
+
+    USUAL_NAME: ClassVar[str] = "arma"
+
+    def __init__(
+        self,
+        p: int | None = None,
+        q: int | None = None,
+        ar: ArrayLike | None = None,
+        ma: ArrayLike | None = None,
+        variance: ArrayLike = 1.0,
+        *,
+        breaks: bool = True,
+        name: str | None = None,
+    ) -> None:
+        self.p, self.ar = coefficients_of(p, ar, "p")
+        self.q, self.ma = coefficients_of(q, ma, "q")
+        if not self.p + self.q:
+            raise ValueError("an ARMA needs an order, as ARMA(1, 0); observation noise is built in")
+        self.variance, self.breaks, self.name = variance, breaks, name
+
+    def _axes(self, name: str) -> int:
+        return int(name != "variance")
+
+    @property
+    def size(self) -> int:
+        return max(self.p, self.q + 1)
+
+    def layout(self, setting: Setting) -> Layout:
+        structure = shaped(Form.FIRST_COLUMN, self.size, (0,), (), (0,) * self.breaks)
+        coupled = (tuple(range(self.q + 1)),)
+        structure = dataclasses.replace(structure, moving=(0,) * (self.p > 0), coupled=coupled)
+        return Layout(structure, np.eye(self.size, 0), {"": View((0,))})
+
+    def _transition(self, values: Values) -> Array:
+        shift, first = as_parameter(np.eye(self.size, k=1)), as_parameter(np.eye(1, self.size))
+        return shift + _padded(values["ar"], self.size)[:, None] * first if self.p else shift
+
+    def block(self, values: Values, x: Array | None) -> Block:
+        transition, one = self._transition(values), as_parameter([1.0])
+        shock = _padded(jnp.concatenate([one, values["ma"]]) if self.q else one, self.size)
+        noise = values["variance"] * shock[:, None] * shock
+        covariance = linalg.stationary_covariance(transition, noise)
+        return Block(transition, noise, np.eye(self.size)[0], covariance)
+
+    def starts(self, clues: Clues) -> dict[str, Array]:
+        """From the autocorrelations of clipped data, and from roots that nearly cancel."""
+        p, q, spread = self.p, self.q, location_and_spread(clues.stationary)[1]
+        lags = np.arange(p + 1 + (q and q + EXTRA_LAGS))
+        toeplitz = autocorrelations(clues.stationary, len(lags) - 1)[np.abs(lags[:, None] - lags)]
+        # Noise beyond the least eigenvalue would leave no valid autocovariances for z.
+        room = jnp.linalg.eigvalsh(toeplitz)[0]
+
+        def fitted(share: ArrayLike, order: int = p) -> tuple[Array, Array]:
+            signal = (toeplitz - share * room * jnp.eye(len(lags)))[: order + 1, : order + 1]
+            ar = linalg.solve_definite(signal[1:, 1:], signal[0, 1:]) if order else signal[0, 1:]
+            return ar, signal[0, 0] - ar @ signal[0, 1:]
+
+        noise = as_parameter([0.5, 0.9, 0.1] if clues.has_noise else [0.0])
+        ar, variance = jax.vmap(fitted)(noise)
+        found = [(*pair, jnp.zeros(q)) for pair in zip(ar, variance, strict=True)]
+        guesses = [] if clues.is_level else [(0.8, 0.0), (0.3, 0.0)] * (p > 0)
+        if q:
+            long, left = fitted(0.0, len(lags) - 1)
+            found.append((*_shortened(long, p, q)[:1], left, _shortened(long, p, q)[1]))
+            guesses += [(0.9, 0.7), (-0.9, -0.7), (0.7, 0.95)] if p else [(0.0, -0.6), (0.0, 0.6)]
+        rest, left = fitted(0.0, max(p - 1, 0))
+        for root, zero in guesses:
+            others = rest if clues.is_level else 0 * rest
+            ar = -jnp.convolve(jnp.append(1.0, -others), jnp.array([1.0, -root]))[1 : p + 1]
+            found.append((ar, left, -zero * jnp.eye(1, q)[0]))
+        ar, variance, ma = map(jnp.stack, zip(*found, strict=True))
+        starts = {"ar": ar, "ma": ma, "variance": spread**2 * variance}
+        if not clues.is_level:
+            return starts | {"variance": starts["variance"] / 4}
+        noise = jnp.append(noise, jnp.full(len(found) - len(noise), 0.1))
+        return starts | {"observation_variance": spread**2 * room * noise}
+
+    def describe(self) -> str:
+        return f"ARMA({self.p}, {self.q})" if self.q else f"AR({self.p})"
+
+
+class Lags(ARMA):
+    """An autoregression whose state is its latest values."""
+
+    def layout(self, setting: Setting) -> Layout:
+        structure, diffuse, views = super().layout(setting)
+        blocks, moving = ((Form.TOP_ROW, self.p),), tuple(range(self.p))
+        return Layout(dataclasses.replace(structure, blocks=blocks, moving=moving), diffuse, views)
+
+    def _transition(self, values: Values) -> Array:
+        return super()._transition(values).T
+
+
+def _padded(values: Array, size: int) -> Array:
+    return jnp.pad(values, (0, size - len(values)))
+
+
+def _shortened(long: Array, p: int, q: int) -> tuple[Array, Array]:
+    """The ARMA(p, q) whose response to a shock begins like that of a ``long`` autoregression."""
+    size = p + q + 1
+    lags = np.arange(size)[:, None] - np.arange(size)
+    polynomial = jnp.where(lags >= 0, jnp.append(1.0, -long)[lags], 0.0)
+    responses = linalg.solve_lower(polynomial, jnp.eye(size, dtype=long.dtype))
+    later = responses[q + 1 :]
+    ar = jnp.linalg.solve(later[:, 1 : p + 1], later[:, 0]) if p else long[:0]
+    return ar, (responses[:, : p + 1] @ jnp.append(1.0, -ar))[1 : q + 1]
