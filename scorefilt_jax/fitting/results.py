@@ -235,7 +235,7 @@ class Fit:
     def _effects(self) -> tuple[dict[str, Numbers], dict[str, Numbers]]:
         if self.is_batch:
             each = [fit._effects for fit in self]
-            names = list(max((effects for effects, _ in each), key=len))
+            names = dict.fromkeys(name for effects, _ in each for name in effects)
             means, errors = (
                 {n: self._arrays.stack([fit.get(n, np.nan) for fit in fits]) for n in names}
                 for fits in zip(*each, strict=True)

@@ -82,7 +82,7 @@ class Posterior(NamedTuple):
         (system, y), (_, mean, covariance, swings, widening) = self.given(), self.findings
         if covariance is not None:
             return [passes.moments_of(system, view, Moments(mean, covariance)) for view in views]
-        sweep = passes.sweep(system.looking_ahead(), y, self.rows.length, views)
+        sweep = passes.sweep(system.looking_ahead(), y, views=views, **self.rows.options)
 
         def widened(view: View) -> Moments:
             mean, spread = sweep.rows.views[view]
@@ -159,11 +159,11 @@ def _covariance(posterior: Posterior) -> Array:
 
 
 @Program
-def _draws(posterior: Posterior, key: Array, numbers: Array) -> tuple[Array, Array, Array]:
+def _draws(posterior: Posterior, key: Array, numbers: Numbers) -> tuple[Array, Array, Array]:
     system, y = posterior.given()
 
     def draw(number: Array) -> tuple[Array, Array, Array]:
-        states = draw_states(system, y, jax.random.fold_in(key, number), posterior.rows.length)
+        states = draw_states(system, y, jax.random.fold_in(key, number), **posterior.rows.options)
         views = system.structure.signal, *posterior.model.views(posterior.rows.x).values()
         signal, *paths = (passes.viewed(system, v, states[..., None])[..., 0] for v in views)
         return states, signal + system.observation_offset, jnp.hstack([y[:, :0], *paths])

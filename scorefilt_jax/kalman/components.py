@@ -205,10 +205,13 @@ class Trend(Component):
         return Layout(structure, np.eye(2), {"level": View((0,)), "slope": View((1,))})
 
     def block(self, values: Values, x: Array | None) -> Block:
-        kept = np.diag([0.0, 1.0])
-        kept = kept if self.damping is None else values["damping"] * as_parameter(kept)
+        transition: ArrayLike = np.triu(np.ones((2, 2)))
+        if self.damping is not None:
+            transition = jnp.where(
+                np.diag([False, True]), values["damping"], as_parameter(transition)
+            )
         variances = jnp.stack([values["level_variance"], values["slope_variance"]])
-        return Block([[1, 1], [0, 0]] * np.ones(1) + kept, diagonal_matrix(variances), np.eye(2)[0])
+        return Block(transition, diagonal_matrix(variances), np.eye(2)[0])
 
     def starts(self, clues: Clues) -> dict[str, Array]:
         return {

@@ -32,7 +32,9 @@ class GaussianFuture(Future):
     FEEDS_BACK: ClassVar[bool] = False
 
     def known(self, count: int, length: Array | None) -> Marginals:
-        def step(state: steps.State, row: tuple[Array, dict]) -> tuple[steps.State, Marginals]:
+        def step(
+            state: steps.AnyState, row: tuple[Array, dict]
+        ) -> tuple[steps.AnyState, Marginals]:
             matrices = self.system.matrices(row[1])
             state = steps.predict(state, matrices)
             return state, prediction_of(steps.observe(state, matrices)).marginals()

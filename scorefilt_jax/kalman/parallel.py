@@ -92,7 +92,8 @@ def forward(system: System, y: Array, start: tuple[Array, Array], views: frozens
     filtered = jax.lax.associative_scan(jax.vmap(_join), spans)
     predict = jax.vmap(columns.predict, (0, 0, 0, None))
     predicted = predict(filtered.means, filtered.covariance, matrices, structure)
-    return jax.vmap(keep)(*_after(start, predicted), y, matrices)
+    means, covariances = _after(start, predicted)
+    return jax.vmap(keep)(means, covariances, y, matrices)
 
 
 def backward(

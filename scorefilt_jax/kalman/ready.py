@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -43,7 +43,10 @@ class _ShortForm(SumOfComponents):
 class _Variances(_ShortForm):
     """One for several series: each parameter has an entry for each, unless they share a state."""
 
-    shared: eqx.AbstractVar[bool]
+    if TYPE_CHECKING:
+
+        @property
+        def shared(self) -> bool: ...
 
     @abc.abstractmethod
     def _components(self) -> dict[str, Component]: ...

@@ -104,7 +104,7 @@ class Components(Mapping[str, Band]):
         """A DataFrame with each path, and the limits of its band."""
         import pandas as pd
 
-        columns = {}
+        columns: dict[str, np.ndarray] = {}
         for name, band in self.items():
             for mark, rows in zip(
                 ("", " lower", " upper"), (band.mean, *band.interval(level)), strict=True

@@ -213,7 +213,7 @@ class Cycle(Component):
         longest, dtype = self._longest(clues), clues.variance.dtype
 
         def between(places: np.ndarray) -> Array:
-            return self.shortest * (longest / self.shortest) ** as_parameter(places)
+            return self.shortest * jnp.power(longest / self.shortest, as_parameter(places))
 
         periods = between((np.arange(CANDIDATES) + 0.5) / CANDIDATES)
         lags = jnp.arange(1, LAGS + 1, dtype=dtype)

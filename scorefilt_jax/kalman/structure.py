@@ -105,9 +105,8 @@ class Structure:
         groups = (tuple(first + i for i in g) for part, first in placed for g in part.coupled)
         return cls(
             tuple(blocks),
-            *map(states, ("moving", "seen", "loaded", "noisy")),  # type: ignore[arg-type]
             coupled=tuple(groups),
-            breakable=states("breakable"),
+            **{name: states(name) for name in ("moving", "seen", "loaded", "noisy", "breakable")},
             factored=any(part.factored for part in parts),
         )
 

@@ -247,7 +247,7 @@ def evaluate(
         *rows[:3],
         rows.noise_traces,
     )
-    noise = system.observation_factor[:, None, None] * system.observation_covariance
+    noise = jnp.exp(scales.logs[:, 1, None, None]) * system.observation_covariance
     distances, spreads = jax.vmap(_judge)(problem.y, events.outliers, noise, smoothed)
     shifts = rows_of(rows.state_score.T, system.structure.breakable).T
     point = Point(

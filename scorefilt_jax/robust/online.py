@@ -139,19 +139,19 @@ class OnlineFilter(Model):
     def run(self, y: Array, x: Inputs = None, **padding: Array) -> Run:
         return run_of(self.filter(y, x, **padding))
 
-    def future(self, state: steps.State, x: Inputs, future_x: Inputs) -> Future:
+    def future(self, state: steps.AnyState, x: Inputs, future_x: Inputs) -> Future:
         return self.model.future(state, x, future_x)
 
-    def init(self, x: Inputs = None) -> steps.State:
+    def init(self, x: Inputs = None) -> steps.AnyState:
         return self.model.init(x)
 
-    def predictive(self, state: steps.State | None, x: Inputs = None) -> GaussianPrediction:
+    def predictive(self, state: steps.AnyState | None, x: Inputs = None) -> GaussianPrediction:
         """The distribution of the next row if it is no outlier."""
         return self.model.predictive(state, x)
 
     def step(
-        self, state: steps.State | None, y: ArrayLike, x: Inputs = None
-    ) -> tuple[steps.State, Verdict]:
+        self, state: steps.AnyState | None, y: ArrayLike, x: Inputs = None
+    ) -> tuple[steps.AnyState, Verdict]:
         """Take in one row. This is a pure function, so it works in ``jit`` and ``lax.scan``.
 
         Args:
@@ -180,8 +180,8 @@ def has_noise(model: StateSpaceModel, x: Any) -> Array:
 
 @Program
 def _step(
-    online: OnlineFilter, state: steps.State | None, y: Array, x: Inputs
-) -> tuple[steps.State, Verdict]:
+    online: OnlineFilter, state: steps.AnyState | None, y: Array, x: Inputs
+) -> tuple[steps.AnyState, Verdict]:
     model, y, x = online.model.prepare(y, x)
     system = model.system(x)
     return online.rule.update(
