@@ -1,6 +1,5 @@
 """The marginals of a mixture of a few Gaussian stories."""
 
-import math
 from statistics import NormalDist
 from typing import Self
 
@@ -11,18 +10,8 @@ from jax import Array
 
 from scorefilt_jax._backend import host
 from scorefilt_jax._backend.host import Numbers, numbers
-from scorefilt_jax.densities.marginals import Marginals, spread_over
+from scorefilt_jax.densities.marginals import Marginals, bell, mean_size, spread_over
 from scorefilt_jax.densities.quantiles import bisect
-
-
-def _bell(z: Numbers) -> Numbers:
-    return numbers().exp(-(z**2) / 2) / math.sqrt(2 * math.pi)
-
-
-def _mean_size(mean: Numbers, deviation: Numbers) -> Numbers:
-    """E|X| for a normal X."""
-    z = mean / deviation
-    return mean * host.special().erf(z / math.sqrt(2)) + 2 * deviation * _bell(z)
 
 
 class GaussianMixture(Marginals):
@@ -70,7 +59,7 @@ class GaussianMixture(Marginals):
         # Newton's step goes nowhere, but gives the derivative.
         error, deviation, weight = self._errors(found)
         miss = (weight * host.special().ndtr(error / deviation)).sum(axis=-1)
-        slope = (weight * _bell(error / deviation) / deviation).sum(axis=-1)
+        slope = (weight * bell(error / deviation) / deviation).sum(axis=-1)
         step = (miss - host.constant(miss)) / numbers().where(slope > 0, slope, 1.0)
         return self._masked(found - step)
 
@@ -85,18 +74,20 @@ class GaussianMixture(Marginals):
         return self._masked((weight * chances).sum(axis=-1), y)
 
     @np.errstate(over="ignore")
+    def excess(self, y: Numbers, side: int) -> Numbers:
+        error, deviation, weight = self._errors(y)
+        return (weight * (mean_size(error, deviation) - side * error)).sum(axis=-1) / 2
+
     def shortfall(self, level: float, side: int) -> Numbers:
         limit = self.quantile(1 - level if side > 0 else level)
-        error, deviation, weight = self._errors(limit)
-        excess = (_mean_size(error, deviation) - side * error) / 2
-        return limit + side * (weight * excess).sum(axis=-1) / level
+        return limit + side * self.excess(limit, side) / level
 
     @np.errstate(over="ignore")
     def crps(self, y: Numbers) -> Numbers:
         error, deviation, weight = self._errors(y)
-        apart = _mean_size(
+        apart = mean_size(
             error[..., None] - error[..., None, :],
             numbers().hypot(deviation[..., None], deviation[..., None, :]),
         )
         spread = (weight[..., None] * weight[..., None, :] * apart).sum(axis=(-2, -1))
-        return self._masked((weight * _mean_size(error, deviation)).sum(axis=-1) - spread / 2, y)
+        return self._masked((weight * mean_size(error, deviation)).sum(axis=-1) - spread / 2, y)

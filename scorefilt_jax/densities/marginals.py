@@ -121,6 +121,17 @@ def spread_over(flags: Numbers, rows: Numbers) -> Numbers:
     return flags.reshape(flags.shape + (1,) * (rows.ndim - flags.ndim))
 
 
+def bell(z: Numbers) -> Numbers:
+    """The standard normal density."""
+    return numbers().exp(-(z**2) / 2) / math.sqrt(2 * math.pi)
+
+
+def mean_size(mean: Numbers, deviation: Numbers) -> Numbers:
+    """E|X| for a normal X."""
+    z = mean / deviation
+    return mean * host.special().erf(z / math.sqrt(2)) + 2 * deviation * bell(z)
+
+
 class Gaussian(Marginals):
     """Normal distributions, in closed form. The values include ``mean`` and ``variance``."""
 
@@ -151,6 +162,12 @@ class Gaussian(Marginals):
     def tail(self, y: Numbers, side: int, before: bool = False) -> Numbers:
         error, deviation = self._errors(y)
         return self._masked(host.special().ndtr(-side * error / deviation), y)
+
+    @np.errstate(over="ignore")
+    def excess(self, y: Numbers, side: int) -> Numbers:
+        """The mean distance by which a row lies beyond ``y``, which is 0 for one that does not."""
+        error, deviation = self._errors(y)
+        return self._masked((mean_size(error, deviation) - side * error) / 2, y)
 
     def shortfall(self, level: float, side: int) -> Numbers:
         (mean, deviation), normal = self._moments(), NormalDist()
@@ -268,6 +285,9 @@ class Numerical(Marginals):
             return (integrals.distribution.sf if side > 0 else integrals.distribution.cdf)(y)
 
         return self._compute(chance, y)
+
+    def excess(self, y: Numbers, side: int) -> Numbers:
+        return self._compute(lambda integrals, y: integrals.tail_area(y, side), y)
 
     def shortfall(self, level: float, side: int) -> Numbers:
         def beyond(integrals: Integrals, _: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
-"""The two programs of a forecast: where the model stands, and paths from there."""
+"""The programs of a forecast: where the model stands, and paths from there."""
 
+import functools
 import math
 from dataclasses import replace
 from typing import NamedTuple, Self
@@ -18,6 +19,7 @@ from scorefilt_jax._core.protocol import Draw, Future, Inputs, State
 from scorefilt_jax._core.trees import member
 from scorefilt_jax._host.verbs import Padded
 from scorefilt_jax.densities.marginals import Marginals
+from scorefilt_jax.fitting.posterior import Draws, picks
 from scorefilt_jax.forecasting import checks
 from scorefilt_jax.forecasting.one_step import Source
 from scorefilt_jax.forecasting.resampled import ResampledFuture
@@ -26,6 +28,8 @@ from scorefilt_jax.forecasting.simulated import Paths
 _SHORTEST_HORIZON = 16
 # The most paths in a block, and the most numbers, on a CPU and on an accelerator.
 _BLOCKS = (2**9, 2**20), (2**14, 2**26)
+# So many paths in a row share a draw of the parameters, and the work on its matrices.
+_TOGETHER = 8
 
 
 class Origin(NamedTuple):
@@ -35,22 +39,31 @@ class Origin(NamedTuple):
         future: The model's rows ahead, of which there are ``capacity`` with any padding.
         known: The distributions of those that need no simulation.
         horizon: How many are wanted.
+        weights: Those of any draws of the parameters, for which the first two have a leading axis.
     """
 
     future: Future
     known: Marginals
     horizon: int
     capacity: int
+    weights: Numbers | None = None
 
     @classmethod
-    def of(cls, data: Source, state: State, future_x: Inputs, horizon: int) -> Self:
+    def of(
+        cls, data: Source, state: State, future_x: Inputs, horizon: int, draws: Draws | None = None
+    ) -> Self:
         """``state`` is that after the series, a robust fit's ``Past``, or ``None`` to filter."""
         rows, capacity, steps = Padded.of(data.model, data.y, data.x), horizon, None
         if rows.length is not None:
             capacity, steps = sizes.size_class(horizon, _SHORTEST_HORIZON), np.int32(horizon)
             future_x = sizes.padded_inputs(future_x, capacity)
-        future, known = origin(data.model, rows, state, future_x, capacity, steps)
-        return cls(future, host.fetched(known).take(slice(horizon)), horizon, capacity)
+        if draws is None:
+            future, known = origin(data.model, rows, state, future_x, capacity, steps)
+            return cls(future, host.fetched(known).take(slice(horizon)), horizon, capacity)
+        future, known = _origins(draws, rows, state, future_x, capacity, steps)
+        known = host.fetched(known).take(np.s_[:, :horizon])
+        weights = host.fetched(draws.weights) * known.usable.all(axis=1)
+        return cls(future, known, horizon, capacity, weights / weights.sum())
 
     def expected(self) -> dict[str, Numbers]:
         """The exact means of any moving parameters."""
@@ -58,24 +71,25 @@ class Origin(NamedTuple):
 
     def paths(self, key: Array | int, count: int) -> Paths:
         """Each path and step has a key of its own, so none depends on how many there are."""
-        kind = self.known.kind
-        moving = [] if kind is None else [self.known.values[name] for name in kind.varying]
-        width = math.prod(self.known.shape[1:]) + sum(values[0].size for values in moving)
+        known = self.known if self.weights is None else self.known.take(0)
+        kind = known.kind
+        moving = [] if kind is None else [known.values[name] for name in kind.varying]
+        width = math.prod(known.shape[1:]) + sum(values[0].size for values in moving)
         if count * self.horizon * width > checks.MOST_VALUES:
             raise ValueError(
                 f"{count:,} paths of {self.horizon:,} steps would hold more than "
                 f"{checks.MOST_VALUES:,} numbers; ask for fewer paths"
             )
-        described = kind is not None or len(self.known.usable) < self.horizon
+        described = kind is not None or len(known.usable) < self.horizon
         given = self.future, checks.as_seed(key), self.capacity, described
         if is_tracing():
-            whole = paths(*given, np.arange(count), None, differentiable=True)
+            whole = paths(*given, np.arange(count), None, self.weights, differentiable=True)
             return member(host.fetched(whole), np.s_[:, : self.horizon])
         most_paths, most_numbers = devices.suited(*_BLOCKS)
         size = int(np.clip(most_numbers // (self.capacity * width), 1, most_paths))
 
         def block(first: int) -> Paths:
-            drawn = paths(*given, first + np.arange(size), np.int32(self.horizon))
+            drawn = paths(*given, first + np.arange(size), np.int32(self.horizon), self.weights)
             return member(host.fetched(drawn), np.s_[: count - first, : self.horizon])
 
         return jax.tree.map(
@@ -100,6 +114,11 @@ def origin(
 
 
 @Program
+def _origins(draws: Draws, *given: object) -> tuple[Future, Marginals]:
+    return draws.effort.each(lambda model: origin.function(model, *given), draws.models)
+
+
+@Program
 def _expected(future: Future, capacity: int) -> dict[str, Array]:
     return future.expected(capacity)
 
@@ -112,11 +131,15 @@ def paths(
     described: bool,
     numbers: Numbers,
     horizon: Numbers | None,
+    weights: Numbers | None = None,
     differentiable: bool = False,
 ) -> Paths:
-    """The paths with these numbers. They are ``described`` with the distribution of each row."""
+    """The paths with these numbers. They are ``described`` with the distribution of each row.
 
-    def path(number: Array) -> tuple[Draw, Marginals | None]:
+    With ``weights``, they are shared out among the futures along a leading axis.
+    """
+
+    def path(future: Future, number: Array) -> tuple[Draw, Marginals | None]:
         key = jax.random.fold_in(checks.random_key(seed), number)
 
         def step(state: State, row: tuple[Array, Inputs]) -> tuple[State, tuple]:
@@ -131,7 +154,20 @@ def paths(
     # Paths in turn compile in half the time. Side by side they share the work on a hidden state's
     # covariances, and on derivatives.
     in_turn = future.FEEDS_BACK and not differentiable
-    (y, chance), conditionals = loop.each(path, numbers) if in_turn else jax.vmap(path)(numbers)
+
+    def several(future: Future, numbers: Array) -> tuple[Draw, Marginals | None]:
+        one = functools.partial(path, future)
+        return loop.each(one, numbers) if in_turn else jax.vmap(one)(numbers)
+
+    def group(numbers: Array) -> tuple[Draw, Marginals | None]:
+        return several(member(future, picks(weights, numbers[0] // _TOGETHER)), numbers)
+
+    if weights is None:
+        (y, chance), conditionals = several(future, numbers)
+    else:
+        groups = numbers.reshape(-1, math.gcd(len(numbers), _TOGETHER))
+        drawn = jax.vmap(group)(groups) if differentiable else loop.each(group, groups)
+        (y, chance), conditionals = jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), drawn)
     if chance is None or not differentiable:
         return Paths(y, conditionals)
     chance = jnp.where(jnp.isfinite(chance), chance - jax.lax.stop_gradient(chance), 0.0)

@@ -1,7 +1,7 @@
 """Forecasts several steps ahead, on the scale of the data."""
 
 import functools
-import warnings
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
@@ -10,31 +10,23 @@ import numpy as np
 from jax import Array
 
 from scorefilt_jax._backend.host import Numbers, numbers
-from scorefilt_jax._backend.jaxprs import is_tracing
+from scorefilt_jax._backend.jaxprs import current_trace, is_tracing
 from scorefilt_jax._backend.undefined import without_derivative
-from scorefilt_jax._core.arrays import is_traced
 from scorefilt_jax._core.trees import member
-from scorefilt_jax._host import verbs
 from scorefilt_jax._host.labels import Labels
 from scorefilt_jax._host.summary import Summary
-from scorefilt_jax.densities.levels import working_family
 from scorefilt_jax.densities.marginals import Marginals
 from scorefilt_jax.forecasting import checks, one_step
-from scorefilt_jax.forecasting.ahead import Origin
-from scorefilt_jax.forecasting.resampled import ResampledFuture
+from scorefilt_jax.forecasting.mixtures import Averaged
 from scorefilt_jax.forecasting.simulated import Paths
 
 _LISTED_STEPS = 40
-_RESAMPLED = (
-    "Only the {} is modelled. For the other figures the series' own errors are added to it at "
-    "random, as if the whole distribution moved with it."
-)
 
 Value = TypeVar("Value")
 
 
 class _remembered_property(Generic[Value]):
-    """``functools.cached_property``, but it keeps no tracer, which could outlive its trace."""
+    """``functools.cached_property``, but it keeps no tracer that it could outlive."""
 
     def __init__(self, compute: Callable[["Forecast"], Value]) -> None:
         self.compute, self.__doc__ = compute, compute.__doc__
@@ -43,17 +35,18 @@ class _remembered_property(Generic[Value]):
         if forecast is None:
             return self
         value = self.compute(forecast)
-        if not is_tracing():
+        if not is_tracing() or forecast._trace() is current_trace():
             vars(forecast)[self.compute.__name__] = value
         return value
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Forecast:
-    """The distribution of each future row, given the series and the parameters.
+    """The distribution of each future row, given the series.
 
     Results have one row per step and the columns of the data, with future labels if the data
-    were pandas. They leave out the uncertainty of the fitted parameters.
+    were pandas. ``mean`` and ``median`` are those at the estimates. From a fit, the other figures
+    allow by default for the uncertainty of its parameters.
 
     Attributes:
         level: The probability between ``lower`` and ``upper``.
@@ -70,7 +63,7 @@ class Forecast:
     y: Any
     name: str
     _row_shape: tuple[int, ...]
-    _exact: Marginals | None
+    _exact: Marginals | Averaged | None
     _draw: Callable[[], Paths]
     _moving: tuple[str, ...] = ()
     _labels: Labels = field(default_factory=Labels)
@@ -80,6 +73,25 @@ class Forecast:
     _expected: Callable[[], dict[str, Numbers]] = dict
     _find_mean: Callable[[], tuple[Numbers, Numbers]] | None = None
     statistic: str | None = None
+    # Makes the forecast that is averaged over the parameters, if they are uncertain.
+    _widen: Callable[[], "Forecast"] | None = None
+    _trace: Callable[[], object] = field(default_factory=lambda: weakref.ref(current_trace()))
+
+    @property
+    def parameter_uncertainty(self) -> bool:
+        """Whether the intervals, risks and paths allow for the uncertainty of the parameters."""
+        return self._widen is not None
+
+    @_remembered_property
+    def _wide(self) -> "Forecast":
+        assert self._widen is not None
+        return self._widen()
+
+    def _widened(
+        self, derive: Callable[["Forecast"], "Forecast"]
+    ) -> Callable[[], "Forecast"] | None:
+        """The ``_widen`` of a forecast that is derived from this one."""
+        return self._widen and (lambda: derive(self._wide))
 
     @property
     def index(self) -> Any:
@@ -99,7 +111,7 @@ class Forecast:
     @property
     def paths(self) -> Numbers:
         """Simulated futures, shaped (paths, horizon) or (paths, horizon, columns)."""
-        drawn = self._paths
+        drawn = (self._wide if self._widen else self)._paths
         y = without_derivative(drawn.y, drawn.log_weights)
         return one_step.presented(
             y.reshape(-1, self.horizon, *self._row_shape), Labels(), self._sound
@@ -113,11 +125,24 @@ class Forecast:
 
     def quantile(self, probability: float) -> Any:
         """The smallest value that each row stays at or below with this probability."""
-        probability = checks.probability(probability, "probability")
+        if (probability := checks.probability(probability, "probability")) == 0.5:
+            return self._labelled(self._median.copy())
+        if self._widen is None:
+            return self._labelled(self._quantile(probability))
+        # The median stays at the estimates, so no other quantile may cross it.
+        xp, wide = numbers(), self._wide._quantile(probability)
+        crosses = wide < self._median if probability > 0.5 else wide > self._median
+        return self._labelled(xp.where(crosses, self._median, wide))
+
+    def _quantile(self, probability: float) -> Numbers:
         parts = [] if self._exact is None else [self._exact.quantile(probability)]
         if self.exact_steps < self.horizon:
             parts.append(self._paths.from_step(self.exact_steps).quantile(probability))
-        return self._labelled(self._joined(parts))
+        return self._joined(parts)
+
+    @_remembered_property
+    def _median(self) -> Numbers:
+        return self._quantile(0.5)
 
     def value_at_risk(self, level: float = 0.01, tail: str = "lower") -> Any:
         """The value beyond which each row falls with probability ``level``.
@@ -131,6 +156,8 @@ class Forecast:
         """The mean of the quantiles beyond the value at risk. If that tail has no mean, it is
         infinite at an exact step, and NaN at a simulated one."""
         side = checks.tail_side(level, tail)
+        if self._widen is not None:
+            return self._wide.expected_shortfall(level, tail)
         parts = [] if self._exact is None else [self._exact.shortfall(level, side)]
         if self.exact_steps < self.horizon:
             parts.append(self._paths.from_step(self.exact_steps).shortfall(level, side))
@@ -205,6 +232,7 @@ class Forecast:
             _labels=Labels(self.index, self._labels.columns if like_data else None),
             _find_mean=mean,
             statistic=None,
+            _widen=self._widened(lambda wide: wide.parameter(name)),
         )
 
     def cumulative(self) -> "Forecast":
@@ -228,6 +256,7 @@ class Forecast:
             _moving=(),
             _find_mean=mean,
             statistic=None,
+            _widen=self._widened(Forecast.cumulative),
         )
 
     @property
@@ -284,10 +313,8 @@ class Forecast:
         method = "computed at every step"
         if self.exact_steps < self.horizon:
             method = f"{len(self.paths):,} simulated paths from step {self.exact_steps + 1}"
-        facts = [
-            ("Interval", f"{100 * self.level:g}%, at the given parameters"),
-            ("Method", method),
-        ]
+        basis = "with the parameters' uncertainty" if self._widen else "at the given parameters"
+        facts = [("Interval", f"{100 * self.level:g}%, {basis}"), ("Method", method)]
         if risk is not None:
             facts.insert(1, ("Risk", f"{100 * risk:g}%, in the {tail} tail"))
         first = "step" if self.index is None else str(self.index.name or "")
@@ -295,110 +322,3 @@ class Forecast:
 
     def __repr__(self) -> str:
         return f"<Forecast of {self.name}; {self.horizon} steps>"
-
-
-def of_series(
-    data: one_step.Source,
-    horizon: int,
-    future_x: Any,
-    level: float,
-    paths: int,
-    key: Array | int,
-    index: Any,
-) -> Forecast:
-    """For checked options. No path is drawn until it is needed."""
-    blank = np.full((horizon, *data.y.shape[1:]), np.nan, data.y.dtype)
-    inputs = _future_inputs(data, future_x, blank)
-    labels, dating = _future_labels(data.given_y, future_x, index, horizon)
-
-    start, state = data, None
-    if data.robust is not None:
-        from scorefilt_jax.forecasting import robust_fits  # which loads the Kalman models
-
-        start, state = robust_fits.start_of(data)
-    origin = Origin.of(start, state, inputs, horizon)
-    ending = None if data.robust is None else robust_fits.note_on_ending(data, origin.future)
-    known, kind, sound = origin.known, origin.known.kind, origin.known.usable.all() & data.converged
-    if not is_traced(sound) and not sound:
-        raise ValueError(
-            "the series has too few observed values to settle the model's unknown start"
-            if kind is None and np.isfinite(known.values["mean"]).all()
-            else "the filter diverges on this series, so there is no state to forecast from"
-        )
-    steps = len(known.usable) if known.known else 0
-    statistic = family.STATISTIC if (family := working_family(kind)) else None
-    resampled = isinstance(origin.future, ResampledFuture)
-    resampling = _RESAMPLED.format(statistic) if resampled else None
-
-    def draw() -> Paths:
-        drawn = origin.paths(key, paths)
-        _warn_of_lost(drawn.y)
-        return drawn
-
-    return Forecast(
-        level,
-        horizon,
-        steps,
-        data.given_y,
-        data.model.describe(),
-        blank.shape[1:],
-        known if steps else None,
-        draw,
-        () if kind is None else kind.varying,
-        labels,
-        tuple(filter(None, (dating, ending, resampling))),
-        sound,
-        origin.expected,
-        statistic=statistic,
-    )
-
-
-def _warn_of_lost(paths: Numbers) -> None:
-    if is_traced(paths):
-        return
-    if lost := np.sum(~np.isfinite(paths).reshape(len(paths), -1).all(axis=1)):
-        warnings.warn(
-            f"{lost} of {len(paths)} paths diverged, and count as lying outside the intervals; the "
-            "filter is not stable on its own draws",
-            RuntimeWarning,
-            stacklevel=5,
-        )
-
-
-def _future_inputs(data: one_step.Source, future_x: Any, blank: np.ndarray) -> Any:
-    inputs = checks.future_inputs(data.given_x, future_x, len(blank))
-    try:
-        return verbs.prepare(data.model, blank, inputs)[2]
-    except ValueError as error:
-        advice = "" if inputs is not None else "; build matrices that vary from inputs x"
-        raise ValueError(f"in the rows to forecast, {error}{advice}") from None
-
-
-def _future_labels(y: Any, future_x: Any, index: Any, horizon: int) -> tuple[Labels, str | None]:
-    past = Labels.of(y)
-    if index is None and past.index is None:
-        return past, None
-    import pandas as pd
-
-    from scorefilt_jax.forecasting.dates import future_index
-
-    if index is not None:
-        if len(index) != horizon:
-            raise ValueError(f"index has {len(index)} labels, but the horizon is {horizon}")
-        return Labels(pd.Index(index), past.columns), None
-    continued, note = future_index(past.index, horizon)
-    for rows in future_x.values() if isinstance(future_x, dict) else [future_x]:
-        dates = Labels.of(rows).index
-        if isinstance(dates, pd.DatetimeIndex | pd.PeriodIndex) and type(dates) is type(past.index):
-            if not (_clock(dates[0]) > _clock(past.index[-1]) and dates.is_monotonic_increasing):
-                raise ValueError(
-                    f"the dates of future_x must go on from the end of y, {past.index[-1]}, but "
-                    f"they run from {dates[0]} to {dates[-1]}"
-                )
-            return Labels(dates, past.columns), None
-    return Labels(continued, past.columns), note
-
-
-def _clock(date: Any) -> Any:
-    """Without its time zone, which one side of a comparison may lack."""
-    return date.tz_convert(None) if getattr(date, "tz", None) else date

@@ -13,7 +13,8 @@ from scorefilt_jax._backend.threads import in_threads
 from scorefilt_jax._host.batch import split_inputs, split_series
 from scorefilt_jax.fitting import Fit
 from scorefilt_jax.forecasting import checks, one_step
-from scorefilt_jax.forecasting.forecasts import Forecast, of_series
+from scorefilt_jax.forecasting.forecasts import Forecast
+from scorefilt_jax.forecasting.series import of_series
 
 # Simulated numbers that a batch keeps. Past this, each figure draws its series' paths again.
 _MOST_KEPT = 2 * 10**7
@@ -124,6 +125,7 @@ def forecast(
     paths: int = 10_000,
     key: Array | int = 0,
     index: Any = None,
+    parameter_uncertainty: bool = True,
 ) -> Any:
     """Forecast the rows after the end of a series: p(y[n + h] | y[1], ..., y[n]).
 
@@ -146,6 +148,8 @@ def forecast(
         key: A seed or a JAX key for them. The same one gives the same forecast.
         index: Labels for the future rows. By default they are the dates of ``future_x``, or
             follow on from a pandas index; ``notes`` says so if that took a guess.
+        parameter_uncertainty: Whether the intervals, risks and paths from a fit allow for the
+            uncertainty of its parameters. Means and medians are always those at the estimates.
 
     Returns:
         A ``Forecast``. A batch gives ``Forecasts``, and takes ``y``, ``x`` and ``future_x`` with an
@@ -157,10 +161,12 @@ def forecast(
     name = "horizon (the series goes in y=...)"
     horizon = checks.whole(horizon, name, 1, checks.LONGEST_HORIZON)
     level, paths = checks.probability(level, "level"), checks.whole(paths, "paths", 100, 10**7)
+    if not isinstance(uncertain := parameter_uncertainty, bool | np.bool_):
+        raise TypeError(f"parameter_uncertainty is True or False, not {uncertain!r}")
 
     def of_one(source: Any, y: Any, x: Any, future_x: Any) -> Forecast:
         data = one_step.source_of(source, y, x)
-        return of_series(data, horizon, future_x, level, paths, key, index)
+        return of_series(data, horizon, future_x, level, paths, key, index, uncertain)
 
     if not isinstance(source, Fit) or np.ndim(source.status) != 1 or is_tracing():
         return of_one(source, y, x, future_x)._drawn()

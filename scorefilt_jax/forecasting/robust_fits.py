@@ -114,6 +114,11 @@ def note_on_ending(data: Source, future: Future) -> str | None:
     return None
 
 
+def has_posterior(data: Source) -> bool:
+    """The published estimators for Kalman models give no covariance of their estimates."""
+    return not isinstance(data.model, StateSpaceModel) or data.robust.break_covariance is not None
+
+
 def start_of(data: Source) -> tuple[Source, State | Past | None]:
     """What a forecast starts from, as ``Origin.of`` takes it."""
     fit = cast(RobustFit, data.robust)

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,11 +17,14 @@ from scorefilt_jax._backend.undefined import without_derivative
 from scorefilt_jax._core.trees import member
 from scorefilt_jax.densities import Categorical, supports
 from scorefilt_jax.densities.marginals import Marginals, spread_over
+from scorefilt_jax.forecasting import mixtures
 
 # Paths enough for what is costly on each and needs few.
 _SAMPLED_PATHS = 200
 # A relation between paths is linear if it leaves less than this share of their spread.
 _LINEAR = 1e-6
+# That of a quantile's search, which leaves an error far below the noise of the paths.
+_TOLERANCE = 2e-4
 
 
 class Paths(NamedTuple):
@@ -213,11 +215,10 @@ def _mixture_quantile(
         return host.on_host(functools.partial(_solve, probability), given[:2], given[0].shape[1:])
 
     def derivative(given: Any, found: jax.Array, tangents: Any) -> jax.Array:
-        def chance(q: jax.Array, rows: Marginals, log_weights: jax.Array | None) -> jax.Array:
-            return _average(rows.tail(q, 1 if probability > 0.5 else -1), log_weights)
+        def chance(q: jax.Array, given: tuple[Marginals, jax.Array | None]) -> jax.Array:
+            return _average(given[0].tail(q, 1 if probability > 0.5 else -1), given[1])
 
-        slope = jax.jvp(lambda q: chance(q, *given[1:]), (found,), (jnp.ones_like(found),))[1]
-        return -eqx.filter_jvp(chance, (found, *given[1:]), (None, *tangents[1:]))[1] / slope
+        return mixtures.quantile_change(chance, found, given[1:], tangents[1:])
 
     given = host.constant(y), conditionals, log_weights
     return call_with_derivative(solve, derivative, given) if is_tracing() else solve(given)
@@ -229,9 +230,7 @@ def _solve(probability: float, given: tuple[np.ndarray, Marginals]) -> np.ndarra
     side, few = 1 if probability > 0.5 else -1, conditionals.take(slice(_SAMPLED_PATHS))
 
     def excess(rows: Marginals, q: np.ndarray) -> np.ndarray:
-        """In log odds, which are nearly linear in q."""
-        beyond = rows.tail(q, side).mean(axis=0)
-        return side * np.log((1 - beyond) / beyond) - math.log(probability / (1 - probability))
+        return mixtures.log_odds_past(rows.tail(q, side).mean(axis=0), probability)
 
     each = few.quantile(probability)
     whole = np.isfinite(y).all(axis=0) & spread_over(conditionals.usable.all(axis=0), y[0])
@@ -240,33 +239,6 @@ def _solve(probability: float, given: tuple[np.ndarray, Marginals]) -> np.ndarra
     found = np.median(each, axis=0)
     slope = 2 / np.subtract(*np.quantile(y[:_SAMPLED_PATHS], [0.75, 0.25], axis=0))
     for rows in (few, conditionals):
-        found, slope = _secant(functools.partial(excess, rows), found, slope, whole & ~shared)
+        miss = functools.partial(excess, rows)
+        found, slope = mixtures.secant(miss, found, slope, whole & ~shared, _TOLERANCE)
     return found if whole.all() else np.where(whole, found, empirical_quantile(y, probability))
-
-
-def _secant(
-    function: Callable[[np.ndarray], np.ndarray],
-    point: np.ndarray,
-    slope: np.ndarray,
-    wanted: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The roots of rising functions and their slopes there, from guesses at both."""
-    lower, upper = np.full_like(point, -np.inf), np.full_like(point, np.inf)
-    reach, last, last_value = 1 / slope, np.nan * point, np.full_like(point, np.inf)
-    for _ in range(200):
-        if not wanted.any():
-            break
-        value = function(point)
-        lower, upper = np.where(value < 0, point, lower), np.where(value > 0, point, upper)
-        secant = (value - last_value) / (point - last)
-        slope = np.where(wanted & (secant > 0) & np.isfinite(secant), secant, slope)
-        proposal = point - value / slope
-        inside = np.isfinite(proposal) & (lower <= proposal) & (proposal <= upper)
-        outward = point - np.sign(value) * reach
-        fallback = np.where(np.isfinite(upper - lower), (lower + upper) / 2, outward)
-        last, point = point, np.where(wanted, np.where(inside, proposal, fallback), point)
-        # A secant's error is about a tenth of the product of the last two: far below the noise.
-        close = inside & (np.abs(value) * np.maximum(np.abs(last_value), np.abs(value)) < 2e-4)
-        wanted = wanted & ~close & (point != last) & ~np.isnan(value)
-        reach, last_value = 2 * reach, value
-    return point, slope
