@@ -42,15 +42,6 @@ def constant(tree: Tree) -> Tree:
     return without_gradient(tree) if is_tracing() else tree
 
 
-def repeated(step: Callable[[Numbers, Tree], Tree], state: Tree, times: Numbers) -> Tree:
-    """``lax.fori_loop``, which a plain call does not compile."""
-    if is_tracing():
-        return jax.lax.fori_loop(0, times, step, state)
-    for turn in range(times):
-        state = step(turn, state)
-    return state
-
-
 def _widened(module: ModuleType, tree: Tree) -> Tree:
     arrays, static = split(tree)
     return static.join(

@@ -18,14 +18,9 @@ _DEBUGGING = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
 
 
-def current_trace() -> object:
-    """What stands for the innermost transformation under way; only its identity means anything."""
-    return find_top_trace(())
-
-
 def is_tracing() -> bool:
     """Whether a JAX transformation is under way, whose values any function may close over."""
-    return type(current_trace()).__name__ != "EvalTrace"
+    return type(find_top_trace(())).__name__ != "EvalTrace"
 
 
 def is_debugging() -> bool:

@@ -10,10 +10,12 @@ from collections.abc import Callable
 from statistics import NormalDist
 from typing import NamedTuple, Self
 
+import jax
 import numpy as np
 
 from scorefilt_jax._backend import host
 from scorefilt_jax._backend.host import Numbers, numbers
+from scorefilt_jax._backend.jaxprs import is_tracing
 from scorefilt_jax._core.trees import Tree
 from scorefilt_jax.fitting.reference import Reference
 
@@ -76,7 +78,7 @@ def sample(evaluate: Evaluate[Tree], start: Start, count: int, rounds: int) -> t
 
     moves, deviations = host.constant(_off_bounds(evaluate, start, count))
     moments = start.estimate + moves, start.covariance + xp.diag(deviations**2)
-    made, _, weights = weighed(*host.repeated(adapted, moments, rounds - 1), _LAST_SHARE)
+    made, _, weights = weighed(*_repeated(adapted, moments, rounds - 1), _LAST_SHARE)
     weights = xp.where(weights > _NEGLIGIBLE / count, weights - _NEGLIGIBLE / count, 0.0)
     return made, weights / xp.sum(weights)
 
@@ -108,9 +110,17 @@ def _off_bounds(evaluate: Evaluate[Tree], start: Start, count: int) -> tuple[Num
         return *(xp.where(moved, *pair) for pair in zip(new, (near, far, found), strict=True)), top
 
     first = 0 * reach, reach, 0 * reach, xp.zeros(())
-    distances = host.repeated(narrowed, first, passes * xp.sum(is_flat))[2]
+    distances = _repeated(narrowed, first, passes * xp.sum(is_flat))[2]
     deviations = xp.minimum(distances, widths)
     return sides * (distances - deviations), deviations
+
+
+def _repeated(step: Callable[[int, Tree], Tree], state: Tree, times: Numbers) -> Tree:
+    if is_tracing():
+        return jax.lax.fori_loop(0, times, step, state)
+    for turn in range(times):
+        state = step(turn, state)
+    return state
 
 
 def _tempered(logs: Numbers, least: float) -> Numbers:

@@ -20,6 +20,7 @@ from scorefilt_jax._backend.host import Numbers, numbers
 from scorefilt_jax._backend.jaxprs import is_tracing
 from scorefilt_jax._backend.programs import Program, shapes_of
 from scorefilt_jax._core import entries
+from scorefilt_jax._core.constraints import Constraint
 from scorefilt_jax._core.job import Series
 from scorefilt_jax._core.model import Model
 from scorefilt_jax._core.protocol import Inputs
@@ -92,7 +93,14 @@ class _Likelihood(NamedTuple):
     given: object
 
     def coordinates(self) -> Coordinates:
-        return self.job.coordinates(Series(self.model, *self.rows))
+        if not isinstance(model := self.model, TwoStepModel):
+            return self.job.coordinates(Series(model, *self.rows))
+        space = model.search_space(self.rows.y, self.rows.x) | model.second_space(self.job.fixed)
+        space |= self.job.constraints
+        for name in model.margins().constraints():
+            if not isinstance(rule := space[name], Constraint):
+                space[name] = lambda whole, rule=rule: rule(whole.margins())
+        return Coordinates(model, space, self.job.fixed)
 
     def of(self, model: Model) -> Array:
         if self.log_densities is None:
@@ -195,8 +203,20 @@ def _free(likelihood: _Likelihood, fixed: frozenset[str]) -> _Free:
 @Program
 def _evaluate(likelihood: _Likelihood, points: Array, effort: Effort) -> tuple[Model, Array | None]:
     """The model at each point, and its log-likelihood if the points are weighed."""
-    to_model, rows = likelihood.coordinates().to_model, likelihood.rows
-    models = eqx.filter_vmap(lambda point: to_model(point).started(rows.y, rows.x))(points)
+    coordinates, rows, own = (
+        likelihood.coordinates(),
+        likelihood.rows,
+        likelihood.model.parameters(),
+    )
+    # A fit that has lost its constraints can lie outside the usual ones.
+    outside = {n: jnp.isnan(v).any() for n, v in coordinates.to_free(likelihood.model).items()}
+
+    def model_at(point: Array) -> Model:
+        drawn = coordinates.to_model(point).parameters()
+        values = {name: jnp.where(held, own[name], drawn[name]) for name, held in outside.items()}
+        return likelihood.model.with_parameters(values).started(rows.y, rows.x)
+
+    models = eqx.filter_vmap(model_at)(points)
 
     def values(given: tuple[_Likelihood, Model]) -> Array:
         return effort.each(given[0].of, given[1])

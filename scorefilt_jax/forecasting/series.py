@@ -77,7 +77,7 @@ def of_series(
         origin.expected,
         statistic=statistic,
     )
-    if data.fit is None or not parameter_uncertainty:
+    if data.fit is None or not parameter_uncertainty or not data.fit.identified.size:
         return at_estimates
     return replace(at_estimates, _widen=_widening(at_estimates, data, inputs, key, paths))
 

@@ -57,7 +57,8 @@ def test_last_rows_that_disagree_or_may_not_break_are_only_outliers():
     y[-2:] += 15
     fit = sf.robust.fit(LEVEL, y, breaks=False)
     plain = sf.forecast(fit.model, y=np.where(fit.outliers, np.nan, y))
-    np.testing.assert_allclose(sf.forecast(fit).interval(0.9), plain.interval(0.9))
+    at_estimates = sf.forecast(fit, parameter_uncertainty=False)
+    np.testing.assert_allclose(at_estimates.interval(0.9), plain.interval(0.9))
     y[-2] -= 30
     assert sf.forecast(sf.robust.fit(LEVEL, y)).lower[0] > plain.lower[0] - 1
 
@@ -80,7 +81,7 @@ def test_rolling_predictions_are_the_forecasts_of_robust_fits_to_earlier_rows(ev
         fit = sf.robust.fit(LEVEL, y[first : first + 150])
         fit = fit if row == first + 150 else sf.resume(fit, y[first + 150 : row])
         for probability in (0.5, 0.97):
-            expected = sf.forecast(fit).quantile(probability)[0]
+            expected = sf.forecast(fit, parameter_uncertainty=False).quantile(probability)[0]
             assert rolled.predictive.quantile(probability)[row - 150] == pytest.approx(expected)
 
 

@@ -219,7 +219,7 @@ def test_rolling_predicts_from_each_window_alone(fit, returns):
     for place in (0, 1):
         own = sf.fit(DCC("t"), longer.iloc[2 * place :][:500])
         assert rolled.log_likelihood[place] == pytest.approx(own.log_likelihood, abs=0.02)
-    expected = sf.forecast(fit, 1).quantile(0.01).iloc[0]
+    expected = sf.forecast(fit, 1, parameter_uncertainty=False).quantile(0.01).iloc[0]
     assert_allclose(rolled.predictive.quantile(0.01).iloc[0], expected, rtol=1e-4)
 
 
