@@ -21,6 +21,8 @@ from scorefilt_jax.fitting.reference import Reference
 
 # A free coordinate whose standard error is above this is too near a bound for it to mean anything.
 _WIDEST = 2.0
+# The widest, if no likelihood can rule a point out.
+_UNWEIGHED = 1.0
 # The search from a bound: how far it goes in a log, and the fewest parts into which it cuts that.
 _REACH, _PARTS = 48.0, 48
 # The scale of the points' logistic law, whose tails are heavier than a normal posterior's.
@@ -30,12 +32,12 @@ _ADAPTING_SHARE, _LAST_SHARE = 0.25, 0.1
 # A weight below this share of an even one counts as none.
 _NEGLIGIBLE = 1e-3
 
-# From a row for each point to what the caller makes of them, and their log-likelihoods.
-Evaluate = Callable[[Numbers], tuple[Tree, Numbers]]
+# From a row for each point to their log-likelihoods.
+Evaluate = Callable[[Numbers], Numbers]
 
 
 class Start(NamedTuple):
-    """An estimate and its covariance, which is zero for the coordinates that it says nothing of."""
+    """An estimate and its covariance, which says little or nothing of a coordinate that is flat."""
 
     estimate: Numbers
     covariance: Numbers
@@ -43,47 +45,56 @@ class Start(NamedTuple):
     prior: Reference
 
     @classmethod
-    def of(cls, estimate: Numbers, covariance: Numbers, is_flat: Numbers, prior: Reference) -> Self:
+    def of(cls, estimate: Numbers, covariance: Numbers, is_lost: Numbers, prior: Reference) -> Self:
+        """The coordinates that have no standard error are ``is_lost``."""
         xp, variances = numbers(), covariance.diagonal()
-        is_flat = is_flat | ~(variances > 0) | (~prior.is_real & (variances > _WIDEST**2))
+        is_lost = is_lost | ~(variances > 0)
+        is_flat = is_lost | (~prior.is_real & (variances > _WIDEST**2))
         estimate = xp.where(is_flat, host.constant(estimate), estimate)
-        return cls(estimate, xp.where(is_flat | is_flat[:, None], 0.0, covariance), is_flat, prior)
+        return cls(estimate, xp.where(is_lost | is_lost[:, None], 0.0, covariance), is_flat, prior)
+
+    def within(self, deviation: float) -> Numbers:
+        """The covariance, once a normal prior has kept every log and logit within about this."""
+        xp, identity = numbers(), np.eye(len(self.estimate))
+        scaled = self.covariance * ~self.prior.is_real / deviation**2
+        covariance = xp.linalg.solve(identity + scaled, self.covariance)
+        return (covariance + covariance.T) / 2
+
+
+def normal(start: Start, count: int) -> Numbers:
+    """Points of equal weight from the normal approximation, which holds any value at a bound."""
+    xp, is_held = numbers(), start.covariance.diagonal() == 0
+    root = _root(start.within(_UNWEIGHED) + xp.diag(1.0 * is_held))
+    return start.estimate + _unit_points(count, len(root))[0] @ root.T * ~is_held
 
 
 @np.errstate(over="ignore", invalid="ignore", divide="ignore")
-def sample(evaluate: Evaluate[Tree], start: Start, count: int, rounds: int) -> tuple[Tree, Numbers]:
-    """What ``evaluate`` makes of the last round's points, and their weights.
-
-    Without rounds they are those of the normal approximation, and flat coordinates are held.
-    """
+def sample(evaluate: Evaluate, start: Start, count: int, rounds: int) -> tuple[Numbers, Numbers]:
+    """The points that were evaluated last, and their weights."""
     xp, size = numbers(), len(start.estimate)
-    normals, units, log_chances = _unit_points(count, size)
-    if not rounds:
-        moves = normals @ _root(start.covariance + xp.diag(1.0 * start.is_flat)).T
-        return evaluate(start.estimate + moves * ~start.is_flat)[0], xp.full(count, 1 / count)
+    units, log_chances = _unit_points(count, size)[1:]
 
-    def weighed(mean: Numbers, covariance: Numbers, share: float) -> tuple[Tree, Numbers, Numbers]:
+    def adapted(turn: int, state: tuple[Numbers, ...]) -> tuple[Numbers, ...]:
+        mean, covariance = state[:2]
         points = mean + units @ _root(covariance).T
-        made, logs = evaluate(points)
-        logs = logs + start.prior.log_density(points, start.estimate) - log_chances
-        return made, points, _tempered(logs, share * count)
-
-    def adapted(_: int, moments: tuple[Numbers, Numbers]) -> tuple[Numbers, Numbers]:
-        points, weights = weighed(*moments, _ADAPTING_SHARE)[1:]
+        logs = evaluate(points) + start.prior.log_density(points, start.estimate) - log_chances
+        weights = _tempered(logs, count * xp.where(turn < rounds - 1, _ADAPTING_SHARE, _LAST_SHARE))
         mean = weights @ points
         spread = (points - mean).T * weights @ (points - mean)
         # Few points cannot show a covariance by themselves.
         trust = 1 / (1 + size * xp.sum(weights**2))
-        return mean, trust * spread + (1 - trust) * moments[1]
+        return mean, trust * spread + (1 - trust) * covariance, points, weights
 
     moves, deviations = host.constant(_off_bounds(evaluate, start, count))
-    moments = start.estimate + moves, start.covariance + xp.diag(deviations**2)
-    made, _, weights = weighed(*_repeated(adapted, moments, rounds - 1), _LAST_SHARE)
+    first = start.estimate + moves, start.within(_WIDEST) + xp.diag(deviations**2)
+    points, weights = _repeated(adapted, (*first, xp.zeros(units.shape), xp.zeros(count)), rounds)[
+        2:
+    ]
     weights = xp.where(weights > _NEGLIGIBLE / count, weights - _NEGLIGIBLE / count, 0.0)
-    return made, weights / xp.sum(weights)
+    return points, weights / xp.sum(weights)
 
 
-def _off_bounds(evaluate: Evaluate[Tree], start: Start, count: int) -> tuple[Numbers, Numbers]:
+def _off_bounds(evaluate: Evaluate, start: Start, count: int) -> tuple[Numbers, Numbers]:
     """How far the posterior of each flat coordinate lies from its estimate, and its spread.
 
     A search finds where the log-likelihood has fallen by 1 on the way in from the bound. If it
@@ -101,7 +112,7 @@ def _off_bounds(evaluate: Evaluate[Tree], start: Start, count: int) -> tuple[Num
         (near, far, found, top), place = state, order[turn // passes]
         grid = near[place] + (far[place] - near[place]) * np.linspace(0, 1, count)
         moved = np.arange(size) == place
-        logs = host.constant(evaluate(estimate + grid[:, None] * sides * moved)[1])
+        logs = host.constant(evaluate(estimate + grid[:, None] * sides * moved))
         top = xp.where(turn % passes == 0, logs[0], top)
         falls = xp.log(xp.clip(xp.where(xp.isfinite(logs), top - logs, np.inf), 1e-9, 1e9))
         end = xp.maximum(xp.argmax((falls > 0) | (np.arange(count) == count - 1)), 1)
@@ -123,7 +134,7 @@ def _repeated(step: Callable[[int, Tree], Tree], state: Tree, times: Numbers) ->
     return state
 
 
-def _tempered(logs: Numbers, least: float) -> Numbers:
+def _tempered(logs: Numbers, least: Numbers) -> Numbers:
     """Weights from their logs, raised to a power that leaves an effective ``least`` of them."""
     xp, powers = numbers(), 0.5 ** np.arange(12)
     is_finite = xp.isfinite(logs)

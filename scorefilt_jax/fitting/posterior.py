@@ -27,7 +27,7 @@ from scorefilt_jax._core.protocol import Inputs
 from scorefilt_jax._core.space import Coordinates
 from scorefilt_jax._core.trees import Tree, member, split, without_gradient
 from scorefilt_jax._core.two_step import TwoStepModel
-from scorefilt_jax._host.verbs import Padded
+from scorefilt_jax._host.verbs import Padded, prepare
 from scorefilt_jax.fitting import importance
 from scorefilt_jax.fitting.likelihood import MaximumLikelihood
 from scorefilt_jax.fitting.preparation import _with_arrays
@@ -111,16 +111,17 @@ class _Likelihood(NamedTuple):
 _remembered: weakref.WeakKeyDictionary[Fit, Draws] = weakref.WeakKeyDictionary()
 
 
-def draws(fit: Fit, model: Model, y: Numbers, x: Inputs) -> Draws:
-    """Those of one converged fit, given its prepared model and data."""
+def draws(fit: Fit) -> Draws:
+    """Those of one converged fit. The likelihood of a robust one takes its flags as known."""
     if is_tracing():
-        return _draws(fit, model, y, x)
+        return _draws(fit)
     if fit not in _remembered:
-        _remembered[fit] = _draws(fit, model, y, x)
+        _remembered[fit] = _draws(fit)
     return _remembered[fit]
 
 
-def _draws(fit: Fit, model: Model, y: Numbers, x: Inputs) -> Draws:
+def _draws(fit: Fit) -> Draws:
+    model, y, x = prepare(fit.model, fit.y, fit.x)
     rows, effort, held = Padded.of(model, y, x), Effort.of(model, y, x), fit.fixed
     if isinstance(model, TwoStepModel):
         held |= model.constraints().keys() - _searched(model, held)
@@ -133,19 +134,26 @@ def _draws(fit: Fit, model: Model, y: Numbers, x: Inputs) -> Draws:
     own = None if given is None else type(fit)._log_densities
     likelihood = _Likelihood(job, model, rows, own, given)
 
-    def evaluate(points: Numbers) -> tuple[Model, Numbers]:
-        models, logs = _evaluate(likelihood, points.astype(free.vector.dtype), effort)
-        return models, host.fetched(logs)
+    free, xp = _free(likelihood, fit.fixed), numbers()
+    errors = host.constant((fit.parameter_covariance, fit.identified))
+    start, latest = host.fetched(free).with_errors(*errors), []
 
-    free = _free(likelihood, fit.fixed)
-    start = host.fetched(free).with_errors(
-        *host.constant((fit.parameter_covariance, fit.identified))
-    )
-    models, weights = importance.sample(evaluate, start, effort.points, effort.rounds)
+    def at(points: Numbers) -> tuple[Model, Array | None]:
+        return _evaluate(likelihood, points.astype(free.vector.dtype), effort)
+
+    def log_likelihoods(points: Numbers) -> Numbers:
+        latest[:] = at(points)
+        return host.fetched(latest[1])
+
+    if not effort.rounds:
+        models = at(importance.normal(start, effort.points))[0]
+        return Draws(models, xp.full(effort.points, 1 / effort.points), effort)
+    points, weights = importance.sample(log_likelihoods, start, effort.points, effort.rounds)
+    if not is_tracing():
+        return Draws(latest[0], weights, effort)
     # A model without weight may be one that cannot be filtered, which would spoil a derivative.
-    xp = numbers()
-    places = xp.where(weights > 0, np.arange(effort.points), xp.argmax(weights))
-    return Draws(member(models, places) if is_tracing() else models, weights, effort)
+    points = xp.where(weights[:, None] > 0, points, points[xp.argmax(weights)])
+    return Draws(at(points)[0], weights, effort)
 
 
 def _searched(model: TwoStepModel, fixed: frozenset[str]) -> set[str]:
@@ -174,8 +182,8 @@ class _Free(NamedTuple):
         known = xp.asarray(identified)[self.places]
         covariance = xp.nan_to_num(xp.asarray(covariance)[self.places][:, self.places])
         slopes = xp.where(known, self.slopes, 0.0)
-        is_flat = xp.any(self.owners & ~known & (self.slopes != 0), axis=1)
-        return importance.Start.of(self.vector, slopes @ covariance @ slopes.T, is_flat, self.prior)
+        is_lost = xp.any(self.owners & ~known & (self.slopes != 0), axis=1)
+        return importance.Start.of(self.vector, slopes @ covariance @ slopes.T, is_lost, self.prior)
 
 
 @Program

@@ -2,12 +2,14 @@
 
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from scorefilt_jax._core.arrays import missing_rows
 from scorefilt_jax._host.inputs import as_rows
+from scorefilt_jax._host.labels import Labels, is_pandas
 from scorefilt_jax.densities.base import scipy_stats
 from scorefilt_jax.densities.marginals import spread_over
 from scorefilt_jax.fitting import Fit
@@ -74,6 +76,9 @@ def compare(
     }
     if len({(p.horizon, p.cumulative and p.horizon > 1) for p in predictions.values()}) > 1:
         raise ValueError("these results of rolling differ in their horizon, or in cumulative")
+    if in_sample and _differ_only_in_gaps(series):
+        predictions = {name: _without_gaps(p) for name, p in predictions.items()}
+        series = {name: y.dropna(how="all") for name, y in series.items()}
     _require_same_data(series)
     unpredicted = {name: ~np.asarray(p.usable) for name, p in predictions.items()}
     observed = ~missing_rows(as_rows(next(iter(series.values()))))
@@ -131,6 +136,20 @@ def compare(
 
 def _is_classical(fit: object) -> bool:
     return isinstance(fit, Fit) and not np.ndim(fit.status) and not is_robust(fit)
+
+
+def _differ_only_in_gaps(series: dict[Any, Any]) -> bool:
+    """A seasonal model has rows for the holidays in a calendar, where another model has none."""
+    if len(set(map(len, series.values()))) == 1 or not all(map(is_pandas, series.values())):
+        return False
+    first, *others = (y.dropna(how="all").index for y in series.values())
+    return all(map(first.equals, others))
+
+
+def _without_gaps(prediction: Predictive) -> Predictive:
+    seen = ~missing_rows(prediction._y)
+    rows, y = prediction._rows.take(seen), prediction._y[seen]
+    return replace(prediction, _rows=rows, _y=y, _labels=Labels())
 
 
 def _require_same_data(series: dict[Any, Any]) -> None:

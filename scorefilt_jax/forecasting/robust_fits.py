@@ -115,16 +115,16 @@ def note_on_ending(data: Source, future: Future) -> str | None:
 
 
 def has_posterior(data: Source) -> bool:
-    """The published estimators for Kalman models give no covariance of their estimates."""
-    return not isinstance(data.model, StateSpaceModel) or data.robust.break_covariance is not None
+    """Whether the estimates maximise the likelihood of the rows that are kept."""
+    return data.robust.method in ("penalised", "published", "classical", "oracle")
 
 
-def start_of(data: Source) -> tuple[Source, State | Past | None]:
-    """What a forecast starts from, as ``Origin.of`` takes it."""
+def start_of(data: Source, drawn: bool) -> tuple[Source, State | Past | None]:
+    """What ``Origin.of`` starts from: at the estimates, or under ``drawn`` parameters."""
     fit = cast(RobustFit, data.robust)
-    if not isinstance(data.model, StateSpaceModel):
-        return data._replace(y=kept_rows(data)), None
     if fit.break_covariance is not None:
         return data, Past.of(fit, len(Padded.of(data.model, data.y, data.x).y))
+    if drawn or not isinstance(data.model, StateSpaceModel):
+        return data._replace(y=kept_rows(data)), None
     mean, covariance = (numbers().asarray(rows)[-1] for rows in (fit.smoothed, fit.covariance))
     return data, State(mean, covariance, covariance[:, :0])

@@ -1,7 +1,6 @@
 """The forecast of one series: its inputs and labels, at the estimates and around them."""
 
 import warnings
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +9,7 @@ from jax import Array
 
 from scorefilt_jax._backend.jaxprs import is_tracing
 from scorefilt_jax._core.arrays import is_traced
-from scorefilt_jax._core.protocol import Inputs, State
+from scorefilt_jax._core.protocol import State
 from scorefilt_jax._host import verbs
 from scorefilt_jax._host.labels import Labels
 from scorefilt_jax.densities.levels import working_family
@@ -41,7 +40,7 @@ def of_series(
     """For checked options. No path or parameter is drawn until it is needed."""
     blank = np.full((horizon, *data.y.shape[1:]), np.nan, data.y.dtype)
     inputs = _future_inputs(data, future_x, blank)
-    labels, dating = _future_labels(data.given_y, future_x, index, horizon)
+    labels, dating = _future_labels(data, future_x, index, horizon)
 
     origin, ending = Origin.of(*_start_of(data), inputs, horizon), None
     if data.robust is not None:
@@ -77,47 +76,37 @@ def of_series(
         origin.expected,
         statistic=statistic,
     )
-    if data.fit is None or not parameter_uncertainty or not data.fit.identified.size:
+    fit = data.fit
+    if not parameter_uncertainty or fit is None or fit.y is None or not fit.identified.size:
         return at_estimates
-    return replace(at_estimates, _widen=_widening(at_estimates, data, inputs, key, paths))
+    guide = known if steps and not known.support.circular else None  # Draws cut a circle apart.
+    kept: list[Averaged | None] = []
 
-
-def _start_of(data: one_step.Source) -> tuple[one_step.Source, State]:
-    if data.robust is None:
-        return data, None
-    from scorefilt_jax.forecasting import robust_fits  # which loads the Kalman models
-
-    return robust_fits.start_of(data)
-
-
-def _widening(
-    at_estimates: Forecast, data: one_step.Source, future_x: Inputs, key: Array | int, paths: int
-) -> Callable[[], Forecast]:
-    """What makes the same forecast, averaged over draws of the fit's parameters."""
-    fit, horizon, guide = data.fit, at_estimates.horizon, at_estimates._exact
-    # Each draw would cut a circle somewhere else.
-    guide = None if guide is None or guide.support.circular else guide
-    steps, kept = 0 if guide is None else at_estimates.exact_steps, []
-
-    def origin() -> Origin:
-        own = data if data.given_y is fit.y else one_step.source_of(fit, None, None)
-        draws = posterior.draws(fit, own.model, own.y, own.x)
-        return Origin.of(*_start_of(data), future_x, horizon, draws)
+    def around() -> Origin:
+        return Origin.of(*_start_of(data, drawn=True), inputs, horizon, posterior.draws(fit))
 
     def widen() -> Forecast:
-        # A batch cannot keep every draw's state, so only the distributions are kept.
-        start = None if kept else origin()
-        exact = kept[0] if kept else guide and Averaged(start.known, start.weights, guide)
+        # A batch cannot keep the state of every draw, so only their distributions are kept.
+        start = None if kept else around()
+        exact = kept[0] if start is None else guide and Averaged(start.known, start.weights, guide)
         if not (kept or is_tracing()):
             kept.append(exact)
         return replace(
             at_estimates,
-            exact_steps=steps,
+            exact_steps=0 if exact is None else steps,
             _exact=exact,
-            _draw=lambda: _checked((start or origin()).paths(key, paths)),
+            _draw=lambda: _checked((start or around()).paths(key, paths)),
         )
 
-    return widen
+    return replace(at_estimates, _widen=widen)
+
+
+def _start_of(data: one_step.Source, drawn: bool = False) -> tuple[one_step.Source, State]:
+    if data.robust is None:
+        return data, None
+    from scorefilt_jax.forecasting import robust_fits  # which loads the Kalman models
+
+    return robust_fits.start_of(data, drawn)
 
 
 def _checked(drawn: Paths) -> Paths:
@@ -143,13 +132,15 @@ def _future_inputs(data: one_step.Source, future_x: Any, blank: np.ndarray) -> A
         raise ValueError(f"in the rows to forecast, {error}{advice}") from None
 
 
-def _future_labels(y: Any, future_x: Any, index: Any, horizon: int) -> tuple[Labels, str | None]:
-    past = Labels.of(y)
+def _future_labels(
+    data: one_step.Source, future_x: Any, index: Any, horizon: int
+) -> tuple[Labels, str | None]:
+    past = Labels.of(data.given_y)
     if index is None and past.index is None:
         return past, None
     import pandas as pd
 
-    from scorefilt_jax.forecasting.dates import future_index
+    from scorefilt_jax.forecasting.dates import future_index, require_consecutive
 
     if index is not None:
         if len(index) != horizon:
@@ -164,6 +155,7 @@ def _future_labels(y: Any, future_x: Any, index: Any, horizon: int) -> tuple[Lab
                     f"the dates of future_x must go on from the end of y, {past.index[-1]}, but "
                     f"they run from {dates[0]} to {dates[-1]}"
                 )
+            require_consecutive(data.model, data.given_x, past.index, dates)
             return Labels(dates, past.columns), None
     return Labels(continued, past.columns), note
 

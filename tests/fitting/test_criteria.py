@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from statsmodels.tsa.statespace.structural import UnobservedComponents
 
@@ -50,3 +51,13 @@ def test_compare_does_not_depend_on_units_where_the_fits_own_criteria_do():
         other, same = gaps(y, inputs)
         assert list(other) != list(own)
         np.testing.assert_allclose(same, shared, atol=1e-3)
+
+
+def test_compare_takes_fits_whose_calendars_differ_only_in_missing_rows():
+    y = pd.Series(NILE, pd.bdate_range("2021-01-04", periods=102).delete([20, 61]))
+    fits = [sf.fit(LEVEL, y), sf.fit(sf.kalman.Seasonal(5), y)]
+    assert [len(fit.y) for fit in fits] == [100, 102]
+    table = sf.forecasting.compare(fits)
+    for place, fit in enumerate(fits):
+        scores = sf.forecasting.predictive(fit).log_score()[y.index[5:]]
+        assert table.log_likelihood[place] == pytest.approx(-scores.sum())

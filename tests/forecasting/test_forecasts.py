@@ -129,6 +129,7 @@ def test_future_regressors_are_matched_by_name(regression):
         (lambda x: x.to_numpy()[:, :1], r"must have shape \(4, 2\)"),
         (lambda x: x.replace(2.0, np.nan), "future_x at row 0, column 'price'"),
         (lambda x: x.set_axis(DATES[:STEPS]), "must go on from the end of y"),
+        (lambda x: x.shift(1, DATES.freq), "future_x has no row for"),
     ],
 )
 def test_bad_future_regressors_are_named(regression, change, message):
