@@ -3,6 +3,7 @@
 Only the likelihood is compiled. The sampler runs in NumPy, unless the caller is traced.
 """
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import NamedTuple, Self
@@ -99,13 +100,17 @@ class _Likelihood(NamedTuple):
         space |= self.job.constraints
         for name in model.margins().constraints():
             if not isinstance(rule := space[name], Constraint):
-                space[name] = lambda whole, rule=rule: rule(whole.margins())
+                space[name] = functools.partial(_of_margins, rule)
         return Coordinates(model, space, self.job.fixed)
 
     def of(self, model: Model) -> Array:
         if self.log_densities is None:
             return model.log_likelihood(self.rows.y, self.rows.x)
         return jnp.sum(self.log_densities(model, self.rows, self.given))
+
+
+def _of_margins(rule: Callable[[Model], Constraint], model: TwoStepModel) -> Constraint:
+    return rule(model.margins())
 
 
 _remembered: weakref.WeakKeyDictionary[Fit, Draws] = weakref.WeakKeyDictionary()
@@ -136,21 +141,22 @@ def _draws(fit: Fit) -> Draws:
 
     free, xp = _free(likelihood, fit.fixed), numbers()
     errors = host.constant((fit.parameter_covariance, fit.identified))
-    start, latest = host.fetched(free).with_errors(*errors), []
+    start = host.fetched(free).with_errors(*errors)
+    latest: dict[str, Model] = {}
 
     def at(points: Numbers) -> tuple[Model, Array | None]:
         return _evaluate(likelihood, points.astype(free.vector.dtype), effort)
 
     def log_likelihoods(points: Numbers) -> Numbers:
-        latest[:] = at(points)
-        return host.fetched(latest[1])
+        latest["models"], logs = at(points)
+        return host.fetched(logs)
 
     if not effort.rounds:
         models = at(importance.normal(start, effort.points))[0]
         return Draws(models, xp.full(effort.points, 1 / effort.points), effort)
     points, weights = importance.sample(log_likelihoods, start, effort.points, effort.rounds)
     if not is_tracing():
-        return Draws(latest[0], weights, effort)
+        return Draws(latest["models"], weights, effort)
     # A model without weight may be one that cannot be filtered, which would spoil a derivative.
     points = xp.where(weights[:, None] > 0, points, points[xp.argmax(weights)])
     return Draws(at(points)[0], weights, effort)

@@ -114,7 +114,10 @@ def origin(
 
 
 @Program
-def _origins(draws: Draws, *given: object) -> tuple[Future, Marginals]:
+def _origins(
+    draws: Draws, rows: Padded, state: State, future_x: Inputs, capacity: int, horizon: Numbers
+) -> tuple[Future, Marginals]:
+    given = rows, state, future_x, capacity, horizon
     return draws.effort.each(lambda model: origin.function(model, *given), draws.models)
 
 

@@ -197,7 +197,7 @@ class Forecast:
         xp, parts = numbers(), []
         if self._find_mean is not None:
             return self._find_mean()
-        if self._exact is not None:
+        if isinstance(self._exact, Marginals):
             parts.append((self._exact.mean(), np.zeros(self._exact.shape)))
         if (first := self.exact_steps) < self.horizon:
             later = self._paths.from_step(first)

@@ -32,7 +32,7 @@ class Averaged(Module):
         guide: The distributions at the estimates, from whose quantiles the search sets out.
     """
 
-    components: Gaussian | GaussianMixture | Numerical
+    components: Marginals
     weights: Numbers
     guide: Marginals
 
@@ -101,6 +101,7 @@ class Averaged(Module):
             return _repeated(narrowed, lambda ends: xp.any(ends[1] - ends[0] > 1), ends)[1]
 
     def shortfall(self, level: float, side: int) -> Numbers:
+        assert isinstance(self.components, Gaussian | GaussianMixture | Numerical)
         limit = self.quantile((1 + side) / 2 - side * level)
         return limit + side * self._average(self.components.excess(limit, side)) / level
 

@@ -79,22 +79,23 @@ def of_series(
     fit = data.fit
     if not parameter_uncertainty or fit is None or fit.y is None or not fit.identified.size:
         return at_estimates
-    guide = known if steps and not known.support.circular else None  # Draws cut a circle apart.
-    kept: list[Averaged | None] = []
+    # Each draw would cut a circle at another place.
+    is_exact = bool(steps) and not known.support.circular
+    kept: list[Averaged] = []
 
     def around() -> Origin:
         return Origin.of(*_start_of(data, drawn=True), inputs, horizon, posterior.draws(fit))
 
     def widen() -> Forecast:
-        # A batch cannot keep the state of every draw, so only their distributions are kept.
         start = None if kept else around()
-        exact = kept[0] if start is None else guide and Averaged(start.known, start.weights, guide)
+        exact = kept[0] if start is None else Averaged(start.known, start.weights, known)
+        # A batch cannot keep the state of every draw, so only their distributions are kept.
         if not (kept or is_tracing()):
             kept.append(exact)
         return replace(
             at_estimates,
-            exact_steps=0 if exact is None else steps,
-            _exact=exact,
+            exact_steps=steps * is_exact,
+            _exact=exact if is_exact else None,
             _draw=lambda: _checked((start or around()).paths(key, paths)),
         )
 
