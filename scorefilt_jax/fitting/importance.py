@@ -6,6 +6,7 @@ likelihood and prior. The points are then laid out again by their weighted mean 
 """
 
 import functools
+import math
 from collections.abc import Callable
 from statistics import NormalDist
 from typing import NamedTuple, Self
@@ -23,8 +24,8 @@ from scorefilt_jax.fitting.reference import Reference
 _WIDEST = 2.0
 # The widest, if no likelihood can rule a point out.
 _UNWEIGHED = 1.0
-# The search from a bound: how far it goes in a log, and the fewest parts into which it cuts that.
-_REACH, _PARTS = 48.0, 48
+# The search from a bound: the log at which it ends, beyond any units, and its fewest parts.
+_HIGHEST, _PARTS = 80.0, 200
 # The scale of the points' logistic law, whose tails are heavier than a normal posterior's.
 _LOGISTIC_SCALE = 0.62
 # Weights are flattened until they are worth this share of the points: while adapting, and at last.
@@ -105,8 +106,8 @@ def _off_bounds(evaluate: Evaluate, start: Start, count: int) -> tuple[Numbers, 
     rates, size = prior.rise + prior.fall, len(estimate)
     sides = xp.where((prior.fall > 0) & (estimate > 0), -1.0, 1.0)
     widths = 1 / xp.where(rates > 0, rates, 1 / _WIDEST)
-    reach = xp.where(prior.rise > 0, _REACH, widths + (prior.fall > 0) * xp.abs(estimate))
-    order, passes = xp.argsort(~is_flat), 1 if count > _PARTS else 2
+    reach = widths + (rates > 0) * xp.abs(estimate) + (prior.rise > 0) * _HIGHEST
+    order, passes = xp.argsort(~is_flat), math.ceil(math.log(_PARTS, count - 1))
 
     def narrowed(turn: int, state: tuple[Numbers, ...]) -> tuple[Numbers, ...]:
         (near, far, found, top), place = state, order[turn // passes]

@@ -42,8 +42,8 @@ _EFFORT = {128: (128, 3), 512: (64, 2), np.inf: (16, 1)}
 _MOST_WORK, _FEWEST = 2**21, 8
 # Up to this many states, the points are evaluated side by side.
 _MOST_STATES_ABREAST = 4
-# The free value of an estimate that rounding has put on its bound.
-_EDGE = 40.0
+# The free value of an estimate on its bound. As a log, it is below any units.
+_EDGE = 160.0
 _GOLDEN = (5**0.5 - 1) / 2
 
 

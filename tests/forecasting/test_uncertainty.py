@@ -59,6 +59,9 @@ def test_limits_match_quadrature_in_any_units_and_points_stay_at_the_estimates(y
     assert ahead.parameter_uncertainty and not off.parameter_uncertainty
     assert np.all(np.diff([ahead.quantile(p) for p in (0.4999, 0.5, 0.5001)], axis=0) >= 0)
     assert_allclose(sf.forecast(sf.fit(LEVEL, 1e-7 * y), 10).upper, 1e-7 * ahead.upper, 1e-4)
+    if y is STILL:
+        on_it = replace(fit, model=fit.model.with_parameters({"state_variance": 0.0}))
+        assert_allclose(sf.forecast(on_it, 10).upper, ahead.upper, 1e-4)
 
 
 def test_loaded_fits_batches_and_new_series_get_the_same_parameters(tmp_path):
