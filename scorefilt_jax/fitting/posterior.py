@@ -19,18 +19,17 @@ from scorefilt_jax._backend import host, loop, sizes
 from scorefilt_jax._backend.derivative import call_with_derivative
 from scorefilt_jax._backend.host import Numbers, numbers
 from scorefilt_jax._backend.jaxprs import is_tracing
-from scorefilt_jax._backend.programs import Program, shapes_of
+from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._core import entries
 from scorefilt_jax._core.constraints import Constraint
-from scorefilt_jax._core.job import Series
-from scorefilt_jax._core.model import Model
+from scorefilt_jax._core.model import Model, SearchSpace
 from scorefilt_jax._core.protocol import Inputs
 from scorefilt_jax._core.space import Coordinates
 from scorefilt_jax._core.trees import Tree, member, split, without_gradient
 from scorefilt_jax._core.two_step import TwoStepModel
 from scorefilt_jax._host.verbs import Padded, prepare
+from scorefilt_jax.bounds import region
 from scorefilt_jax.fitting import importance
-from scorefilt_jax.fitting.likelihood import MaximumLikelihood
 from scorefilt_jax.fitting.preparation import _with_arrays
 from scorefilt_jax.fitting.reference import Reference
 from scorefilt_jax.fitting.results import Fit
@@ -87,21 +86,27 @@ def picks(weights: Numbers, turns: Numbers) -> Numbers:
 class _Likelihood(NamedTuple):
     """That which a fit maximised. A robust one has ``log_densities`` of its own, and their data."""
 
-    job: MaximumLikelihood
     model: Model
     rows: Padded
+    fixed: frozenset[str]
+    constraints: SearchSpace
+    certified: bool
     log_densities: Callable[..., Array] | None
     given: object
 
     def coordinates(self) -> Coordinates:
-        if not isinstance(model := self.model, TwoStepModel):
-            return self.job.coordinates(Series(model, *self.rows))
-        space = model.search_space(self.rows.y, self.rows.x) | model.second_space(self.job.fixed)
-        space |= self.job.constraints
-        for name in model.margins().constraints():
-            if not isinstance(rule := space[name], Constraint):
-                space[name] = functools.partial(_of_margins, rule)
-        return Coordinates(model, space, self.job.fixed)
+        model, (y, x, _), held = self.model, self.rows, self.fixed
+        space = model.search_space(y, x) | self.constraints
+        if isinstance(model, TwoStepModel):
+            margins, second = model.margins().constraints(), model.second_space(held)
+            space = space | second | self.constraints
+            for name in margins:
+                if not isinstance(rule := space[name], Constraint):
+                    space[name] = functools.partial(_of_margins, rule)
+            # The others are moments of the data, and can be very many.
+            held |= space.keys() - {*margins, *second}
+        space = region.restrict(model, space, x, held) if self.certified else space
+        return Coordinates(model, space, held)
 
     def of(self, model: Model) -> Array:
         if self.log_densities is None:
@@ -127,19 +132,16 @@ def draws(fit: Fit) -> Draws:
 
 def _draws(fit: Fit) -> Draws:
     model, y, x = prepare(fit.model, fit.y, fit.x)
-    rows, effort, held = Padded.of(model, y, x), Effort.of(model, y, x), fit.fixed
-    if isinstance(model, TwoStepModel):
-        held |= model.constraints().keys() - _searched(model, held)
+    rows, effort = Padded.of(model, y, x), Effort.of(model, y, x)
     # These estimates maximise more than the likelihood, and a fit keeps only the curvature of that.
     if isinstance(model, TwoStepModel) or fit.log_prior is not None or fit.constraints is None:
         effort = effort._replace(rounds=0)
     constraints = {name: _with_arrays(rule) for name, rule in (fit.constraints or {}).items()}
-    job = MaximumLikelihood(held, constraints, certified=fit.certified)
     given = fit._given_to_scores(len(rows.y))
     own = None if given is None else type(fit)._log_densities
-    likelihood = _Likelihood(job, model, rows, own, given)
+    likelihood = _Likelihood(model, rows, fit.fixed, constraints, fit.certified, own, given)
 
-    free, xp = _free(likelihood, fit.fixed), numbers()
+    free, xp = _free(likelihood), numbers()
     errors = host.constant((fit.parameter_covariance, fit.identified))
     start = host.fetched(free).with_errors(*errors)
     latest: dict[str, Model] = {}
@@ -160,11 +162,6 @@ def _draws(fit: Fit) -> Draws:
     # A model without weight may be one that cannot be filtered, which would spoil a derivative.
     points = xp.where(weights[:, None] > 0, points, points[xp.argmax(weights)])
     return Draws(at(points)[0], weights, effort)
-
-
-def _searched(model: TwoStepModel, fixed: frozenset[str]) -> set[str]:
-    """The others are moments of the data, and can be very many."""
-    return {*shapes_of(type(model).margins, model).constraints(), *model.second_space(fixed)}
 
 
 class _Free(NamedTuple):
@@ -193,8 +190,8 @@ class _Free(NamedTuple):
 
 
 @Program
-def _free(likelihood: _Likelihood, fixed: frozenset[str]) -> _Free:
-    model, coordinates = likelihood.model, likelihood.coordinates()
+def _free(likelihood: _Likelihood) -> _Free:
+    model, fixed, coordinates = likelihood.model, likelihood.fixed, likelihood.coordinates()
     values = {name: value for name, value in model.parameters().items() if name not in fixed}
     flat, unravel = ravel_pytree(values)
     estimated = entries.free_places({name: value.shape for name, value in values.items()}, fixed)

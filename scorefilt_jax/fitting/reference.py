@@ -58,7 +58,7 @@ def _rates(domain: domains.Constraint, size: int) -> np.ndarray:
             rates[: int(np.sqrt(2 * size)), 0] = _POWER
         case domains.Interval():
             rates[:, 1] = _POWER
-        case domains.Stationary():
+        case domains.Stationary() | domains.Invertible():
             rates[:, 1] = 2 * _POWER
         case domains.Folded():
             rates[:, 1] = _POWER / 2  # At its fold, it is flat in the square root.

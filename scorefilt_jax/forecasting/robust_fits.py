@@ -96,7 +96,7 @@ class Past(NamedTuple):
         factors = dict(zip(("state_covariance", "observation_covariance"), last, strict=True))
         ahead = {name: factors.get(name, 1) * matrices for name, matrices in plain.rows.items()}
         scaled = {name: factor * getattr(plain.system, name) for name, factor in factors.items()}
-        return EitherFuture(model, plain.state, ahead, plain.system.replace(**scaled), weights)
+        return EitherFuture(model, plain.state, ahead, plain.system.changed(**scaled), weights)
 
 
 def note_on_ending(data: Source, future: Future) -> str | None:
@@ -122,9 +122,9 @@ def has_posterior(data: Source) -> bool:
 def start_of(data: Source, drawn: bool) -> tuple[Source, State | Past | None]:
     """What ``Origin.of`` starts from: at the estimates, or under ``drawn`` parameters."""
     fit = cast(RobustFit, data.robust)
-    if fit.break_covariance is not None:
+    if fit.jumps is not None:
         return data, Past.of(fit, len(Padded.of(data.model, data.y, data.x).y))
-    if drawn or not isinstance(data.model, StateSpaceModel):
+    if drawn or fit.state_covariance is None:
         return data._replace(y=kept_rows(data)), None
     mean, covariance = (numbers().asarray(rows)[-1] for rows in (fit.smoothed, fit.covariance))
     return data, State(mean, covariance, covariance[:, :0])

@@ -31,13 +31,17 @@ class GaussianFuture(Future):
 
     FEEDS_BACK: ClassVar[bool] = False
 
+    def __post_init__(self) -> None:
+        # A forecast holds a future for each draw of the parameters, so none keeps the past rows.
+        self.system = self.system.changed(**self.rows)
+
     def known(self, count: int, length: Array | None) -> Marginals:
         def step(
             state: steps.AnyState, row: tuple[Array, dict]
         ) -> tuple[steps.AnyState, Marginals]:
-            matrices = self.system.matrices(row[1])
-            state = steps.predict(state, matrices)
-            return state, prediction_of(steps.observe(state, matrices)).marginals()
+            matrices, structure = self.system.matrices(row[1]), self.system.structure
+            state = steps.predict(state, matrices, structure)
+            return state, prediction_of(steps.observe(state, matrices, structure)).marginals()
 
         return loop.scan(step, self.state, (jnp.arange(count), self.rows), count=length)[1]
 
@@ -48,7 +52,8 @@ class GaussianFuture(Future):
         self, state: Array, key: Array, row: dict[str, Array]
     ) -> tuple[Array, GaussianPrediction, Draw]:
         matrices, (state_key, row_key) = self.system.matrices(row), jax.random.split(key)
-        centre = matmul(matrices.transition, state) + matrices.state_offset
+        centre = self.system.structure.move(matrices.transition, state[:, None])[:, 0]
+        centre += matrices.state_offset
         state = gaussian_draw(state_key, centre, matrices.state_covariance)
         signal = matmul(matrices.observation, state) + matrices.observation_offset
         noise = matrices.observation_covariance

@@ -12,7 +12,7 @@ from scorefilt_jax._core.protocol import Inputs
 from scorefilt_jax._host import driver
 from scorefilt_jax._host.batch import take
 from scorefilt_jax.fitting import posterior
-from scorefilt_jax.kalman.model import Given
+from scorefilt_jax.kalman.runs import draw_states
 from scorefilt_jax.robust import RobustFit
 from scorefilt_jax.robust.story import Story
 
@@ -25,10 +25,8 @@ class _Draw(Job[Array]):
 
     def __call__(self, series: Series) -> Array:
         (y, x), story, key = series[1:3], series.marks, jax.random.wrap_key_data(series.extra)
-        model = Given(story.system(series.model.system(x)))
-        made = model.simulate(len(y), key, **series.options)
-        rest = model.smooth(without_flagged(y - made.y, story.outliers), **series.options)
-        return made.states[:, :2] + rest.fitted
+        system, kept = story.system(series.model.system(x)), without_flagged(y, story.outliers)
+        return draw_states(system, kept, key, series.length)[:, :2]
 
 
 def positions(
