@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 import scorefilt_jax as sf
-from scorefilt_jax import bounds
+from scorefilt_jax import bounds, io
+from scorefilt_jax._core.protocol import Inputs
 from scorefilt_jax.bounds import errors
-from scorefilt_jax.cli import options, score_model
+from scorefilt_jax.cli import data, options, reports, score_model
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="with either: the variance of the score, in case the density is wrong",
     )
     options.add_outputs(parser, "the bounds at each row", "the bound beside a simulated error")
-    options.add_input(parser)
+    data.add_input(parser)
 
 
 def _stated(arguments: argparse.Namespace) -> Any:
@@ -62,12 +63,19 @@ def _estimated(fit: Any) -> Any:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    options.check_outputs(arguments)
+    reports.check_outputs(arguments)
     known, model = _stated(arguments), score_model.build(arguments)
-    series, y, x = score_model.load(arguments)
-    if isinstance(x, dict):
+    found = score_model.load(arguments, model)
+    if any(isinstance(part.x, dict) for part in found.values()):
         raise ValueError("the error bounds need the same number of trials in every row")
-    fit = sf.fit(model, y, x, fixed=dict(arguments.fixed), certified=arguments.certified)
+    settings = {"fixed": dict(arguments.fixed), "certified": arguments.certified}
+    fits = data.fit_each(sf.fit, sf.fit_many, model, found, **settings)
+    reports.publish(
+        arguments, reports.of_each(fits, lambda key, fit: _report(fit, known, *found[key]))
+    )
+
+
+def _report(fit: sf.Fit, known: Any, series: io.Series, y: np.ndarray, x: Inputs) -> reports.Report:
     if not fit.converged:
         raise ValueError(f"the fit did not converge: {fit.message}")
     known = known or _estimated(fit)
@@ -102,11 +110,10 @@ def run(arguments: argparse.Namespace) -> None:
         "tuned": best,
     }
     steps = np.arange(1, len(y) + 1)
-    options.report(
-        arguments,
+    return reports.Report(
         record,
         lambda: "\n".join([fit.summary(), *(textwrap.fill(f"{line}.", 88) for line in lines)]),
-        lambda: options.beside_data(
+        lambda: data.beside(
             series,
             {"predicted_bound": bound.predicted(steps), "filtered_bound": bound.filtered(steps)},
         ),

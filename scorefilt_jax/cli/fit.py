@@ -12,7 +12,7 @@ from scorefilt_jax import io
 from scorefilt_jax._core.arrays import without_flagged
 from scorefilt_jax._core.protocol import Inputs
 from scorefilt_jax._host.summary import entry_names
-from scorefilt_jax.cli import options, score_model, volatility_model
+from scorefilt_jax.cli import data, options, reports, score_model, volatility_model
 from scorefilt_jax.densities.marginals import moving_values
 from scorefilt_jax.fitting.correlations import CorrelationFit
 from scorefilt_jax.score.design import regressors_of
@@ -32,23 +32,35 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_flagging(group)
     options.add_outputs(parser, "the moving parameters of each row", "them over the data")
     options.add_save(parser)
-    options.add_input(parser)
+    data.add_input(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    options.check_outputs(arguments, arguments.save)
+    reports.check_outputs(arguments, arguments.save)
     settings = options.flagging(arguments)
     if settings and not arguments.robust:
         raise ValueError(f"--{next(iter(settings))} is for --robust")
     volatility_model.check(arguments)
     model = (volatility_model if arguments.model else score_model).build(arguments)
-    series, y, x = _load(arguments)
-    estimator = sf.robust.fit if arguments.robust else sf.fit
-    inputs = _with_regressors(x, _named(regressors_of(x), arguments.regressors))
-    fit: Any = estimator(model, y, inputs, fixed=dict(arguments.fixed), **settings)
+    found = score_model.load(arguments, model, arguments.offset)
+    named = {
+        key: part._replace(
+            x=_with_regressors(part.x, _named(regressors_of(part.x), arguments.regressors))
+        )
+        for key, part in found.items()
+    }
+    verbs = (sf.robust.fit, sf.robust.fit_many) if arguments.robust else (sf.fit, sf.fit_many)
+    fits = data.fit_each(*verbs, model, named, fixed=dict(arguments.fixed), **settings)
+    reports.publish(
+        arguments, reports.of_each(fits, lambda key, fit: _report(arguments, fit, *found[key]))
+    )
+
+
+def _report(
+    arguments: argparse.Namespace, fit: Any, series: io.Series, y: np.ndarray, x: Inputs
+) -> reports.Report:
     shown = replace(fit, y=_named(y, series.names)) if y.ndim > 1 else fit
     fit = replace(fit, x=x)
-    options.save(arguments, _with_named_offset(fit, arguments.offset, series), series)
     facts = ("log_likelihood", "converged", "message", "n_observations", "aic", "bic")
     record = {name: getattr(shown, name) for name in (*facts, "parameters", "std_errors")}
     if arguments.robust:
@@ -57,28 +69,14 @@ def run(arguments: argparse.Namespace) -> None:
     columns = volatility_model.columns if arguments.model else _columns
     if arguments.model == "dcc":
         record["assets"] = series.names
-    options.report(
-        arguments,
+    return reports.Report(
         {"model": fit.model.describe(), **record, "fixed": sorted(fit.fixed)},
         shown.summary,
-        lambda: options.beside_data(series, columns(fit, series.names)),
+        lambda: data.beside(series, columns(fit, series.names)),
         lambda: _figure(shown, series),
+        lambda: data.labelled(_with_named_offset(fit, arguments.offset), series, arguments.regressors),
         None if fit.converged else f"the fit did not converge: {shown.message}",
     )
-
-
-def _load(arguments: argparse.Namespace) -> tuple[io.Series, np.ndarray, Inputs]:
-    """Any offset is read as one more regressor."""
-    if arguments.offset is None:
-        return score_model.load(arguments)
-    wider = vars(arguments) | {"regressors": [*arguments.regressors, arguments.offset]}
-    series, y, x = score_model.load(argparse.Namespace(**wider))
-    columns = regressors_of(x)
-    x = (x if isinstance(x, dict) else {}) | {
-        "regressors": columns[:, :-1],
-        "offset": columns[:, -1],
-    }
-    return series, y, {name: rows for name, rows in x.items() if rows.size}
 
 
 def _with_regressors(x: Inputs, columns: Inputs) -> Inputs:
@@ -87,13 +85,13 @@ def _with_regressors(x: Inputs, columns: Inputs) -> Inputs:
     return x if columns is None else x | {"regressors": columns}
 
 
-def _with_named_offset(fit: sf.Fit, name: str | None, series: io.Series) -> sf.Fit:
+def _with_named_offset(fit: sf.Fit, name: str | None) -> sf.Fit:
     """A forecast looks for the offset's future values under this name."""
     if name is None:
         return fit
     import pandas as pd
 
-    return replace(fit, x=fit.x | {"offset": pd.Series(fit.x["offset"], series.times, name=name)})
+    return replace(fit, x=fit.x | {"offset": pd.Series(fit.x["offset"], name=name)})
 
 
 def _named(columns: np.ndarray | None, names: Sequence[str]) -> object:

@@ -9,8 +9,9 @@ import pandas as pd
 
 import scorefilt_jax as sf
 from scorefilt_jax import io
-from scorefilt_jax.cli import options
+from scorefilt_jax.cli import data, options, reports
 from scorefilt_jax.fitting.correlations import CorrelationFit
+from scorefilt_jax.io import chronology
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -39,20 +40,44 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0, help="of the simulation (default: 0)")
     options.add_outputs(parser, "the table", "a fan chart")
     options.add_reading(parser)
+    data.add_times(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    options.check_outputs(arguments)
+    reports.check_outputs(arguments)
     if arguments.future:
         io.check_outputs([arguments.out, arguments.plot], [arguments.future])
-    fit = sf.load(arguments.file)
-    if isinstance(fit, sf.Model):
+    loaded = sf.load(arguments.file)
+    if isinstance(loaded, sf.Model):
         raise ValueError(f"{arguments.file} holds a model without its data; save a fit instead")
     if arguments.tail and arguments.risk is None:
         raise ValueError("--tail is for --risk")
-    if not fit.converged:
-        raise ValueError(f"the saved fit did not converge: {fit.message}")
-    horizon, future_x = _future(arguments, fit.x)
+    is_several = isinstance(loaded, dict)
+    if arguments.id and not is_several:
+        raise ValueError(f"--id is for fits that were made with it, but {arguments.file} holds one")
+    if is_several and arguments.future and not arguments.id:
+        raise ValueError("name the column of --future that tells the series apart, with --id")
+    fits = {(str(name),): fit for name, fit in loaded.items()} if is_several else {(): loaded}
+    columns = _future_columns(arguments, next(iter(fits.values())).x)
+    wanted = [name for names in columns.values() for name in names]
+    groups = data.read_groups(arguments, arguments.future, wanted) if columns else {}
+    futures = {data.name_of(key): series for key, series in groups.items()}
+
+    def report(key: data.Id, fit: Any) -> reports.Report:
+        if not fit.converged:
+            raise ValueError(f"the saved fit did not converge: {fit.message}")
+        if not columns:
+            return _report(arguments, fit, 1 if arguments.horizon is None else arguments.horizon)
+        if (series := futures.get(data.name_of(key))) is None:
+            raise ValueError(f"{arguments.future} has no rows for it")
+        return _report(arguments, fit, *_future(arguments, series, columns, fit.x))
+
+    reports.publish(arguments, reports.of_each(fits, report))
+
+
+def _report(
+    arguments: argparse.Namespace, fit: Any, horizon: int, future_x: Any = None
+) -> reports.Report:
     forecast = sf.forecast(
         fit,
         horizon,
@@ -84,8 +109,7 @@ def run(arguments: argparse.Namespace) -> None:
         record |= dict(zip(("risk", "tail"), risk, strict=True))
         for name in ("value_at_risk", "expected_shortfall"):
             record[name] = np.asarray(getattr(forecast, name)(*risk))
-    options.report(
-        arguments,
+    return reports.Report(
         record,
         lambda: forecast.summary(*risk),
         lambda: labels | dict(table),
@@ -93,21 +117,30 @@ def run(arguments: argparse.Namespace) -> None:
     )
 
 
-def _future(arguments: argparse.Namespace, past: Any) -> tuple[int, Any]:
-    """The horizon and the future inputs, with the dates of their file if it has any."""
+def _future_columns(arguments: argparse.Namespace, past: Any) -> dict[str, list[str]]:
+    """The columns of ``--future`` that continue each part of the fit's inputs."""
     if past is None:
         if arguments.future or arguments.regressors:
             raise ValueError("the fit has no regressors, so it takes no --future or --regressors")
-        return 1 if arguments.horizon is None else arguments.horizon, None
+        return {}
     parts = past if isinstance(past, dict) else {"regressors": past}
     columns = {key: _columns(key, rows, arguments.regressors) for key, rows in parts.items()}
-    wanted = [name for names in columns.values() for name in names or ()]
     if not arguments.future:
+        wanted = [name for names in columns.values() for name in names]
         listing = f" ({', '.join(wanted)})" if wanted else ""
         raise ValueError(f"the fit has regressors{listing}; give their future values with --future")
-    if None in columns.values():
+    if not all(columns.values()):
         raise ValueError("the fit's regressors were saved without names; list them in --regressors")
-    series = io.read_series(arguments.future, wanted, **options.reading(arguments))
+    return columns
+
+
+def _future(
+    arguments: argparse.Namespace, series: io.Series, columns: dict[str, list[str]], past: Any
+) -> tuple[int, Any]:
+    """The horizon and the future inputs, with the dates of their file if it has any."""
+    parts = past if isinstance(past, dict) else {"regressors": past}
+    if (order := chronology.order_of(series)) is not None:
+        series = chronology.taken(series, order)
     horizon = len(series.values) if arguments.horizon is None else arguments.horizon
     if horizon > len(series.values):
         raise ValueError(
@@ -120,7 +153,7 @@ def _future(arguments: argparse.Namespace, past: Any) -> tuple[int, Any]:
     if series.times.dtype.kind == "M":
         index = pd.Index(series.times[used], name=next(iter(series.labels)))
     values = np.hsplit(
-        series.values[used], np.cumsum([len(n or ()) for n in columns.values()])[:-1]
+        series.values[used], np.cumsum(list(map(len, columns.values())))[:-1]
     )
     # The names have been matched here, so each part takes those of the fit.
     inputs = {
@@ -134,12 +167,12 @@ def _labelled(rows: np.ndarray, index: Any, past: Any) -> pd.DataFrame:
     return pd.DataFrame(rows, index, names if len(names) == rows.shape[1] else None)
 
 
-def _columns(key: str, past: Any, given: list[str] | None) -> list[str] | None:
-    """The names of the columns that continue one part of the fit's inputs."""
+def _columns(key: str, past: Any, given: list[str] | None) -> list[str]:
+    """The names for one part; none if they were not saved."""
     if key == "regressors" and given:
         return given
     if isinstance(past, pd.DataFrame):
         return list(map(str, past.columns))
     if getattr(past, "name", None) is not None:
         return [str(past.name)]
-    return None if key == "regressors" else [key]
+    return [] if key == "regressors" else [key]

@@ -2,14 +2,9 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-import scorefilt_jax as sf
 from scorefilt_jax import io
 
 
@@ -83,52 +78,16 @@ def reading(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in ("encoding", "decimal", "sheet")}
 
 
-def read_with_inputs(
-    arguments: argparse.Namespace, columns: list[str], inputs: list[str]
-) -> tuple[io.Series, Any]:
-    """The data columns of the file, and an array of the ``inputs``, or ``None`` without any."""
-    if inputs and not columns:
-        raise ValueError("name the data with --column")
-    series = io.read_series(arguments.file, columns + inputs, **reading(arguments))
-    if not inputs:
-        return series, None
-    values, x = np.hsplit(series.values, [len(columns)])
-    for name, rows in zip(series.names[len(columns) :], x.T, strict=True):
-        series.table.refuse(np.isnan(rows), name, "is missing; an input needs a value in every row")
-    return replace(series, names=series.names[: len(columns)], values=values), x
-
-
 def add_outputs(parser: argparse.ArgumentParser, rows: str, figure: str) -> None:
     """``--json``, ``--out`` and ``--plot``; ``rows`` and ``figure`` say what the files hold."""
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
-    parser.add_argument("--out", type=Path, metavar="CSV", help=f"write {rows}")
+    parser.add_argument("--out", type=Path, metavar="FILE", help=f"write {rows}")
     parser.add_argument("--plot", type=Path, metavar="PNG", help=f"draw {figure}")
 
 
 def add_save(parser: argparse.ArgumentParser) -> None:
     """``--save``, for commands that make a fit."""
     parser.add_argument("--save", type=Path, metavar="JSON", help="save the fit for sf.load")
-
-
-def save(arguments: argparse.Namespace, fit: Any, series: io.Series) -> None:
-    """Write ``--save`` for a converged fit, with the file's times and column names on its data."""
-    if not arguments.save or not fit.converged:
-        return
-    import pandas as pd
-
-    index = pd.Index(series.times, name=next(iter(series.labels), None))
-    y, x = pd.DataFrame(series.values, index, series.names), fit.x
-    if arguments.regressors and isinstance(x, dict):
-        x = x | {"regressors": pd.DataFrame(x["regressors"], index, arguments.regressors)}
-    elif arguments.regressors:
-        x = pd.DataFrame(np.asarray(x), index, arguments.regressors)
-    sf.save(replace(fit, y=y.iloc[:, 0] if np.ndim(fit.y) == 1 else y, x=x), arguments.save)
-
-
-def beside_data(series: io.Series, results: Mapping[str, Any]) -> dict[str, Any]:
-    """The columns of ``--out``: the file's times and data, then the results."""
-    given = {**series.labels, **dict(zip(series.names, series.values.T, strict=True))}
-    return {f"input_{n}" if n in results else n: rows for n, rows in given.items()} | dict(results)
 
 
 def check_outputs(arguments: argparse.Namespace, *others: Path | None) -> None:
@@ -139,24 +98,3 @@ def check_outputs(arguments: argparse.Namespace, *others: Path | None) -> None:
         from scorefilt_jax.plots.figure import image_format
 
         image_format(arguments.plot)
-
-
-def report(
-    arguments: argparse.Namespace,
-    record: Mapping[str, Any],
-    summary: Callable[[], str],
-    rows: Callable[[], Any],
-    figure: Callable[[], Any],
-    failure: str | None = None,
-) -> None:
-    """Write and print what ``add_outputs`` offers, computing only what was asked for.
-
-    With a ``failure`` the result is printed, no file is written, and the command ends in error.
-    """
-    if failure is None and arguments.out:
-        io.write_csv(arguments.out, rows())
-    if failure is None and arguments.plot:
-        sf.plots.save(figure(), arguments.plot)
-    print(io.to_json(record) if arguments.json else summary())
-    if failure is not None:
-        raise ValueError(failure)

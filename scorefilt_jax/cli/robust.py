@@ -9,7 +9,7 @@ import numpy as np
 
 import scorefilt_jax as sf
 from scorefilt_jax import io, kalman
-from scorefilt_jax.cli import options
+from scorefilt_jax.cli import data, options, reports
 from scorefilt_jax.robust.fitting import METHODS
 
 _MODELS: dict[str, Callable[[argparse.Namespace], Any]] = {
@@ -67,7 +67,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     options.add_outputs(parser, "the smoothed signal, flags and shifts", "them over the data")
     options.add_save(parser)
-    options.add_input(parser)
+    data.add_input(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -77,11 +77,12 @@ def run(arguments: argparse.Namespace) -> None:
             raise ValueError(f"--{name.replace('_', '-')} is for --{owner} {' or '.join(choices)}")
         if name in ("period", "regressors") and given[name] is None and given[owner] in choices:
             raise ValueError(f"--model {arguments.model} needs --{name}")
-    options.check_outputs(arguments, arguments.save)
+    reports.check_outputs(arguments, arguments.save)
     model = _MODELS[arguments.model](arguments)
-    series, x = options.read_with_inputs(arguments, arguments.columns, arguments.regressors or [])
-    if arguments.model == "ctcrw":
-        x = _gaps(series)
+    found = data.read(arguments, model, arguments.columns, arguments.regressors or [])
+    for key, (series, y, x) in found.items():
+        x = _gaps(series) if arguments.model == "ctcrw" else x
+        found[key] = data.Data(series, y if y.shape[1] > 1 else y[:, 0], x)
     settings = options.flagging(arguments)
     if arguments.no_breaks:
         settings["breaks"] = False
@@ -89,15 +90,18 @@ def run(arguments: argparse.Namespace) -> None:
         settings["moving_scale"] = False
     if arguments.no_majority_test:
         settings["majority_test"] = False
-    y = series.values if len(series.names) > 1 else series.values[:, 0]
-    fit = sf.robust.fit(
-        model, y, x, method=arguments.method, fixed=dict(arguments.fixed), **settings
+    settings |= {"method": arguments.method, "fixed": dict(arguments.fixed)}
+    fits = data.fit_each(sf.robust.fit, sf.robust.fit_many, model, found, **settings)
+    reports.publish(
+        arguments, reports.of_each(fits, lambda key, fit: _report(arguments, fit, found[key].series))
     )
+
+
+def _report(arguments: argparse.Namespace, fit: Any, series: io.Series) -> reports.Report:
     if arguments.regressors:
         import pandas as pd
 
-        fit = dataclasses.replace(fit, x=pd.DataFrame(x, columns=arguments.regressors))
-    options.save(arguments, fit, series)
+        fit = dataclasses.replace(fit, x=pd.DataFrame(fit.x, columns=arguments.regressors))
     facts = ("method", "log_likelihood", "converged", "message", "penalty")
     record = {
         "model": fit.model.describe(),
@@ -111,12 +115,12 @@ def run(arguments: argparse.Namespace) -> None:
         "outliers": np.flatnonzero(fit.outliers),
         "breaks": np.flatnonzero(fit.breaks),
     }
-    options.report(
-        arguments,
+    return reports.Report(
         record,
         fit.summary,
-        lambda: options.beside_data(series, _results(fit, series.names)),
+        lambda: data.beside(series, _results(fit, series.names)),
         lambda: sf.plots.robust_fit(fit, times=series.times, names=series.names),
+        lambda: data.labelled(fit, series, arguments.regressors),
         None if fit.converged else f"the fit did not converge: {fit.message}",
     )
 
@@ -124,7 +128,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _gaps(series: io.Series) -> np.ndarray:
     """The time from each row's predecessor: in hours for dates, otherwise in the file's unit."""
     if not series.labels or series.times.dtype.kind == "i":
-        raise ValueError("--model ctcrw needs a column named time, with numbers or dates in order")
+        raise ValueError("--model ctcrw needs a column of times; name it with --time")
     gaps = np.diff(series.times, prepend=series.times[:1])
     return gaps / np.timedelta64(1, "h") if gaps.dtype.kind == "m" else gaps
 

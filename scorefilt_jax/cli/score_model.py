@@ -9,7 +9,7 @@ import numpy as np
 import scorefilt_jax as sf
 from scorefilt_jax import io
 from scorefilt_jax._core.start import RULES
-from scorefilt_jax.cli import options
+from scorefilt_jax.cli import data, options
 from scorefilt_jax.densities import BY_NAME, VectorDensity
 from scorefilt_jax.densities.links import LINKS
 
@@ -81,13 +81,22 @@ def build(arguments: argparse.Namespace) -> Any:
     return sf.ScoreFilter(density, update, leverage=arguments.leverage, initial=arguments.initial)
 
 
-def load(arguments: argparse.Namespace) -> tuple[io.Series, np.ndarray, Any]:
-    """The columns that were read, and ``y`` and ``x`` from them."""
+def load(
+    arguments: argparse.Namespace, model: sf.Model, offset: str | None = None
+) -> dict[data.Id, data.Data]:
+    """Each series of the file, with ``y`` and ``x`` as the model takes them."""
     columns = [arguments.column] if arguments.column else []
     if _is_vector(arguments):
         columns = options.names(arguments.column or "")
-    trials = [arguments.trials] if arguments.trials and not arguments.trials.isdigit() else []
-    series, x = options.read_with_inputs(arguments, columns, arguments.regressors + trials)
-    if trials:
-        x = {"trials": x[:, -1]} | ({"regressors": x[:, :-1]} if arguments.regressors else {})
-    return series, series.values if _is_vector(arguments) else series.values[:, 0], x
+    trials = None if (arguments.trials or "").isdigit() else arguments.trials
+    others = {part: name for part, name in (("offset", offset), ("trials", trials)) if name}
+    count = len(arguments.regressors)
+
+    def arranged(series: io.Series, y: np.ndarray, x: Any) -> data.Data:
+        if others:
+            regressors = {"regressors": x[:, :count]} if count else {}
+            x = dict(zip(others, x.T[count:], strict=True)) | regressors
+        return data.Data(series, y if _is_vector(arguments) else y[:, 0], x)
+
+    found = data.read(arguments, model, columns, [*arguments.regressors, *others.values()])
+    return {key: arranged(*part) for key, part in found.items()}
