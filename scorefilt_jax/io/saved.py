@@ -3,7 +3,7 @@
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import numpy as np
@@ -24,20 +24,18 @@ FORMAT = "scorefilt_jax"
 VERSION = 1
 
 
-def save(value: Model | Fit, path: PathLike) -> None:
-    """Write a model, a fit or a robust fit to a JSON file, atomically and with every digit.
+def save(value: Model | Fit | dict[str, Fit], path: PathLike) -> None:
+    """Write a model, a fit or a dict of named fits to a JSON file, atomically and with every digit.
 
     A fit includes its data, with any pandas labels. Of a model that holds your own
     code, such as a custom density or a network, only the numbers are written.
     """
-    if isinstance(value, Fit) and value.is_batch:
-        raise ValueError("a batch is saved one fit at a time: save(fits[i], path)")
-    if not isinstance(value, Model | Fit):
-        raise TypeError(f"save takes a model or a fit, then a path, not {type(value).__name__}")
     if isinstance(value, Fit):
-        constraints = value.constraints if is_built_in(value.constraints) else None
-        data = {"y": _as_floats(value.y), "x": _as_floats(value.x)}
-        value = replace(value.presented(), **data, constraints=constraints, prior=None)
+        value = _storable(value)
+    elif _is_named_fits(value):
+        value = {name: _storable(fit) for name, fit in value.items()}
+    elif not isinstance(value, Model):
+        raise TypeError(f"save takes a model or a fit, then a path, not {type(value).__name__}")
     document = {
         "format": FORMAT,
         "version": VERSION,
@@ -46,6 +44,19 @@ def save(value: Model | Fit, path: PathLike) -> None:
     }
     with atomic(path) as file:
         file.write(json.dumps(document, allow_nan=False) + "\n")
+
+
+def _is_named_fits(value: object) -> TypeGuard[dict[str, Fit]]:
+    pairs = value.items() if isinstance(value, dict) else ()
+    return bool(pairs) and all(isinstance(n, str) and isinstance(fit, Fit) for n, fit in pairs)
+
+
+def _storable(fit: Fit) -> Fit:
+    if fit.is_batch:
+        raise ValueError("a batch is saved one fit at a time: save(fits[i], path)")
+    constraints = fit.constraints if is_built_in(fit.constraints) else None
+    data = {"y": _as_floats(fit.y), "x": _as_floats(fit.x)}
+    return replace(fit.presented(), **data, constraints=constraints, prior=None)
 
 
 def _as_floats(data: Any) -> Any:
