@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _IGNORE = "pass y.reset_index(drop=True) to take the rows as they stand"
+# The last axis that was found, with the periods and index names that it was for. The columns of a
+# table share an index, and so do a fit and the calls that follow it.
+_LAST: list[tuple[Sequence[float], list[Hashable], Any]] = []
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,11 +43,19 @@ class TimeAxis:
         """Raises ``ValueError`` for times that repeat, or that the model cannot use."""
         if not (is_pandas(y) and len(y) and isinstance(model, Model)) or model.takes_gaps(x):
             return cls()
-        from scorefilt_jax._host import indexes
-
         given, periods = y.index, model.periods()
         if _is_regular(given, periods):
             return cls(given, given)
+        for last_periods, names, last in _LAST:
+            if given.is_(last.given) and (periods, given.names) == (last_periods, names):
+                return cls(given, given if last.rows is None else last.index.copy(), last.rows)
+        return cls._found(y, x, periods)
+
+    @classmethod
+    def _found(cls, y: Any, x: Any, periods: Sequence[float]) -> Self:
+        from scorefilt_jax._host import indexes
+
+        given = y.index
         if (times := indexes.times_of(given)) is None:
             return cls()
         if times.guessed and _may_be_row_numbers(given):
@@ -55,10 +66,12 @@ class TimeAxis:
             times = times._replace(values=times.values[dated], zoned=zoned)
         labels = given if dated is None else given[dated]
         found = timeline(times.values, periods, _wording(y, x, labels, dated), times.zoned)
-        if found is None:
-            return cls(given, labels, dated)
-        rows, index = found[0], indexes.extended(labels, times, *found)
-        rows = rows if dated is None else np.where(rows == ABSENT, ABSENT, dated[rows])
+        index, rows = labels, dated
+        if found is not None:
+            index, rows = indexes.extended(labels, times, *found), found[0]
+            rows = rows if dated is None else np.where(rows == ABSENT, ABSENT, dated[rows])
+        if dated is None and not times.guessed:
+            _LAST[:] = [(periods, list(given.names), cls(given, index.copy(), rows))]
         return cls(given, index, rows)
 
     def observations(self, y: Any) -> Any:
@@ -175,17 +188,17 @@ def _is_regular(index: Any, periods: Sequence[float]) -> bool:
 
 
 def _may_be_row_numbers(index: Any) -> bool:
-    """Sorting a table that had its newest row first leaves its row numbers running down."""
-    if len(index) < 2 or not index.is_monotonic_decreasing or index.dtype.kind == "f":
+    """Sorting a table leaves its row numbers out of order; as a range, if they ran backwards."""
+    if index.dtype.kind == "f" or index.is_monotonic_increasing or not index.is_unique:
         return False
     is_range = type(index).__name__ == "RangeIndex"
     taken, advice = ("years", _IGNORE)
     if is_range:
         taken, advice = "row numbers", 'name it with y.rename_axis("year") to have it sorted'
     warnings.warn(
-        f"the index runs down from {index[0]} to {index[-1]}, and is taken for {taken}; if that "
-        f"is wrong, {advice}",
-        stacklevel=5,
+        f"the index is out of order, from {index[0]} to {index[-1]}, and is taken for {taken}; "
+        f"if that is wrong, {advice}",
+        stacklevel=7,
     )
     return is_range
 

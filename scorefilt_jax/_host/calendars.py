@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 YEAR = 365.2425  # days
+# Numbers in this range are years, even without a name that says so.
+YEARS = 1600, 2100
 # A gap may miss a whole number of steps by this share of a step, as month ends and readings do.
 TOLERANCE = 0.25
 # Times keep a calendar if at least this share of it is there. Any dates lie on the calendar of
@@ -71,8 +73,12 @@ def absent_numbers(times: np.ndarray, periods: Sequence[float]) -> np.ndarray:
 def _is_code(times: np.ndarray, gaps: np.ndarray) -> bool:
     """Whether the last digits wrap round, as in 202452, 202501 or in 1871.12, 1872.01."""
     leaps = gaps >= 3.5 * np.median(gaps)
-    carries = (np.diff(times // base) > 0 for base in (1, 10, 100))
-    return any(carry.sum() > 1 and leaps[carry].all() and carry.mean() < 0.5 for carry in carries)
+    for base in (1, 10, 100):
+        carries = np.diff(times // base) > 0
+        needed = 1 if YEARS[0] <= times[0] // base <= YEARS[1] else 2
+        if needed <= carries.sum() < len(gaps) / 2 and leaps[carries].all():
+            return True
+    return False
 
 
 def absent_dates(

@@ -6,11 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from scorefilt_jax._host.calendars import YEARS
 from scorefilt_jax._host.spelling import respelt
 from scorefilt_jax._host.timeline import latest
 
-# Whole numbers in this range are years, even if the index has no name that says so.
-YEARS = 1600, 2100
 _TIME_NAMES = re.compile(r"t|time|timestamp|period|date|years?|yr", re.I)
 _CLOCK_NAMES = re.compile(r"hour|minute|second|time|period|interval|slot|session", re.I)
 _DIGITS = {"%Y%m": 100, "%Y%m%d": 10_000}

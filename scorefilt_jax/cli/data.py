@@ -74,7 +74,9 @@ def read(
     for key, given in read_groups(arguments, arguments.file, columns + inputs).items():
         count = len(given.names) - len(inputs)
         for name, cells in zip(given.names[count:], given.values.T[count:], strict=True):
-            given.table.refuse(np.isnan(cells), name, "is missing; an input needs a value in every row")
+            given.table.refuse(
+                np.isnan(cells), name, "is missing; an input needs a value in every row"
+            )
         try:
             series, rows = _on_axis(given, model)
         except ValueError as error:

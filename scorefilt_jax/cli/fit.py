@@ -74,7 +74,9 @@ def _report(
         shown.summary,
         lambda: data.beside(series, columns(fit, series.names)),
         lambda: _figure(shown, series),
-        lambda: data.labelled(_with_named_offset(fit, arguments.offset), series, arguments.regressors),
+        lambda: data.labelled(
+            _with_named_offset(fit, arguments.offset), series, arguments.regressors
+        ),
         None if fit.converged else f"the fit did not converge: {shown.message}",
     )
 

@@ -152,9 +152,7 @@ def _future(
     index = None
     if series.times.dtype.kind == "M":
         index = pd.Index(series.times[used], name=next(iter(series.labels)))
-    values = np.hsplit(
-        series.values[used], np.cumsum(list(map(len, columns.values())))[:-1]
-    )
+    values = np.hsplit(series.values[used], np.cumsum(list(map(len, columns.values())))[:-1])
     # The names have been matched here, so each part takes those of the fit.
     inputs = {
         key: _labelled(rows, index, parts[key]) for key, rows in zip(columns, values, strict=True)

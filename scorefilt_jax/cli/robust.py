@@ -93,7 +93,8 @@ def run(arguments: argparse.Namespace) -> None:
     settings |= {"method": arguments.method, "fixed": dict(arguments.fixed)}
     fits = data.fit_each(sf.robust.fit, sf.robust.fit_many, model, found, **settings)
     reports.publish(
-        arguments, reports.of_each(fits, lambda key, fit: _report(arguments, fit, found[key].series))
+        arguments,
+        reports.of_each(fits, lambda key, fit: _report(arguments, fit, found[key].series)),
     )
 
 

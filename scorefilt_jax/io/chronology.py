@@ -125,4 +125,6 @@ def _wording(series: Series) -> Wording:
         return f"fit each of them with --id {listed!r}".replace("'", '"' * (" " in listed))
 
     regularise = "resample them to a regular calendar"
-    return Wording(label, columns, split, regularise, 'give --time "" to take the rows as they stand')
+    return Wording(
+        label, columns, split, regularise, 'give --time "" to take the rows as they stand'
+    )

@@ -94,7 +94,7 @@ def test_options_reach_the_model_and_its_inputs():
     assert model.update == sf.Explicit(0.5)
     assert (model.density.varying, model.density.links) == (("inflation",), ("probit",))
     assert dict(arguments.fixed) == {"persistence": 0.9, "mean": 1, "learning_rate": 0.2}
-    _, y, x = score_model.load(arguments)
+    _, y, x = score_model.load(arguments, model)[()]
     np.testing.assert_array_equal(
         [y, x["trials"], x["regressors"][:, 0]], [FLOW, YEARS, YEARS > 1898]
     )

@@ -90,8 +90,8 @@ def test_absent_times_of_a_calendar_come_back(frequency, zone):
         MONTHS.strftime("%Y-%m-%d"),
         MONTHS.strftime("%Y%m").astype(int),
         pd.date_range("2024", periods=60, freq="h").strftime("%Y-%m-%dT%H:%M:%S"),
-        pd.Index(np.arange(1871, 1931)),
-        pd.Index(np.arange(1700, 2000, 5)),
+        pd.Index(np.arange(1871, 1931), name="Year"),
+        pd.Index(np.arange(1700.0, 2000, 5)),
         pd.Index(np.arange(60) / 4 + 1990),
         pd.Index(np.arange(60), name="t"),
         pd.timedelta_range("1h", periods=60, freq="10min"),
@@ -101,6 +101,16 @@ def test_absent_times_of_a_calendar_come_back(frequency, zone):
 )
 def test_new_labels_are_of_the_kind_that_was_given(whole):
     assert_same(on_axis(thinned(whole), Seasonal(4)), whole)
+
+
+def test_an_index_that_comes_again_gets_the_axis_of_its_model_and_name():
+    y = series(TRADING)
+    for model, index in ((LEVEL, TRADING), (Seasonal(5), WEEKDAYS), (LEVEL, TRADING)):
+        assert Timed.of(model, y).y.index.equals(index)
+    y = series(pd.Index([1, 2, 3, 5], name="t"))
+    assert len(Timed.of(LEVEL, y).y) == 5
+    y.index.name = "shop"
+    assert len(Timed.of(LEVEL, y).y) == 4
 
 
 def test_readings_need_not_be_punctual():
@@ -220,9 +230,7 @@ def test_a_mistyped_year_is_refused(model):
         pd.Index([0, 1, 2, 0, 1, 2]),
         pd.Index([5, 3, 9, 8], name="id"),
         pd.Index(list("cab")),
-        pd.Index(
-            [100 * year + week for year in (2021, 2022, 2023) for week in range(1, 53)], name="t"
-        ),
+        pd.Index([100 * year + week for year in (2021, 2022) for week in range(1, 53)], name="t"),
         pd.Index([year + month / 100 for year in (1871, 1872, 1873) for month in range(1, 13)]),
         pd.MultiIndex.from_product([[2001, 2002], [1, 2, 3, 4]], names=["year", "quarter"]),
         pd.MultiIndex.from_product([TRADING[:3], range(24)], names=["day", "hour"]),
@@ -234,12 +242,13 @@ def test_other_labels_leave_the_rows_as_they_stand(index):
     assert Timed.of(Seasonal(4), y).y is y
 
 
-def test_numbers_that_run_down_among_the_years_are_questioned():
+def test_disordered_numbers_among_the_years_are_questioned():
     with pytest.warns(UserWarning, match="taken for row numbers"):
         assert Timed.of(LEVEL, series(pd.RangeIndex(1900, 1950)[::-1])).y.index[0] == 1949
     with pytest.warns(UserWarning, match="taken for years"):
         assert Timed.of(LEVEL, series(np.arange(1900, 1950)[::-1])).y.index[0] == 1900
     assert on_axis(pd.RangeIndex(1900, 1950, name="Year")[::-1])[0] == 1900
+    assert on_axis(pd.RangeIndex(1900, 1950).delete(7)).equals(pd.RangeIndex(1900, 1950))
 
 
 def test_repeated_times_are_refused_with_their_cause():
