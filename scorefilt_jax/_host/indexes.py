@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 
 from scorefilt_jax._host.calendars import YEARS
+from scorefilt_jax._host.dates import ASK_FOR_ORDER, Dates, read_dates
 from scorefilt_jax._host.spelling import respelt
 from scorefilt_jax._host.timeline import latest
 
 _TIME_NAMES = re.compile(r"t|time|timestamp|period|date|years?|yr", re.I)
 _CLOCK_NAMES = re.compile(r"hour|minute|second|time|period|interval|slot|session", re.I)
 _DIGITS = {"%Y%m": 100, "%Y%m%d": 10_000}
-_ISO = re.compile(r"\d{4}-\d\d(-\d\d([ T].*)?)?")
 
 
 class Times(NamedTuple):
@@ -72,11 +72,24 @@ def _of_numbers(index: pd.Index) -> Times | None:
 
 
 def _of_text(index: pd.Index) -> Times | None:
-    known = index.dropna()
-    if not all(_ISO.fullmatch(label) for label in known[[0, -1]]):
-        return None
-    dates = pd.to_datetime(index, format="ISO8601", errors="coerce", utc=True)
-    return Times(dates.tz_convert(None).to_numpy()) if dates.notna().sum() == len(known) else None
+    cells = pd.Series(index.dropna(), dtype="str")
+    try:
+        found = read_dates(cells)
+    except ValueError as error:
+        fault = str(error).removesuffix(f"; {ASK_FOR_ORDER}")
+        raise ValueError(f"in the index, {fault}; convert it with pandas.to_datetime") from None
+    if found is not None:
+        times = np.full(len(index), "NaT", found[0].dtype)
+        times[index.notna()] = found[0]
+        return Times(times)
+    # A few other labels among dates are slips, or the row of a total.
+    if np.mean(Dates.of(cells[:: len(cells) // 20 + 1]).units != "") > 0.8:
+        units = pd.Series(Dates.of(cells).units)
+        raise ValueError(
+            f"the index holds dates, but {cells[(units != units.mode()[0]).argmax()]!r} is not one "
+            "like the others; mend or drop that row"
+        )
+    return None
 
 
 def _time_level(index: pd.MultiIndex) -> int | None:

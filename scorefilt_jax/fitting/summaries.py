@@ -8,6 +8,7 @@ from scorefilt_jax._core import entries
 from scorefilt_jax._core.status import Status
 from scorefilt_jax._host import driver, verbs
 from scorefilt_jax._host.batch import Batch
+from scorefilt_jax._host.inputs import as_rows
 from scorefilt_jax._host.summary import Summary
 from scorefilt_jax.bounds import region, stability
 
@@ -69,7 +70,8 @@ def facts_of_likelihood(fit: "Fit") -> list[tuple[str, str]]:
         ("AIC, BIC", f"{fit.aic:.3f}, {fit.bic:.3f}{counted}"),
     ]
     if has_stability and np.isfinite(fit.log_likelihood) and fit.status != Status.BAD_DATA:
-        facts.append(("Stability", stability(fit.model, fit.y, fit.x).reason))
+        rows = None if fit.y is None else as_rows(fit.y)  # As fitted, whatever their labels.
+        facts.append(("Stability", stability(fit.model, rows, fit.x).reason))
     return facts
 
 

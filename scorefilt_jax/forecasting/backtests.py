@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
+from scorefilt_jax._host.axis import chronological
 from scorefilt_jax._host.inputs import as_rows
 from scorefilt_jax._host.summary import Summary
 from scorefilt_jax.densities.base import scipy_stats
@@ -139,6 +140,7 @@ def backtest(
     values, limits = as_rows(y), checks.aligned(y=y, value_at_risk=value_at_risk)[1]
     beyond = side * (values - limits.reshape(values.shape))
     hits = np.where(np.isnan(beyond), np.nan, beyond > 0)
+    values, limits, hits = (rows[chronological(y)] for rows in (values, limits, hits))
     if level < 0.25 and np.sum(hits == 1) > max(3 * np.sum(hits == 0), 10):
         raise ValueError(
             f"most rows lie beyond value_at_risk, which must be the {tail} quantile on the scale "

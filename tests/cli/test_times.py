@@ -33,7 +33,7 @@ def test_no_way_of_writing_a_series_changes_its_fit_or_forecast(command, seed):
     plain = sf.fit(sf.kalman.Seasonal(4), values)
     expected = np.ravel(sf.forecast(plain, 3).upper)
 
-    labels = times.strftime(rng.choice(SPELLINGS[frequency])).rename(rng.choice(NAMES))
+    labels = times.strftime(str(rng.choice(SPELLINGS[frequency]))).rename(str(rng.choice(NAMES)))
     y = pd.Series(values, labels[:count], name="v")
     y = y.dropna() if rng.random() < 0.8 else y
     y = [y, y[::-1], y.sample(frac=1, random_state=rng)][rng.integers(3)]

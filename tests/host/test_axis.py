@@ -114,6 +114,7 @@ def test_a_loaded_fit_keeps_the_rows_that_it_was_made_from(tmp_path):
         sf.save(replace(fit, y=pd.Series(fit.y, index)).presented(), tmp_path / "fit.json")
         loaded = sf.load(tmp_path / "fit.json")
         assert_array_equal(sf.forecast(loaded, 2).upper, sf.forecast(fit, 2).upper)
+    assert "Stability" in replace(sf.fit(SCORE, fit.y), y=loaded.y).summary()
 
 
 def test_losses_pair_rows_by_their_times():
@@ -122,3 +123,6 @@ def test_losses_pair_rows_by_their_times():
     same(given, whole[GIVEN.index])
     tests = [sf.forecasting.diebold_mariano(rows, X, 3) for rows in (given, given.sort_index())]
     assert tests[0] == tests[1]
+    limits = limits.fillna(0.0)
+    first, second = (sf.forecasting.backtest(y, limits, 0.1) for y in (GIVEN, GIVEN.sort_index()))
+    assert first.summary() == second.summary()

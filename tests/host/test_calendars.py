@@ -87,6 +87,8 @@ def test_absent_times_of_a_calendar_come_back(frequency, zone):
         pd.period_range("2000-01-01", periods=60, freq="D"),
         pd.Index(MONTHS.date),
         MONTHS.strftime("%Y-%m"),
+        MONTHS.strftime("%b %y").str.upper(),
+        pd.period_range("2000Q1", periods=60, freq="Q").astype(str),
         MONTHS.strftime("%Y-%m-%d"),
         MONTHS.strftime("%Y%m").astype(int),
         pd.date_range("2024", periods=60, freq="h").strftime("%Y-%m-%dT%H:%M:%S"),
@@ -274,6 +276,13 @@ def test_a_row_without_a_time_must_be_empty():
     found = Timed.of(LEVEL, y.mask(y.index.isna()), np.arange(60))
     assert found.y.index.equals(MONTHS)
     assert list(found.x[:7]) == [0, 1, 3, 4, 5, 5, 6]
+
+
+def test_text_that_is_nearly_all_dates_is_not_taken_as_it_stands():
+    with pytest.raises(ValueError, match="'Total' is not one"):
+        Timed.of(LEVEL, series(MONTHS.astype(str).insert(60, "Total")))
+    with pytest.raises(ValueError, match=r"ambiguous.*to_datetime"):
+        Timed.of(LEVEL, series(["01/02/2020", "02/01/2020", "05/11/2020", "11/03/2020"]))
 
 
 def test_models_that_take_their_gaps_keep_their_rows():
