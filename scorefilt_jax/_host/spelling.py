@@ -8,7 +8,7 @@ import numpy as np
 
 _SAMPLE = 200
 _PIECES = re.compile(r"\d+|[^\W\d]+|\W+")
-_CODES = ("%Y", "%m", "%d", "%H", "%M", "%S", "%y", "%b", "%B", "%a", "%A")
+_CODES = ("%Y", "%m", "%d", "%H", "%M", "%S", "%y", "%I", "%p", "%b", "%B", "%a", "%A")
 _COMPOUNDS = ("%Y%m", "%Y%m%d", "%Y%m%d%H", "%Y%m%d%H%M", "%H%M", "%H%M%S", "%G%V")
 
 Field = Callable[[datetime], str]
