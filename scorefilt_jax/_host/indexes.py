@@ -72,7 +72,7 @@ def _of_numbers(index: pd.Index) -> Times | None:
 
 
 def _of_text(index: pd.Index) -> Times | None:
-    cells = pd.Series(index.dropna(), dtype="str")
+    cells = pd.Series(index.dropna(), dtype="str").str.strip()
     try:
         found = read_dates(cells)
     except ValueError as error:

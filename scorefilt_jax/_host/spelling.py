@@ -1,7 +1,7 @@
 """New labels for times, written as the labels that a series already has."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import datetime
 
 import numpy as np
@@ -25,7 +25,7 @@ def _fields(by_week: bool) -> list[Field]:
     return [*fields, lambda time: str((time.month + 2) // 3)]
 
 
-def respelt(labels: Sequence[object], times: np.ndarray, others: np.ndarray) -> list[str] | None:
+def respelt(labels: np.ndarray, times: np.ndarray, others: np.ndarray) -> list[str] | None:
     """Text for the ``others``, if each piece of the ``labels`` of ``times`` is a known field."""
     rows = np.unique(np.linspace(0, len(times) - 1, _SAMPLE).astype(int))
     rows = np.union1d(rows, np.arange(min(len(times), 32)))

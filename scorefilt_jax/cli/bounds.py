@@ -69,7 +69,7 @@ def run(arguments: argparse.Namespace) -> None:
     if any(isinstance(part.x, dict) for part in found.values()):
         raise ValueError("the error bounds need the same number of trials in every row")
     settings = {"fixed": dict(arguments.fixed), "certified": arguments.certified}
-    fits = data.fit_each(sf.fit, sf.fit_many, model, found, **settings)
+    fits = data.fit_each(sf, model, found, **settings)
     reports.publish(
         arguments, reports.of_each(fits, lambda key, fit: _report(fit, known, *found[key]))
     )

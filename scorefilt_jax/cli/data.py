@@ -1,8 +1,9 @@
 """The series of a table file, on the time axis of a model: one, or with ``--id`` several."""
 
 import argparse
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,19 +106,17 @@ def _on_axis(series: io.Series, model: sf.Model) -> tuple[io.Series, np.ndarray]
 
 
 def fit_each(
-    one: Callable[..., Any],
-    many: Callable[..., Any],
-    model: sf.Model,
-    data: Mapping[Id, Data],
-    **settings: Any,
+    estimator: ModuleType, model: sf.Model, data: Mapping[Id, Data], **settings: Any
 ) -> dict[Id, Any]:
-    """The fit of each series, by ``one`` for a whole file and by ``many`` for groups."""
+    """The fit of each series, by the ``fit`` or ``fit_many`` of ``sf`` or ``sf.robust``."""
     if () in data:
-        return {(): one(model, data[()].y, data[()].x, **settings)}
+        return {(): estimator.fit(model, data[()].y, data[()].x, **settings)}
     ys, xs = ({name_of(key): part[k] for key, part in data.items()} for k in (1, 2))
     if len(ys) < len(data):
         raise ValueError("two ids read the same once their columns are joined by commas")
-    fits = many(model, ys, None if next(iter(xs.values())) is None else xs, **settings)
+    fits = estimator.fit_many(
+        model, ys, None if next(iter(xs.values())) is None else xs, **settings
+    )
     return dict(zip(data, fits, strict=True))
 
 

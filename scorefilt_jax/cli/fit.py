@@ -49,8 +49,8 @@ def run(arguments: argparse.Namespace) -> None:
         )
         for key, part in found.items()
     }
-    verbs = (sf.robust.fit, sf.robust.fit_many) if arguments.robust else (sf.fit, sf.fit_many)
-    fits = data.fit_each(*verbs, model, named, fixed=dict(arguments.fixed), **settings)
+    estimator = sf.robust if arguments.robust else sf
+    fits = data.fit_each(estimator, model, named, fixed=dict(arguments.fixed), **settings)
     reports.publish(
         arguments, reports.of_each(fits, lambda key, fit: _report(arguments, fit, *found[key]))
     )
@@ -97,7 +97,7 @@ def _with_named_offset(fit: sf.Fit, name: str | None) -> sf.Fit:
 
 
 def _named(columns: np.ndarray | None, names: Sequence[str]) -> object:
-    """As a table, whose names a summary shows. Most fits need not wait for pandas to load."""
+    """As a table, whose names a summary shows."""
     if columns is None:
         return None
     import pandas as pd

@@ -57,6 +57,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"--id is for fits that were made with it, but {arguments.file} holds one")
     if is_several and arguments.future and not arguments.id:
         raise ValueError("name the column of --future that tells the series apart, with --id")
+    fits: dict[data.Id, Any]
     fits = {(str(name),): fit for name, fit in loaded.items()} if is_several else {(): loaded}
     columns = _future_columns(arguments, next(iter(fits.values())).x)
     wanted = [name for names in columns.values() for name in names]

@@ -68,9 +68,7 @@ def add_input(parser: argparse.ArgumentParser) -> None:
 def add_reading(parser: argparse.ArgumentParser) -> None:
     """The options that say how a table file is written."""
     group = parser.add_argument_group("reading the file")
-    group.add_argument(
-        "--encoding", help="of a text file (default: UTF-8, UTF-16 or Windows-1252)"
-    )
+    group.add_argument("--encoding", help="of a text file (default: UTF-8, UTF-16 or Windows-1252)")
     group.add_argument("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark")
     group.add_argument("--sheet", help="the worksheet of an xlsx file")
 

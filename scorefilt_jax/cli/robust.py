@@ -91,7 +91,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.no_majority_test:
         settings["majority_test"] = False
     settings |= {"method": arguments.method, "fixed": dict(arguments.fixed)}
-    fits = data.fit_each(sf.robust.fit, sf.robust.fit_many, model, found, **settings)
+    fits = data.fit_each(sf.robust, model, found, **settings)
     reports.publish(
         arguments,
         reports.of_each(fits, lambda key, fit: _report(arguments, fit, found[key].series)),

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -37,23 +36,6 @@ class Series:
     times: np.ndarray
     table: Table
     period: str = ""
-
-
-def read_series(path: PathLike, columns: Sequence[str] = (), **options: Any) -> Series:
-    """Read columns of numbers from any file that ``read_table`` takes, with its options.
-
-    Rows are put in the order of the file's column of dates, if it has one, with a warning when
-    that moves them. Without ``columns``, the file must have just one besides its times.
-    """
-    series = read_rows(path, columns, **options)
-    order = np.argsort(series.times, kind="stable")
-    if not np.any(np.diff(order) < 0):
-        return series
-    label = next(iter(series.labels))
-    warnings.warn(f"the rows were put in the order of column {label!r}", stacklevel=2)
-    labels = {name: cells[order] for name, cells in series.labels.items()}
-    values, times, table = series.values[order], series.times[order], series.table.take(order)
-    return replace(series, values=values, labels=labels, times=times, table=table)
 
 
 def read_rows(

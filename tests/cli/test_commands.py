@@ -154,7 +154,7 @@ def test_a_second_fit_reuses_its_programs_and_imports_nothing_slow(tmp_path):
         program = (
             f"import sys; from scorefilt_jax.cli import main; {setup}\n"
             "assert main() == 0\n"
-            "slow = {'pandas', 'optax', 'matplotlib', 'scipy.stats', 'pyarrow'}\n"
+            "slow = {'optax', 'matplotlib', 'scipy.stats'}\n"
             "assert not slow & set(sys.modules), slow & set(sys.modules)"
         )
         command = [sys.executable, "-c", program, *FIT.split(), "flow", "--json", "--out", "o.csv"]

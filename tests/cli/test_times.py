@@ -86,7 +86,7 @@ def test_each_series_of_a_file_gets_its_own_fit_and_forecast(command, shops):
     rows = pd.read_parquet("out.parquet")
 
     future = pd.DataFrame({"day": ["2020-02-01", "2020-01-01"], "price": [1.0, -1.0]})
-    pd.concat({name: future for name in shops}, names=["shop"]).droplevel(1).to_csv("future.csv")
+    pd.concat(dict.fromkeys(shops, future), names=["shop"]).droplevel(1).to_csv("future.csv")
     assert command("forecast fits.json --future future.csv --id shop --out ahead.csv")[0] == 0
     ahead = pd.read_csv("ahead.csv")
     for name, table in shops.items():

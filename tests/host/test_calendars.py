@@ -157,13 +157,15 @@ def test_a_season_gets_the_calendar_that_it_counts():
     days = pd.date_range(TRADING[0], TRADING[-1])
     lagged = [sf.ScoreFilter(sf.densities.Normal(), lags=lags) for lags in ((1, 5, 6), (1, 5, 22))]
     online = sf.robust.OnlineFilter(Seasonal(5))
-    for model in (Seasonal(5), Seasonal(10), Seasonal(261), lagged[0], online):
+    both = sf.kalman.Structural(sf.kalman.Season(5), sf.kalman.Season(260.9, harmonics=2))
+    cyclic = sf.kalman.Structural(sf.kalman.Level(), sf.kalman.Cycle())
+    for model in (both, Seasonal(5), Seasonal(10), Seasonal(261), lagged[0], online):
         assert on_axis(TRADING, model).equals(WEEKDAYS)
     seconds = [pd.Index(d.as_unit("s").asi8, name="time") for d in (TRADING, WEEKDAYS)]
     assert on_axis(seconds[0], Seasonal(5)).equals(seconds[1])
     for model in (Seasonal(7), Seasonal(365)):
         assert on_axis(TRADING[TRADING < "2024"], model).equals(days[days < "2023-12-30"])
-    for model in (Seasonal(21), Seasonal(252), lagged[1]):
+    for model in (Seasonal(21), Seasonal(252), lagged[1], cyclic):
         assert on_axis(TRADING, model).equals(TRADING)
     assert on_axis(WEEKDAYS, Seasonal(7)).equals(days)
 
@@ -209,8 +211,9 @@ def test_irregular_times_are_events_unless_there_is_a_season(unit, longest):
     gaps = np.random.default_rng(0).integers(1, longest, 100)
     times = pd.DatetimeIndex(np.datetime64("1800-01-01", "s") + gaps.cumsum().astype(f"m8[{unit}]"))
     assert on_axis(times[::-1]).equals(times)
-    with pytest.raises(ValueError, match=r"season or cycle.*irregular.*resample"):
-        on_axis(times, Seasonal(4))
+    for model in (Seasonal(4), sf.kalman.Structural(sf.kalman.Cycle())):
+        with pytest.raises(ValueError, match=r"season or cycle.*irregular.*resample"):
+            on_axis(times, model)
 
 
 @pytest.mark.parametrize("model", [LEVEL, Seasonal(5)])
