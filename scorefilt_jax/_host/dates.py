@@ -90,7 +90,20 @@ _LAYOUTS = [
 
 def matches(cells: pd.Series, pattern: str) -> np.ndarray:
     """Which cells the pattern covers whole."""
-    return cells.str.fullmatch(f"(?:{pattern})").to_numpy(dtype=bool, copy=True)
+    import pyarrow.compute
+
+    found = pyarrow.compute.match_substring_regex(pyarrow.array(cells), f"^(?:{pattern})$")
+    return np.array(found, dtype=bool)
+
+
+def in_plain_letters(cells: pd.Series) -> pd.Series:
+    """Without full-width digits and no-break spaces. pandas would do this cell by cell."""
+    import pyarrow.compute
+
+    if cells.str.isascii().all():
+        return cells
+    plain = pyarrow.compute.utf8_normalize(pyarrow.array(cells), "NFKC")
+    return plain.to_pandas().set_axis(cells.index)
 
 
 @dataclass(frozen=True, eq=False)
@@ -282,21 +295,26 @@ def _split_off_clock(cells: pd.Series) -> tuple[pd.Series, np.ndarray]:
     import pyarrow
     import pyarrow.compute
 
-    cells = cells.str.normalize("NFKC")
-    pattern = rf"(?:^|\D){TIME_OF_DAY}"
+    cells, pattern = in_plain_letters(cells), rf"(?:^|\D){TIME_OF_DAY}"
+    if not cells.str.contains(r"\d[:hH]\d").any():
+        return cells, np.zeros(len(cells), dtype="timedelta64[us]")
     found = pyarrow.compute.extract_regex(pyarrow.array(cells), pattern)
-    parts = pyarrow.table({"": found}).flatten().to_pandas(use_threads=False).fillna("")
-    parts.columns = [field.name for field in found.type]
+
+    def part(name: str, before: str = "0") -> pd.Series:
+        text = pyarrow.compute.struct_field(found, name).to_pandas()
+        return before + text.fillna("")
+
     hour, minute, second, zone_hour, zone_minute, fraction = (
-        text.mask(text == "", "0").astype("float64[pyarrow]").to_numpy()
-        for text in (*(parts[name] for name in ("h", "m", "s", "zh", "zm")), "0." + parts["f"])
+        text.astype("float64[pyarrow]").to_numpy()
+        for text in (*map(part, ("h", "m", "s", "zh", "zm")), part("f", "0."))
     )
-    half = parts["half"].str.lower()
+    half = part("half", "").str.lower()
     valid = (hour + minute / 60 <= np.where(half == "", 24, 13)) & (np.maximum(minute, second) < 61)
     hour = np.where(half == "", hour, hour % 12 + 12 * (half == "p"))
-    offset = np.where(parts["sign"] == "-", -60, 60) * (60 * zone_hour + zone_minute)
+    offset = np.where(part("sign", "") == "-", -60, 60) * (60 * zone_hour + zone_minute)
     seconds = np.where(valid, 3600 * hour + 60 * minute + second + fraction - offset, np.nan)
-    days = cells.str.replace(pattern, " ", regex=True)
+    # pandas would go cell by cell for a pattern with named groups.
+    days = pyarrow.compute.replace_substring_regex(pyarrow.array(cells), pattern, " ").to_pandas()
     return days, np.round(1e6 * seconds).astype("timedelta64[us]")
 
 

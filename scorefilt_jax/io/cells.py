@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from scorefilt_jax._host.dates import Dates
+from scorefilt_jax._host.dates import Dates, matches
 from scorefilt_jax.io.numbers import is_missing, is_number
 from scorefilt_jax.io.table import Table
 
@@ -19,7 +19,7 @@ def kinds(rows: Sequence[Sequence[str]]) -> np.ndarray:
     codes, spellings = pd.factorize(pd.Series([cell for row in rows for cell in row], dtype="str"))
     cells = pd.Series(spellings)
     found = np.select([is_missing(cells), is_number(cells)], [EMPTY, NUMBER], WORD)
-    if len(open_ := np.flatnonzero((found == WORD) & (cells.str.len() < 60))):
+    if len(open_ := np.flatnonzero((found == WORD) & matches(cells, r"\D*\d.{0,60}"))):
         found[open_[Dates.of(cells.iloc[open_]).forms != ""]] = DATE
     grid = np.full((len(rows), sizes.max(initial=0)), EMPTY)
     grid[np.arange(grid.shape[1]) < sizes[:, None]] = found[codes]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from scorefilt_jax._host.dates import matches
+from scorefilt_jax._host.dates import in_plain_letters, matches
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 # Eurostat puts its flags after a number, or after the colon that stands for none.
 _MISSING = r"(?i:|#?n/?[adv]|n\.[ad]\.|<na>|-?nan|nat|null|none|\.{1,3}|…|--?|[–—]|:(?: ?[a-z]+)?)"
 _FLAGS = r" [bdepu]{1,3}$"
-_CURRENCY = r"(?:[A-Z]{0,2}[$€£¥₹₩₽₺₪]|USD|EUR|GBP|CHF|JPY|kr\.?|zł|Kč)"
+_CURRENCY = r"(?:[A-Z]{0,2}[$€£¥₹₩₽₺₪]|USD|EUR|GBP|CHF|JPY|kr\.?|zł)"
 _SIGN = f"(?:%|{_CURRENCY})"
 _RESPELLINGS = (
     ("[−–]", "-"),
@@ -40,10 +40,10 @@ def is_missing(cells: pd.Series) -> np.ndarray:
 
 def bare(cells: pd.Series) -> pd.Series:
     """The cells without percent and currency signs, and with any minus in front."""
-    dressed = ~matches(cells, rf"[+-]?[\d.,]+(?:[eE][+-]?\d+)?|{_MISSING}")
+    dressed = ~matches(cells, rf"[-+\d.,:/ eE]*\d|{_MISSING}")
     if not dressed.any():
         return cells
-    text = cells.str.normalize("NFKC")  # full-width digits and no-break spaces
+    text = in_plain_letters(cells)
     for pattern, replacement in _RESPELLINGS:
         text = text.str.replace(pattern, replacement, regex=True)
     return cells.mask(dressed & text.str.contains(r"\d"), text)
@@ -57,11 +57,11 @@ def is_number(cells: pd.Series) -> np.ndarray:
 def parse_numbers(cells: pd.Series, decimal: str) -> np.ndarray:
     """The values of ``bare`` cells: NaN where missing, and infinite for what is no number."""
     valid = matches(cells, _SPELLINGS[decimal])
-    digits = cells[valid]
-    if digits.str.contains(thousands := f"[^-+0-9eE{decimal}]").any():
-        digits = digits.str.replace(thousands, "", regex=True)
+    digits = cells if valid.all() else cells[valid]
+    if not matches(digits, f"[-+0-9eE{decimal}]*").all():
+        digits = digits.str.replace(f"[^-+0-9eE{decimal}]", "", regex=True)
     values = np.empty(len(cells))
-    values[valid] = digits.str.replace(",", ".").astype("float64[pyarrow]")
+    values[valid] = (digits if decimal == "." else digits.str.replace(",", ".")).astype("float64[pyarrow]")
     values[~valid] = np.where(is_missing(cells[~valid]), np.nan, np.inf)
     return values
 

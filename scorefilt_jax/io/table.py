@@ -142,10 +142,10 @@ class Table:
             values = cells.astype(float)
         else:
             text, typed = self.strings(place), _numbers_among(cells)
-            written = figures.bare(text.mask(typed, ""))
+            written = figures.bare(text.mask(typed, "") if typed.any() else text)
             values = figures.parse_numbers(written, self.decimal or self._mark(name, written))
             values[typed] = cells[typed]
-            if strict:
+            if strict and written is not text:
                 unlike = figures.in_other_units(text) & np.isfinite(values)
                 self.refuse(unlike, name, "lacks the percent or currency sign of other cells")
         if strict:
