@@ -166,6 +166,13 @@ class Dates:
                 f"the date {one} has the day first, but {other} has the month first; write all "
                 "dates one way, best as 2024-01-31"
             )
+        days = self.take(self.forms == "D").times("ymd").astype("datetime64[D]")
+        early = np.all(days - days.astype("datetime64[M]") < np.timedelta64(12, "D"))
+        if early and len(np.unique(days)) > 5 and (day_first | month_first).all():
+            raise ValueError(
+                f"only dates after the 12th of a month, such as {self.quote(rows[0], place)}, are "
+                "text, so a spreadsheet has probably swapped day and month in the others"
+            )
         if month_first.any():
             return ["mdy"]
         # With two-digit years, 24/01/31 may also be year first: then its last field changes most.

@@ -11,6 +11,8 @@ from scorefilt_jax.io.time_column import TimeColumn
 
 _SUM = r"(grand |sub)?(totals?|totaal|totale|sum|summe|somme|gesamt\w*|insgesamt)"
 _TOTALS = re.compile(rf"({_SUM}|mean|average|mittelwert|moyenne)\b.{{0,12}}", re.I)
+# How a time begins that is mistyped, or that a spreadsheet could not work out.
+_SPOILT = re.compile(r"\d|#[A-Z#]")
 # More rows of numbers than this below the last time are data that lack their times.
 _MOST_SUMS = 4
 
@@ -84,7 +86,7 @@ def _with_times(
     below &= np.cumsum(after_blank)[loose] == np.cumsum(after_blank)[last]
     labelled = (grid[:, worded] == WORD).all(axis=1) & worded.any()
     unreadable = (whole[:, list(clock.places)] == WORD).any(axis=1)
-    digits = np.array([row[clock.places[0]][:1].isdigit() for row in text], dtype=bool)
+    digits = np.array([_SPOILT.match(row[clock.places[0]]) for row in text], dtype=bool)
     doubtful = blank | (unreadable & digits)
     keep = (valued | note) & (loose > first) & (loose < last)
     keep |= alike & doubtful & (loose < first)
@@ -118,7 +120,7 @@ def _without_notes(table: Table, rows: np.ndarray) -> np.ndarray:
     text = rows_of(table, rows[-SAMPLE_ROWS:])
     grid, end = kinds(text), len(text)
     if len(table.names) == 1 or not (grid == NUMBER).any():
-        return rows
+        return rows[:-1] if text and text[-1][0] == "```" else rows
     worded = (grid == WORD).mean(axis=0) > 0.5
     while grid[end - 1, 0] == WORD and not grid[end - 1, 1:].any() and not worded[0]:
         end -= 1

@@ -55,8 +55,18 @@ def find_header(head: Sequence[Row], keys: frozenset[str]) -> Header:
         attached = i < start and (start == len(rows) or lines[start] - lines[i] == start - i)
         words = int((grid[i] == WORD).sum())
         matches = header(i, rows[i]).matches if words or i == 0 else 0
+        remark = rows[i][0].startswith(("#", "```", "sep="))
         named = words > 1 and any(map(is_time_name, rows[i]))
-        return matches, i < start, body[i], max(words, 2), attached, words, named
+        return (
+            matches,
+            i < start,
+            words > 1 or not remark,
+            body[i],
+            max(words, 2),
+            attached,
+            words,
+            named,
+        )
 
     full = int(np.argmax((grid != EMPTY)[:, (width - 1) // 2 + 1 :].any(axis=1)))
     if time_places(rows[full]):

@@ -61,7 +61,9 @@ def parse_numbers(cells: pd.Series, decimal: str) -> np.ndarray:
     if not matches(digits, f"[-+0-9eE{decimal}]*").all():
         digits = digits.str.replace(f"[^-+0-9eE{decimal}]", "", regex=True)
     values = np.empty(len(cells))
-    values[valid] = (digits if decimal == "." else digits.str.replace(",", ".")).astype("float64[pyarrow]")
+    values[valid] = (digits if decimal == "." else digits.str.replace(",", ".")).astype(
+        "float64[pyarrow]"
+    )
     values[~valid] = np.where(is_missing(cells[~valid]), np.nan, np.inf)
     return values
 

@@ -2,7 +2,6 @@
 
 import functools
 import lzma
-import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterable
@@ -19,8 +18,7 @@ MAX_BYTES = 2 * 10**9
 MAX_CELLS = 200 * 10**6
 
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
-_BROKEN = (OSError, EOFError, ValueError, RuntimeError, ImportError)
-_BROKEN_ARCHIVE = (zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
+_BROKEN = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 
 def read_table(
@@ -88,8 +86,10 @@ def _read_format(
     check(path.stat().st_size)
     if suffix in (".xls", ".ods", ".rds", ".rdata", ".gpkg", ".shp", ".kml", ".kmz"):
         raise ValueError(f"{path} is a {suffix} file; save the table as CSV, Parquet or xlsx")
+    if suffix in (".parquet", ".pq"):
+        return _read_parquet(path, path.read_bytes())
     data = _unpack(path)
-    if suffix in (".parquet", ".pq") or data.startswith(b"PAR1\x15"):
+    if data.startswith(b"PAR1\x15"):
         return _read_parquet(path, data)
     if suffix in (".xlsx", ".xlsm") or data.startswith(b"PK\x03\x04"):
         from scorefilt_jax.io.workbook import read_workbook
@@ -113,32 +113,43 @@ def _check_size(path: Path, n_bytes: int = 0, n_cells: int = 0) -> None:
 
 
 def _unpack(path: Path) -> bytes:
-    from pandas.io.common import get_handle
+    from fsspec.implementations.local import LocalFileSystem
 
     try:
-        with get_handle(path.absolute(), "rb", compression="infer", is_text=False) as opened:
-            file, data = opened.handle, None
-            # Seeking unpacks without keeping anything. Only a pipe has to be read to be measured.
+        _refuse_several_files(path)
+        with LocalFileSystem().open(path.absolute(), "rb", compression="infer") as file:
+            # Seeking unpacks without keeping anything. A pipe has to be read to be measured.
             if not file.seekable():
                 data = file.read(MAX_BYTES + 1)
-            elif file.seek(MAX_BYTES) < MAX_BYTES or not file.read(1):
+            else:
+                file.seek(MAX_BYTES)
+                _check_size(path, MAX_BYTES + len(file.read(1)))
                 file.seek(0)
                 data = file.read()
-    except (*_BROKEN, *_BROKEN_ARCHIVE) as error:
+    except _BROKEN as error:
         if isinstance(error, OSError) and error.filename:
             raise
-        raise ValueError(f"{path} is not a readable archive of one file: {error}") from None
-    _check_size(path, MAX_BYTES + 1 if data is None else len(data))
-    return data or b""
+        raise ValueError(f"{path} is not a readable archive: {error}") from None
+    _check_size(path, len(data))
+    return data
+
+
+def _refuse_several_files(path: Path) -> None:
+    """fsspec would take the first, which in a download from the World Bank is its metadata."""
+    if path.suffix.lower() == ".zip":
+        with zipfile.ZipFile(path) as archive:
+            names = [name for name in archive.namelist() if not name.startswith("__MACOSX/")]
+        if len(names) != 1:
+            shown = ", ".join(map(repr, names[:9])) or "nothing"
+            raise ValueError(f"{path} must hold one file, but holds {shown}; unpack it")
 
 
 def _decode(path: Path, data: bytes, encoding: str | None) -> str:
     if encoding is None:
         import chardet
 
-        encoding = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)[
-            "encoding"
-        ]
+        found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)
+        encoding = found["encoding"]
     if encoding is None:
         raise ValueError(f"{path} is not text; a packed file needs the suffix .gz, .bz2 or .zip")
     try:

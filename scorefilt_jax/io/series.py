@@ -86,6 +86,9 @@ def read_rows(
         used = ()
     else:
         times, period = _times(table, clock, rows, date_order)
+    if not used and all(table.take(slice(1)).text(name)[0] == "-" for name in names):
+        message = f"{table.place(0)} is read as missing; if its '-' stands for no unit, delete it"
+        warnings.warn(message, stacklevel=2)
     values = np.column_stack([table.numbers(name) for name in names])
     labels = {table.names[j] or "time": table.select([j]).cells(table.names[j]) for j in used}
     return Series(names, values, labels, times, table, period)

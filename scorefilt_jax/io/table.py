@@ -223,8 +223,15 @@ class Table:
         # its dates, or whole numbers such as 963 among 1.120 and 1.160, hint at the continent.
         hints = matches(cells, r"\d{3}").any() or others.str.match(r"\d+\.\d+\.").any()
         continental = self.separator == ";" or (self.separator != "," and hints)
+        doubtful = matches(cells, rf"[+-]?[1-9]\d{{0,2}}[{'.' * bool(continental)},]\d{{3}}")
+        # Whoever gave three decimals to 1.120, or to so many numbers, would give them to 963.
+        fixed = doubtful.sum() >= 30 or (
+            doubtful.sum() >= 5 and matches(cells[doubtful], ".*0").any()
+        )
+        if fixed and matches(cells, r"[+-]?[1-9]\d{0,2}").any():
+            return "." if "," in cells[doubtful].iloc[0] else ","
         self.refuse(
-            matches(cells, rf"[+-]?[1-9]\d{{0,2}}[{'.' * bool(continental)},]\d{{3}}"),
+            doubtful,
             name,
             "is ambiguous: its mark may stand before decimals or between thousands; name the "
             "decimal mark with --decimal . or --decimal , (decimal= in Python)",

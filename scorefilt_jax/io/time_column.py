@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -31,6 +32,7 @@ _PARTS = {
     "day": r"day|dd|dy|tag|jour|d[ií]a|giorno|dag",
     "hour": r"hour|hr|hh|stunde|heure|hora",
     "minute": r"minute|min",
+    "second": r"second|sec",
 }
 _CLOCK_NAME = r"time|clock|zeit|heure|hora|hour"
 
@@ -61,7 +63,7 @@ class TimeColumn:
 
 def is_time_name(name: str) -> bool:
     """Whether a name suggests times."""
-    return _is("|".join([_DATE, _TIME, *list(_PARTS.values())[:-1]]), name)
+    return _is("|".join([_DATE, _TIME, *list(_PARTS.values())[:-2]]), name)
 
 
 def find_time_column(
@@ -78,32 +80,34 @@ def find_time_column(
     if chosen:
         free = [table.names.index(table.require(chosen))]
     needed = max((grid == NUMBER).any(axis=1).sum(), 1) / 2
-    dated = [j for j in free if (grid[:, j] == DATE).sum() >= needed or chosen]
-    dated = [j for j in dated if (grid[:, j] == DATE).sum() > (grid[:, j] == NUMBER).sum() / 9]
-    numeric = [j for j in free if (grid[:, j] == NUMBER).sum() >= needed and j not in dated]
+    dates, numbers = ((grid == kind).sum(axis=0) for kind in (DATE, NUMBER))
+    dated = [j for j in free if dates[j] >= (1 if chosen else needed) and 9 * dates[j] > numbers[j]]
+    numeric = [j for j in free if numbers[j] >= needed and j not in dated]
     variety = {j: len({rows[i][j] for i in np.flatnonzero(grid[:, j] == DATE)}) for j in dated}
-    dated.sort(key=lambda j: (variety[j] == 1, _rank(table.names[j]) > 1, -variety[j]))
+    dated.sort(key=lambda j: (_rank(table.names[j]) > 1, -variety[j]))
     numeric.sort(key=lambda j: _rank(table.names[j]))
+    # A date that never changes is that of the export, if anything else can be the time.
+    steady = [j for j in dated if variety[j] == 1 and _never_changes(table, j)]
+    candidates = itertools.chain(
+        (_from_dates(table, j, data) for j in dated if j not in steady),
+        (_from_parts(table, j, data, bool(chosen)) for j in numeric if unit is None),
+        (_from_numbers(table, j, bool(chosen), unit) for j in numeric),
+        (_from_dates(table, j, data) for j in steady if chosen or is_time_name(table.names[j])),
+        (_from_counter(table) for j in numeric if j == 0),
+    )
+    return next(filter(None, candidates), None)
 
-    def candidates() -> Iterator[TimeColumn | None]:
-        # A date that never changes is that of the export, if anything else can be the time.
-        steady = (_from_dates(table, j, data) for j in dated if chosen or not _rank(table.names[j]))
-        for j in dated:
-            found = _from_dates(table, j, data)
-            cells = found.values.cells[found.timed()] if isinstance(found.values, Dates) else None
-            if cells is not None and (variety[j] > 1 or len(cells) < 2 or cells.nunique() > 1):
-                yield found
-        if unit is None:
-            yield from (_from_parts(table, j, data, bool(chosen)) for j in numeric)
-        yield from (_from_numbers(table, j, bool(chosen), unit) for j in numeric)
-        yield from steady
-        if numeric and 0 in numeric:
-            counts = _numbers(table, 0)
-            steps = np.diff(counts[~np.isnan(counts)])
-            if len(steps) > 1 and steps[0] and np.allclose(steps, steps[0], atol=0):
-                yield TimeColumn((0,), counts, counts_rows=True)
 
-    return next(filter(None, candidates()), None)
+def _never_changes(table: Table, place: int) -> bool:
+    ends = rows_of(table.select([place]), np.linspace(0, len(table) - 1, SAMPLE_ROWS).astype(int))
+    return len(table) > 1 and np.sum(kinds(list(set(ends))) == DATE) < 2
+
+
+def _from_counter(table: Table) -> TimeColumn | None:
+    counts = _numbers(table, 0)
+    steps = np.diff(counts[~np.isnan(counts)])
+    even = len(steps) > 1 and steps[0] and np.allclose(steps, steps[0], atol=0)
+    return TimeColumn((0,), counts, counts_rows=True) if even else None
 
 
 def _is(pattern: str, name: str) -> bool:
@@ -153,14 +157,19 @@ def _with_clock(
             continue
         clock, more = table.strings(j), [j]
         if _is(_PARTS["hour"], name) and matches(clock[days][:SAMPLE_ROWS], r"\d\d?").all():
-            minute = _named(table, _PARTS["minute"])
-            more += [] if minute is None else [minute]
-            clock += ":00" if minute is None else ":" + table.strings(minute).str.zfill(2)
+            for finer in (_named(table, _PARTS[word]) for word in ("minute", "second")):
+                sample = None if finer is None else table.strings(finer)[days][:SAMPLE_ROWS]
+                if finer is None or not matches(sample, r"[0-5]?\d").all():
+                    break
+                clock, more = clock + ":" + table.strings(finer).str.zfill(2), [*more, finer]
+            clock += ":00" * (len(more) == 1)
         found = matches(clock[days][:SAMPLE_ROWS], TIME_OF_DAY)
-        if 2 * found.sum() > len(found) and dates.cells[days].duplicated().any():
+        if 2 * found.sum() > len(found) and (places[1:] or dates.cells[days].duplicated().any()):
             hours = Dates.of("1970-01-01 " + clock.mask(is_missing(clock), "?")).times("ymd")
-            since = hours - np.datetime64(0, "us")
-            return TimeColumn((*places, *more), replace(dates, clock=dates.clock + since))
+            since, cells = hours - np.datetime64(0, "us"), dates.cells.astype("str") + " " + clock
+            return TimeColumn(
+                (*places, *more), replace(dates, cells=cells, clock=dates.clock + since)
+            )
     return TimeColumn(places, dates)
 
 

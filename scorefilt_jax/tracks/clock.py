@@ -6,14 +6,37 @@ from dataclasses import replace
 
 import numpy as np
 
+from scorefilt_jax._host.dates import TIME_OF_DAY, Dates
 from scorefilt_jax.io import Table
-from scorefilt_jax.io.table import TEXT, name_key
+from scorefilt_jax.io.table import SAMPLE_ROWS, TEXT, name_key
+from scorefilt_jax.io.time_column import find_time_column
 
-_CLOCK = re.compile(r"\d\d?:\d\d(:\d\d([.,]\d+)?)? ?([ap]m)? ?(z|utc|gmt)?([+-]\d\d:?\d\d)?", re.I)
+_CLOCK = re.compile(TIME_OF_DAY)
 # Spreadsheets and DataFrames hold a date as its midnight.
 _MIDNIGHT = re.compile(r"[ T]00:00(:00(\.0+)?)?$")
 _DATE = re.compile(r"\w[-/. ]\w+[-/., ]+\d|\d[a-z]{3}\d", re.I)
-_SAMPLE_ROWS = 200
+_LOCAL = re.compile(r"local|lokal|lmt", re.I)
+
+
+def time_by_contents(table: Table, known: str | None) -> tuple[Table, str | None]:
+    """The column of times, where the ``known`` one is none or is a time of day with no date.
+
+    Dates that have no name, or whose parts have several, get a column of their own.
+    """
+    if known and (
+        _twin(table, known, "time", "date") or not _mostly(_CLOCK.fullmatch, table, known)
+    ):
+        return table, known
+    found = find_time_column(table, list(filter(_LOCAL.search, table.names)))
+    if found is None or not isinstance(found.values, Dates) or "D" not in found.values.units:
+        return table, known
+    name = " + ".join(table.names[j] for j in found.places) or "time"
+    if name in table.names:
+        return table, name
+    cells = found.values.cells.astype("str").fillna("").array
+    originals = (*table.originals, cells) if table.originals else ()
+    names, columns = (*table.names, name), (*table.columns, cells)
+    return replace(table, names=names, columns=columns, originals=originals), name
 
 
 def pair_date_and_clock(table: Table, roles: dict[str, str], clock_chosen: bool) -> dict[str, str]:
@@ -58,7 +81,7 @@ def _dates(table: Table, name: str) -> list[str]:
 
 def _mostly(test: Callable[[str], re.Match[str] | None], table: Table, name: str) -> bool:
     column = table.select([table.names.index(name)])
-    sample = column.take(np.flatnonzero(~column.blank(name))[:_SAMPLE_ROWS]).text(name).tolist()
+    sample = column.take(np.flatnonzero(~column.blank(name))[:SAMPLE_ROWS]).text(name).tolist()
     return 2 * sum(test(cell) is not None for cell in sample) > len(sample)
 
 

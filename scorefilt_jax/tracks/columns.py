@@ -8,7 +8,7 @@ import numpy as np
 
 from scorefilt_jax.io import Table
 from scorefilt_jax.io.table import name_key
-from scorefilt_jax.tracks.clock import pair_date_and_clock
+from scorefilt_jax.tracks.clock import pair_date_and_clock, time_by_contents
 from scorefilt_jax.tracks.devices import location_class
 
 # Names by preference: Movebank's, then those of Argos and tag makers, then plain ones. Letter
@@ -90,6 +90,15 @@ def expected_names(chosen: Choices) -> list[str]:
     """Every name by which a header can be told."""
     known = [name for names in (*KNOWN_NAMES.values(), *PROJECTED_NAMES.values()) for name in names]
     return known + [name for name in chosen.values() if name]
+
+
+def with_time(table: Table, chosen: Choices) -> tuple[Table, Choices]:
+    """The table and the choices, with the times found by their contents if no name tells."""
+    if "time" in chosen or "clock" in chosen:
+        return table, chosen
+    known = next(_candidates(table, "time", set(), False), None)
+    table, found = time_by_contents(table, known)
+    return table, chosen if found == known else {**chosen, "time": found}
 
 
 def recognise(table: Table, chosen: Choices, projected: bool = False) -> dict[str, str]:

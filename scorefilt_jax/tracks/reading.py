@@ -9,7 +9,7 @@ import pandas as pd
 
 from scorefilt_jax import io
 from scorefilt_jax.io.writing import PathLike
-from scorefilt_jax.tracks.columns import Choices, expected_names, recognise
+from scorefilt_jax.tracks.columns import Choices, expected_names, recognise, with_time
 from scorefilt_jax.tracks.coordinates import check_steps, coordinate_system
 from scorefilt_jax.tracks.errors import Errors, read_errors
 from scorefilt_jax.tracks.fixes import Fixes, read_fixes
@@ -35,7 +35,8 @@ def read_export(
         raise TypeError(f"data must be a DataFrame or a path, not {type(data).__name__}")
     if not len(table):
         raise ValueError("the table has no rows")
-    roles = recognise(table, chosen, projected=system is not None and system.is_projected)
+    table, timed = with_time(table, chosen)
+    roles = recognise(table, timed, projected=system is not None and system.is_projected)
     fixes = read_fixes(table, roles, date_order, time_unit, system)
     sequence = InOrder.of(fixes.unused == "", fixes.animal, fixes.time, fixes.lon, fixes.lat)
     if "id" in roles:

@@ -100,6 +100,11 @@ def test_options_and_other_columns_settle_what_is_ambiguous(file):
     assert values(file("t;y\n1;1.120\n2;963\n"), decimal=",").tolist() == [1120, 963]
     assert values(file("z;y\n1,5;1.120\n2;963\n")).tolist() == [1120, 963]
     assert values(file("t,y\n1,1.120\n2,963\n")).tolist() == [1.12, 963]
+    flows = [1120, 1160, 963, 1210, 1167, 1140]
+    written = "y\n" + "".join(f'"{flow:,}"\n' for flow in flows)
+    assert (
+        values(file(written)).tolist() == values(file(written.replace(",", "."))).tolist() == flows
+    )
     czech = file("Počet,y\n1,2\n", encoding="cp1250")
     assert io.read_table(czech, encoding="cp1250").names == ("Počet", "y")
     with pytest.raises(ValueError, match=r"not UTF-8.*--encoding"):
@@ -252,11 +257,14 @@ def test_an_archive_is_unpacked_within_the_limit_on_size(tmp_path, monkeypatch, 
             io.read_table(path)
 
 
-def test_an_archive_of_several_files_is_refused_with_their_names(tmp_path):
+def test_an_archive_must_hold_one_file(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
-        archive.writestr("notes.csv", CLEAN)
         archive.writestr("data.csv", CLEAN)
-    with pytest.raises(ValueError, match=r"one file.*notes.csv.*data.csv"):
+        archive.writestr("__MACOSX/._data.csv", "")
+    np.testing.assert_array_equal(values(tmp_path / "a.zip"), VALUES)
+    with zipfile.ZipFile(tmp_path / "a.zip", "a") as archive:
+        archive.writestr("notes.csv", CLEAN)
+    with pytest.raises(ValueError, match=r"one file.*data.csv.*notes.csv"):
         values(tmp_path / "a.zip")
 
 
@@ -276,6 +284,12 @@ def test_typed_numbers_are_not_read_as_the_text_beside_them(tmp_path):
     read = io.read_series(tmp_path / "a.pq", ["y"], decimal=",")
     np.testing.assert_array_equal(read.values[:, 0], [1.12, np.nan])
     assert (read.period, read.times[1]) == ("Q", np.datetime64("2024-01-01"))
+
+
+def test_dates_that_a_spreadsheet_took_for_another_order_are_refused(tmp_path):
+    days = [pd.Timestamp(2024, day, 1) if day < 13 else f"{day}/01/2024" for day in range(1, 20)]
+    with pytest.raises(ValueError, match="swapped day and month"):
+        values(workbook(tmp_path, ["date", "y"], *([day, 1] for day in days)))
 
 
 def test_a_formula_without_a_value_is_named_where_it_is_needed(tmp_path):
