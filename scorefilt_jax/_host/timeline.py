@@ -50,7 +50,7 @@ def time_order(times: np.ndarray, wording: Wording) -> np.ndarray | None:
 
 def _on_repeats(times: np.ndarray, again: np.ndarray, wording: Wording) -> str:
     fault = f"the time {wording.label(int(again.min()))} is repeated"
-    fault += f", and so are those of {len(again) - 1:,} more rows" if len(again) > 1 else ""
+    fault += f", among {len(again):,} repeats" if len(again) > 1 else ""
     if names := _explaining(times, len(again), wording.columns()):
         columns = f"column{'s' * (len(names) > 1)} {' and '.join(map(repr, names))}"
         return f"{fault}: there are several series, told apart by {columns}; {wording.split(names)}"

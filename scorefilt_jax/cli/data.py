@@ -86,12 +86,12 @@ def read(
         x = given.values[latest(rows), count:] if inputs else None
         found[key] = Data(series, series.values, x)
         moved |= bool(np.any(np.diff(rows[rows != ABSENT]) < 0))
-        absent += [(key, series, row) for row in np.flatnonzero(rows == ABSENT)]
+        absent += [(key, series, row) for row in np.flatnonzero(rows == ABSENT).tolist()]
     if moved:
         options.say("warning", chronology.on_reordering(series))
     if absent:
         key, series, row = absent[0]
-        first = " ".join(str(cells[row]).split("T00:00:00")[0] for cells in series.labels.values())
+        first = chronology.written_time(series, row)
         first += f" in {name_of(key)!r}" if key else ""
         options.say("note", f"absent times count as missing rows: {len(absent):,}, from {first}")
     return found

@@ -58,6 +58,11 @@ def on_reordering(series: Series) -> str:
     return f"the rows were put in the order of column {' and '.join(map(repr, series.labels))}"
 
 
+def written_time(series: Series, row: int) -> str:
+    cells = (str(column[row]).split("T00:00:00")[0] for column in series.labels.values())
+    return " ".join(cell.removesuffix(".0") for cell in cells)
+
+
 def taken(series: Series, rows: np.ndarray) -> Series:
     """Some of its rows."""
     return replace(
@@ -113,8 +118,7 @@ def _wording(series: Series) -> Wording:
     table = series.table
 
     def label(row: int) -> str:
-        cells = (str(column[row]).split("T00:00:00")[0] for column in series.labels.values())
-        return f"{' '.join(cells)} ({table.place(row)})"
+        return f"{written_time(series, row)} at {table.place(row)}"
 
     def columns() -> dict[Hashable, np.ndarray]:
         others = [name for name in table.names if name not in (*series.names, *series.labels)]
@@ -122,7 +126,7 @@ def _wording(series: Series) -> Wording:
 
     def split(names: Sequence[Hashable]) -> str:
         listed = ",".join(map(str, names))
-        return f"fit each of them with --id {listed!r}".replace("'", '"' * (" " in listed))
+        return "fit each of them with --id " + (f'"{listed}"' if " " in listed else listed)
 
     regularise = "resample them to a regular calendar"
     return Wording(

@@ -126,7 +126,7 @@ def test_times_that_will_not_do_are_refused_by_their_lines(command):
     table = pd.DataFrame({"date": days, "v": np.random.default_rng(1).normal(size=60).cumsum()})
     table.to_csv("events.csv", index=False)
     table.iloc[[0, 1, 1, *range(2, 60)]].to_csv("twice.csv", index=False)
-    for name, words in (("events", "irregular"), ("twice", f"{days[1]} (line 4) is repeated")):
+    for name, words in (("events", "irregular"), ("twice", f"{days[1]} at line 4 is repeated")):
         status, _, err = command(f"robust {name}.csv {ROBUST}")
         assert status == 1
         assert words in err

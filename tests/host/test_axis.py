@@ -126,3 +126,12 @@ def test_losses_pair_rows_by_their_times():
     limits = limits.fillna(0.0)
     first, second = (sf.forecasting.backtest(y, limits, 0.1) for y in (GIVEN, GIVEN.sort_index()))
     assert first.summary() == second.summary()
+
+
+def test_future_inputs_may_skip_no_time():
+    model, dates = sf.kalman.Regression(), pd.date_range("2020", periods=4, freq="MS")
+    ahead = pd.Series(1.0, dates)
+    assert sf.forecast(model, 4, y=GIVEN, x=X, future_x=ahead).index.equals(dates)
+    for skipped in dates[[0, 2]]:
+        with pytest.raises(ValueError, match=f"no row for {skipped.date()}"):
+            sf.forecast(model, 3, y=GIVEN, x=X, future_x=ahead.drop(skipped))
