@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import scorefilt_jax as sf
 
 ROBUST = "--model seasonal --period 4 --method classical"
+SHOPS = "shops.csv --column units --density poisson --regressors price"
 SPELLINGS = {
     "h": ["%Y-%m-%d %H:%M:%S", "%d.%m.%Y %H:%M", "%Y-%m-%dT%H:%MZ"],
     "D": ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%d %b %Y", "%Y%m%d"],
@@ -56,7 +57,7 @@ def test_no_way_of_writing_a_series_changes_its_fit_or_forecast(command, seed):
 
 @pytest.fixture
 def shops(command):
-    """Two shops in one shuffled file, one of them a month short. Returns each one's whole table."""
+    """Two shops in one shuffled file, one of them a month short. Returns their fits to arrays."""
     rng, months = np.random.default_rng(1), pd.date_range("2015", periods=60, freq="MS", name="day")
     tables = {}
     for name, level in (("north", 20), ("south/2", 60)):
@@ -66,12 +67,14 @@ def shops(command):
     tables["north"].iloc[30] = np.nan
     long = pd.concat(tables, names=["shop"]).dropna().sample(frac=1, random_state=0)
     long.to_csv("shops.csv")
-    long[["units"]].to_csv("units.csv")
-    return tables
+    ys = {name: table["units"].to_numpy() for name, table in tables.items()}
+    xs = [table["price"].ffill().to_numpy() for table in tables.values()]
+    fits = sf.fit_many(sf.ScoreFilter(sf.densities.Poisson()), ys, xs)
+    return dict(zip(ys, fits, strict=True))
 
 
 def test_each_series_of_a_file_gets_its_own_fit_and_forecast(command, shops):
-    line = "fit shops.csv --column units --density poisson --regressors price"
+    line = f"fit {SHOPS}"
     status, _, err = command(line)
     assert status == 1
     assert "by column 'shop'" in err
@@ -89,20 +92,18 @@ def test_each_series_of_a_file_gets_its_own_fit_and_forecast(command, shops):
     pd.concat(dict.fromkeys(shops, future), names=["shop"]).droplevel(1).to_csv("future.csv")
     assert command("forecast fits.json --future future.csv --id shop --out ahead.csv")[0] == 0
     ahead = pd.read_csv("ahead.csv")
-    for name, table in shops.items():
-        y, x = table["units"].to_numpy(), table["price"].ffill().to_numpy()
-        fit = sf.fit(sf.ScoreFilter(sf.densities.Poisson()), y, x)
+    for name, fit in shops.items():
         assert_allclose(records[name]["log_likelihood"], fit.log_likelihood, rtol=1e-8)
-        assert_array_equal(rows.loc[rows["Shop"] == name, "units"], y)
+        assert_array_equal(rows.loc[rows["Shop"] == name, "units"], fit.y)
         own = ahead[ahead["shop"] == name]
         assert list(own["day"]) == ["2020-01-01", "2020-02-01"]
         assert_allclose(own["mean"].iloc[0], sf.forecast(fit, 1, future_x=[-1.0]).mean, rtol=1e-4)
 
 
 def test_one_bad_series_is_left_out_with_a_warning(command, shops):
-    with open("units.csv", "a") as file:
-        file.write("new,2020-01-01,3\n")
-    line = "robust units.csv --model local-level --method classical --id shop"
+    with open("shops.csv", "a") as file:
+        file.write("new,2020-01-01,3,0.5\n")
+    line = f"fit {SHOPS} --id shop"
     status, out, err = command(f"{line} --out out.csv")
     assert status == 0
     assert "1 of 3 series failed; 'new'" in err
@@ -113,16 +114,14 @@ def test_one_bad_series_is_left_out_with_a_warning(command, shops):
 
 
 def test_bounds_take_the_same_axis(command, shops):
-    shops["north"]["units"].to_csv("north.csv")
-    line = "--density poisson --state-noise 0.01 --json"
-    alone = json.loads(command(f"bounds north.csv {line}")[1])
-    both = json.loads(command(f"bounds units.csv --id shop {line}")[1])["series"]
-    north = next(record for record in both if record["id"] == "north")
-    assert_allclose(north["log_likelihood"], alone["log_likelihood"], rtol=1e-8)
+    out = command(f"bounds {SHOPS} --id shop --state-noise 0.01 --json")[1]
+    records = {record["id"]: record for record in json.loads(out)["series"]}
+    for name, fit in shops.items():
+        assert_allclose(records[name]["log_likelihood"], fit.log_likelihood, rtol=1e-8)
 
 
 def test_times_that_will_not_do_are_refused_by_their_lines(command):
-    days = np.datetime64("2020-01-01") + np.random.default_rng(0).integers(1, 40, 60).cumsum()
+    days = np.random.default_rng(0).integers(1, 40, 60).cumsum().astype("datetime64[D]")
     table = pd.DataFrame({"date": days, "v": np.random.default_rng(1).normal(size=60).cumsum()})
     table.to_csv("events.csv", index=False)
     table.iloc[[0, 1, 1, *range(2, 60)]].to_csv("twice.csv", index=False)
