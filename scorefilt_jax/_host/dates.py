@@ -19,7 +19,8 @@ DATE_ORDERS = ("dmy", "mdy", "ymd")
 ASK_FOR_ORDER = "name the order with --date-order dmy, mdy or ymd (date_order= in Python)"
 
 _ISO = (
-    r"\d{4}-\d\d-\d\d(?:[ T]\d\d(?::\d\d(?::\d\d(?:\.\d+)?)?)?(?:Z|[+-]\d\d:\d\d)?)?"
+    r"\d{4}-\d\d-\d\d"
+    r"(?:[ T](?:[01]\d|2[0-3])(?::\d\d(?::\d\d(?:\.\d+)?)?)?(?:Z|[+-]\d\d:\d\d)?)?"
     r"|\d{8}T(?:\d\d){1,3}(?:Z|[+-]\d{4})?"
 )
 _CLOCK = (
@@ -54,6 +55,8 @@ _WORDS = (
     | dict.fromkeys(("q", "qtr", "quarter", "quartal", "t", "trim", "trimestre", "k"), "q")
     | dict.fromkeys(("w", "wk", "week", "kw", "woche", "semaine"), "w")
     | dict.fromkeys(("h", "s"), "h")
+    | {"i": "q 1", "ii": "q 2", "iii": "q 3", "iv": "q 4"}
+    | dict.fromkeys("年月日", "")
     | {
         name[:n]: f"M{month}"
         for month, names in enumerate(_MONTHS, 1)
@@ -71,7 +74,7 @@ _PARTS = {
 }
 # The form of a date, and the layouts of its words. A form is a unit of the calendar, or else:
 # "?" three numbers in an order that only the whole column can tell; "#" a year and a number,
-# which may count months, quarters or weeks; "H" half a year.
+# which may count months, quarters or weeks, or be the next year; "H" half a year.
 _LAYOUTS = [
     (form, re.compile(" ".join(_PARTS.get(word, word) for word in layout.split())))
     for form, layouts in {
@@ -79,8 +82,8 @@ _LAYOUTS = [
         "?": [r"(?P<y>\d\d?) n (?P<d>\d{4}|\d\d)", r"(?P<y>\d\d) n d"],
         "M": ["y M", "M y", "Y m n", "m n Y"],
         "#": ["Y n", "n Y", r"(?P<y>[12]\d{3})(?P<n>\d\d)"],
-        "Q": ["y q n", "q n y", "n q y", "Y n q"],
-        "W": ["y w n", "w n y", "n w Y"],
+        "Q": ["y q n", "q n y", "n q y", "Y n q", "q n q y"],
+        "W": ["y w n", "w n y", "n w Y", "Y w n 1"],
         "H": ["Y h n", "h n Y"],
         "Y": ["Y", "Y (?P=y)"],
     }.items()
@@ -150,7 +153,8 @@ class Dates:
         year, number, _ = self.fields[self.forms == "#"].T
         weeks = len(set(number[number > 12])) > 1
         quarters = set(number) == {1, 2, 3, 4} and len(set(year)) > 1
-        units[self.forms == "#"] = "W" if weeks else "Q" if quarters else "M"
+        fiscal = len(set(year)) > 1 and np.all(number == (year + 1) % 100)
+        units[self.forms == "#"] = "Y" if fiscal else "W" if weeks else "Q" if quarters else "M"
         return units
 
     def orders(self, place: Callable[[int], str]) -> list[str]:
@@ -199,7 +203,7 @@ class Dates:
         year[year < 100] = _with_century(year[year < 100])
         years = (year - 1970).astype("datetime64[Y]")
         months = years.astype("datetime64[M]") + (part - 1) * np.select(
-            [units == "Q", units == "H"], [3, 6], 1
+            [units == "Q", units == "H", units == "Y"], [3, 6, 0], 1
         )
         days = months.astype("datetime64[D]") + (day - 1)
         valid = (days.astype(months.dtype) == months) & (months.astype(years.dtype) == years)
@@ -328,6 +332,8 @@ def _split_off_clock(cells: pd.Series) -> tuple[pd.Series, np.ndarray]:
 def _split_date(text: str) -> tuple[str, tuple[int, int, int]]:
     # pandas writes a week as its first and last days.
     text = re.sub(r"^(\d{4}-\d\d-\d\d)/\d{4}-\d\d-\d\d$", r"\1", text)
+    if (span := re.fullmatch(r"(\d{4})[-/](\d{4})", text)) and int(span[2]) == int(span[1]) + 1:
+        text = span[1]
     plain = re.sub(r"[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text.lower()))
     words = (_WORDS.get(word, word) for word in re.findall(r"[0-9]+|[a-z]+|[^-/.,:'_ \[\]]", plain))
     joined = " ".join(filter(None, words))

@@ -55,6 +55,10 @@ def _with_times(
     after_blank: np.ndarray,
 ) -> np.ndarray:
     timed = clock.timed()
+    # A date that stands apart at the end, with nothing beside it, is that of the export.
+    if timed.any() and after_blank[foot := np.flatnonzero(timed)[-1]]:
+        row = rows_of(table, slice(foot, foot + 1))[0]
+        timed[foot] = any(cell for j, cell in enumerate(row) if j not in clock.places)
     if timed.all() or not timed.any():
         return np.flatnonzero(filled & ~headers)
     first, loose = int(timed.argmax()), np.flatnonzero(filled & ~timed)

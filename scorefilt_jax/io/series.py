@@ -66,6 +66,8 @@ def read_rows(
     names = tuple(map(table.require, columns))
     taken = (*names, *([table.require(id)] if id else []))
     clock = None if time == "" else find_time_column(table, taken, time, time_unit)
+    if time is None and clock is None:
+        clock = _times_among_inputs(table, taken)
     if time and clock is None:
         table.raise_faults([table.require(time)])
         raise ValueError(f"column {table.require(time)!r} holds neither dates nor numbers")
@@ -73,9 +75,10 @@ def read_rows(
     # A time that is lost would end the table, so its faults count in every row.
     timing = [table.names[j] for j in used] or table.names
     replace(table, faults=tuple(fault for fault in table.faults if fault[1])).raise_faults(timing)
-    names = names or _only_numbers(table, used, taken)
-    rows = data_rows(table, clock, keep_gaps=set(table.names) <= set(names))
+    gaps = len(table.names) == 1 or set(table.names) <= set(names)
+    rows = data_rows(table, clock, keep_gaps=gaps)
     whole, table = table, table if len(rows) == len(table) else table.take(rows)
+    names = names or _only_numbers(table, used, taken)
     table.raise_faults(names)
     if not columns:
         _refuse_doubtful_header(path, whole)
@@ -94,6 +97,14 @@ def read_rows(
     return Series(names, values, labels, times, table, period)
 
 
+def _times_among_inputs(table: Table, taken: Sequence[str]) -> TimeColumn | None:
+    """A year that is read as a regressor still orders the rows, unless it repeats."""
+    inputs = [name for name in taken[1:] if is_time_name(name)]
+    clock = find_time_column(table, set(taken) - set(inputs)) if inputs else None
+    dated = clock is not None and isinstance(clock.values, Dates) and clock.values.cells.is_unique
+    return clock if dated else None
+
+
 def _only_numbers(table: Table, times: Sequence[int], taken: Sequence[str]) -> tuple[str]:
     """The one column that can be the data."""
     places = [j for j, name in enumerate(table.names) if j not in times and name not in taken]
@@ -103,6 +114,7 @@ def _only_numbers(table: Table, times: Sequence[int], taken: Sequence[str]) -> t
     for suits in (
         lambda j: (grid[:, j] == NUMBER).sum() > (grid[:, j] == WORD).sum(),
         lambda j: table.names[j] not in ("", "Unnamed: 0") and not is_time_name(table.names[j]),
+        lambda j: [row[j] for row in rows] not in (list(map(str, spread + k)) for k in (0, 1)),
         # Statistical offices repeat a number of decimals or a multiplier in every row.
         lambda j: table.strings(j).nunique() > 1,
     ):

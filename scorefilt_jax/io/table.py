@@ -263,7 +263,9 @@ def _from_pandas(column: pd.Series) -> np.ndarray | pd.api.extensions.ExtensionA
         return column.to_numpy(dtype=bool if column.dtype.kind == "b" else np.int64)
     if column.dtype.kind == "f":
         return column.to_numpy(dtype=float, na_value=np.nan)
-    text = column.astype("str").fillna("").str.strip()
+    # pandas would decode bytes, such as the geometry in GeoParquet.
+    written = column.map(str, na_action="ignore") if column.dtype == object else column
+    text = written.astype("str").fillna("").str.strip()
     if column.dtype == object:
         typed = column.map(pd.api.types.is_number) & ~column.map(pd.api.types.is_bool)
         if typed[column.notna()].any():

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 # Patterns for ``name_key``. A name in the first always holds times; one in the second may hold
 # durations or codes instead.
-_DATE = r"timestamp|datetime|date|datum|fecha|data|timeperiod|ds|.+date"
+_DATE = r"timestamp|datetime|date|datum|fecha|timeperiod|ds|.+date"
 _TIME = r"time|t|period|periode|période|zeit|temps"
 _PARTS = {
     "year": r"year|yr|yyyy|jahr|ann[eé]e|año|ano|anno|jaar",
@@ -63,7 +63,8 @@ class TimeColumn:
 
 def is_time_name(name: str) -> bool:
     """Whether a name suggests times."""
-    return _is("|".join([_DATE, _TIME, *list(_PARTS.values())[:-2]]), name)
+    parts = "|".join(list(_PARTS.values())[:-2])
+    return _is(f"{_DATE}|{_TIME}|yr", name) or (_is(parts, name) and len(name_key(name)) > 2)
 
 
 def find_time_column(
@@ -80,8 +81,8 @@ def find_time_column(
     if chosen:
         free = [table.names.index(table.require(chosen))]
     needed = max((grid == NUMBER).any(axis=1).sum(), 1) / 2
-    dates, numbers = ((grid == kind).sum(axis=0) for kind in (DATE, NUMBER))
-    dated = [j for j in free if dates[j] >= (1 if chosen else needed) and 9 * dates[j] > numbers[j]]
+    days, numbers = ((grid == kind).sum(axis=0) for kind in (DATE, NUMBER))
+    dated = [j for j in free if days[j] >= (1 if chosen else needed) and 9 * days[j] > numbers[j]]
     numeric = [j for j in free if numbers[j] >= needed and j not in dated]
     variety = {j: len({rows[i][j] for i in np.flatnonzero(grid[:, j] == DATE)}) for j in dated}
     dated.sort(key=lambda j: (_rank(table.names[j]) > 1, -variety[j]))
@@ -90,12 +91,25 @@ def find_time_column(
     steady = [j for j in dated if variety[j] == 1 and _never_changes(table, j)]
     candidates = itertools.chain(
         (_from_dates(table, j, data) for j in dated if j not in steady),
+        (found for j in steady if (found := _from_dates(table, j, data)).places[1:]),
         (_from_parts(table, j, data, bool(chosen)) for j in numeric if unit is None),
         (_from_numbers(table, j, bool(chosen), unit) for j in numeric),
         (_from_dates(table, j, data) for j in steady if chosen or is_time_name(table.names[j])),
         (_from_counter(table) for j in numeric if j == 0),
     )
-    return next(filter(None, candidates), None)
+    found = next(filter(None, candidates), None)
+    if found is None or not isinstance(dates := found.values, Dates):
+        return found
+    # Only the name can tell the first weeks or quarters of one year from its months.
+    for word, form in (("week|woche|semaine", "W"), ("quart|qtr|trimestre", "Q")):
+        if re.search(word, name_key(table.names[found.places[0]])) and _suits(dates, form):
+            dates = replace(dates, forms=np.where(dates.forms == "#", form, dates.forms))
+    return replace(found, values=dates)
+
+
+def _suits(dates: Dates, form: str) -> bool:
+    parts = dates.fields[dates.forms == "#", 1]
+    return bool(len(parts) and (form == "W" or parts.max() <= 4))
 
 
 def _never_changes(table: Table, place: int) -> bool:
@@ -181,9 +195,13 @@ def _from_parts(table: Table, place: int, data: Collection[str], chosen: bool) -
         return None
     cells, parts = _whole(table, place), {word: _named(table, p) for word, p in _PARTS.items()}
     word = next((word for word in ("m", "q", "w", "") if parts[word] is not None), None)
+    if word is None and place + 1 < len(table.names):
+        beside = Dates.of("2000 " + head.strings(place + 1)[matches(_whole(head, place), r"\d{4}")])
+        if 2 * np.isin(beside.forms, ["M", "Q", "W"]).sum() > len(beside.forms):
+            word, parts[""] = "", place + 1
     if word is None or not matches(cells[:SAMPLE_ROWS], r"\d{4}|\d\d").any():
         dates = _calendar(cells)
-        likely = dates and (chosen or is_time_name(table.names[place]) or _is_regular(dates))
+        likely = dates and (chosen or is_time_name(table.names[place]) or _is_regular(dates, place))
         return _with_clock(table, (place,), dates, data) if dates and likely else None
     places = [place, parts[word]] + [parts["day"]] * (word == "m" and parts["day"] is not None)
     year, part, *day = (_whole(table, j) for j in places if j is not None)
@@ -217,9 +235,13 @@ def _calendar(cells: pd.Series) -> Dates | None:
     return None if np.isnat(dates.times("ymd")[numbers]).any() else dates
 
 
-def _is_regular(dates: Dates) -> bool:
+def _is_regular(dates: Dates, place: int) -> bool:
+    """Whether numbers that could be dates run as dates do. A first column needs less to show it."""
     times = dates.times("ymd")[TimeColumn((), dates).timed()]
-    return _keeps_step(times[~np.isnat(times)].astype(float))
+    times = times[~np.isnat(times)].astype(float)
+    steps = np.diff(times)
+    in_order = len(steps) and (np.all(steps > 0) or np.all(steps < 0))
+    return bool(place == 0 and in_order) or _keeps_step(times)
 
 
 def _keeps_step(values: np.ndarray) -> bool:
@@ -237,7 +259,13 @@ def _from_numbers(table: Table, place: int, chosen: bool, unit: str | None) -> T
     import pandas as pd
 
     name = table.names[place]
-    if not (chosen or is_time_name(name)):
+    first = _numbers(table.take(slice(SAMPLE_ROWS)), place)
+    first = first[~np.isnan(first)]
+    # Years with decimals, and seconds or milliseconds since 1970, need no name.
+    spans = [(1500, 2200, 0.01, 1), (5e8, 4e9, 60, 4e7), (5e11, 4e12, 1e3, 4e10)]
+    step = np.diff(np.unique(first)).min(initial=np.inf)
+    clocklike = any(a < first.min() < b and c <= step < d for a, b, c, d in spans if len(first))
+    if not (chosen or is_time_name(name) or (clocklike and _keeps_step(first))):
         return None
     values = _numbers(table, place)
     known = values[~np.isnan(values)]
@@ -249,7 +277,9 @@ def _from_numbers(table: Table, place: int, chosen: bool, unit: str | None) -> T
         return TimeColumn((place,), Dates.of(pd.Series(from_numbers(values, unit))))
     steps = np.diff(known)
     in_order = (np.all(steps >= 0) or np.all(steps <= 0)) and steps.any()
-    # Months, days and hours go round, so alone they are times only if they never go back.
-    shuffled = _is(f"{_TIME}|{_PARTS['year']}", name) and _keeps_step(known)
+    # Months, days and hours that go round are not times by themselves.
+    cycles = (4, 6, 7, 12, 23, 24, 31, 52, 53, 365, 366)
+    goes_round = known.max() in cycles and not _is(f"{_TIME}|{_PARTS['year']}", name)
+    shuffled = not goes_round and _keeps_step(known)
     certain = chosen or _is("timestamp|datetime|date", name)
     return TimeColumn((place,), values) if certain or in_order or shuffled else None

@@ -61,6 +61,7 @@ HOURS = "2024-01-31T23 2024-02-01T00 2024-02-01T01"
         ("4. Quartal 2023|1. Quartal 2024|2. Quartal 2024", QUARTERS, "Q"),
         ("2023-T4|2024-T1|2024-T2", QUARTERS, "Q"),
         ("2023:4|2024:1|2024:2|2024:3", QUARTERS + " 2024-07", "Q"),
+        ("IV 2023|I 2024|II 2024", QUARTERS, "Q"),
         ("2023-S2|2024-S1", "2023-07 2024-01", "M"),
         ("2020-W53|2021-W01|2021-W02", WEEKS, "W"),
         ("KW 53/2020|KW 1/2021|KW 2/2021", WEEKS, "W"),
@@ -90,6 +91,9 @@ def test_times_are_found_by_their_spelling_under_any_name(read, cells, times, pe
         ("date,time", "2023-12-30,08:12|2023-12-31,09:40|2024-01-01,07:55", DAYS),
         ("year,day", "2023,2023-12-30|2023,2023-12-31|2024,2024-01-01", DAYS),
         ("updated,when", "2024-06-01,2023-12|2024-06-01,2024-01|2024-06-01,2024-02", MONTHS),
+        ("a,b", "2023,Dezember|2024,Januar|2024,Februar", MONTHS),
+        ("yearweek", "202101|202102", "2021-01-04 2021-01-11"),
+        ("day,at", "2024-01-31,23:00|2024-01-31,24:00", "2024-01-31T23 2024-02-01"),
         ("Date", "45290|45291|45292", DAYS),
     ],
 )
@@ -125,6 +129,24 @@ def test_dates_that_keep_their_order_either_way_are_read_with_a_warning(read):
 def test_row_numbers_and_other_figures_are_no_times(read, text):
     times = read(text, "y").times
     assert (times.dtype.kind, times.tolist()) == ("i", [0, 1, 2])
+
+
+@pytest.mark.parametrize(
+    ("cells", "times"),
+    [
+        ("2010 2001 2000", [2010, 2001, 2000]),
+        ("2011/12 2012/13 2013/14", [2011, 2012, 2013]),
+        ("2020.5 2020.25 2020", [2020.5, 2020.25, 2020]),
+        ("1704240000 1704153600 1704067200", [1704240000, 1704153600, 1704067200]),
+    ],
+)
+def test_years_and_seconds_need_no_name(read, cells, times):
+    assert read("x,y\n" + "".join(f"{cell},1\n" for cell in cells.split())).times.tolist() == times
+
+
+def test_a_year_that_is_a_regressor_is_the_time_unless_it_repeats(read):
+    assert read("year,y\n2002,3\n2001,2\n", "y", "year").times.tolist() == [2002, 2001]
+    assert read("year,y\n2002,3\n2001,2\n2002,5\n", "y", "year").times.tolist() == [0, 1, 2]
 
 
 def test_the_time_column_can_be_named_or_set_aside(read):
@@ -238,6 +260,7 @@ def test_a_second_block_is_no_data_whether_or_not_there_are_times(read, first):
 
 def test_blank_lines_and_repeated_headers_end_no_table(read):
     with warnings.catch_warnings(action="error"):
-        series = read(ABOVE + "\nmonth,y\n2024-02,5\n,\n2024-03,6\n\nSource: us, and others, too\n")
+        series = read(ABOVE + "\nmonth,y\n2024-02,5\n,\n2024-03,6\n\nSource: us, and, too\n")
+        assert len(read(ABOVE + "\n2024-06,\n").times) == 3
     assert series.values[:, 0].tolist() == [1, 2, 4, 5, 6]
     assert series.table.lines.tolist() == [2, 3, 4, 7, 9]

@@ -279,7 +279,7 @@ def workbook(path, *rows):
 def test_typed_numbers_are_not_read_as_the_text_beside_them(tmp_path):
     rows = [["y", "note"], [12.345, "1,5"], ["13,5", "2,5"], [14.125, "3,5"], ["NA", "4,5"]]
     np.testing.assert_array_equal(values(workbook(tmp_path, *rows)), [12.345, 13.5, 14.125, np.nan])
-    exact = pd.DataFrame({"y": [Decimal("1.120"), None], "note": "1,5"})
+    exact = pd.DataFrame({"y": [Decimal("1.120"), None], "note": "1,5", "shape": b"\xff"})
     exact.set_axis(pd.period_range("2023Q4", periods=2, freq="Q")).to_parquet(tmp_path / "a.pq")
     read = io.read_series(tmp_path / "a.pq", ["y"], decimal=",")
     np.testing.assert_array_equal(read.values[:, 0], [1.12, np.nan])
