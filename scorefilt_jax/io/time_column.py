@@ -252,7 +252,8 @@ def _keeps_step(values: np.ndarray) -> bool:
         return len(steps) == 1 and counts.min() == counts.max() > 1
     step = 1.11 * steps.min()
     in_runs = np.mean(moves <= step) > 0.6 or counts.min() == counts.max()
-    return bool(np.mean(steps <= step) > 0.6 and in_runs)
+    dense = np.mean(steps <= step) > 0.6 or (len(steps) > 6 and steps.mean() <= 2 * step)
+    return bool(dense and in_runs)
 
 
 def _from_numbers(table: Table, place: int, chosen: bool, unit: str | None) -> TimeColumn | None:
