@@ -7,7 +7,7 @@ import re
 import unicodedata
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -145,6 +145,10 @@ class Dates:
     def take(self, rows: np.ndarray) -> Dates:
         """The rows that an index array or mask picks."""
         return Dates(self.cells.iloc[rows], self.forms[rows], self.fields[rows], self.clock[rows])
+
+    def with_form(self, unsettled: str, form: str) -> Dates:
+        """The dates, with those of a form that leaves a doubt taken as another."""
+        return replace(self, forms=np.where(self.forms == unsettled, form, self.forms))
 
     @functools.cached_property
     def units(self) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 
 from scorefilt_jax._host.dates import Dates, matches
 from scorefilt_jax.io.numbers import is_missing, is_number
-from scorefilt_jax.io.table import Table
+from scorefilt_jax.io.table import SAMPLE_ROWS, Table
 
 EMPTY, WORD, NUMBER, DATE = range(4)
 
@@ -24,6 +24,11 @@ def kinds(rows: Sequence[Sequence[str]]) -> np.ndarray:
     grid = np.full((len(rows), sizes.max(initial=0)), EMPTY)
     grid[np.arange(grid.shape[1]) < sizes[:, None]] = found[codes]
     return grid
+
+
+def spread(table: Table) -> np.ndarray:
+    """A sample of rows from the whole length of a table."""
+    return np.unique(np.linspace(0, len(table) - 1, SAMPLE_ROWS).astype(int))
 
 
 def rows_of(table: Table, rows: slice | np.ndarray) -> list[tuple[str, ...]]:

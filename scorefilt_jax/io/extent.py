@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,54 @@ _TOTALS = re.compile(rf"({_SUM}|mean|average|mittelwert|moyenne)\b.{{0,12}}", re
 _SPOILT = re.compile(r"\d|#[A-Z#]")
 # More rows of numbers than this below the last time are data that lack their times.
 _MOST_SUMS = 4
+
+
+class _Untimed(NamedTuple):
+    """The rows that have no time, and what each of them is like.
+
+    Attributes:
+        rows: Their places in the table.
+        valued: It has numbers where the data have.
+        note: It has words and no such numbers, and is neither a comment nor the header.
+        names: It has words where the data have numbers.
+        total: It says that it is a sum or a mean.
+        labelled: It has words wherever the data always have, as in a column of ids.
+        blank: Its time is missing.
+        unreadable: Its time is a word.
+        spoilt: That word begins as a time does.
+    """
+
+    rows: np.ndarray
+    valued: np.ndarray
+    note: np.ndarray
+    names: np.ndarray
+    total: np.ndarray
+    labelled: np.ndarray
+    blank: np.ndarray
+    unreadable: np.ndarray
+    spoilt: np.ndarray
+
+    @classmethod
+    def of(cls, table: Table, times: list[int], timed: np.ndarray, rows: np.ndarray) -> "_Untimed":
+        usual = kinds(rows_of(table, np.flatnonzero(timed)[:SAMPLE_ROWS]))
+        usual[:, times] = EMPTY
+        numeric, worded = (usual == NUMBER).any(axis=0), (usual == WORD).mean(axis=0) > 0.9
+        text = rows_of(table, rows)
+        grid = kinds(text).reshape(len(rows), len(table.names))
+        valued = (grid[:, numeric] == NUMBER).any(axis=1)
+        said = np.array([row != table.names and row[0][:1] != "#" for row in text], dtype=bool)
+        unreadable = (grid[:, times] == WORD).any(axis=1)
+        return cls(
+            rows,
+            valued,
+            note=~valued & said & (grid != EMPTY).any(axis=1),
+            names=(grid[:, numeric] == WORD).any(axis=1),
+            total=np.array([any(map(_TOTALS.fullmatch, row)) for row in text], dtype=bool),
+            labelled=(grid[:, worded] == WORD).all(axis=1) & worded.any(),
+            blank=(grid[:, times] == EMPTY).all(axis=1),
+            unreadable=unreadable,
+            spoilt=unreadable & np.array([_SPOILT.match(row[times[0]]) for row in text], bool),
+        )
 
 
 def data_rows(table: Table, clock: TimeColumn | None, keep_gaps: bool) -> np.ndarray:
@@ -61,47 +110,37 @@ def _with_times(
         timed[foot] = any(cell for j, cell in enumerate(row) if j not in clock.places)
     if timed.all() or not timed.any():
         return np.flatnonzero(filled & ~headers)
-    first, loose = int(timed.argmax()), np.flatnonzero(filled & ~timed)
-    others = table.select([j for j in range(len(table.names)) if j not in clock.places])
-    usual = kinds(rows_of(others, np.flatnonzero(timed)[:SAMPLE_ROWS]))
-    text = rows_of(table, loose)
-    whole = kinds(text).reshape(len(loose), len(table.names))
-    grid = np.delete(whole, clock.places, axis=1)
-    numeric = np.isin(np.arange(grid.shape[1]), np.nonzero(usual == NUMBER)[1])
-    valued = (grid[:, numeric] == NUMBER).any(axis=1)
-    remark = np.array([row[0].startswith("#") for row in text], dtype=bool)
-    note = ~valued & ~headers[loose] & ~remark & (whole != EMPTY).any(axis=1)
+    untimed = _Untimed.of(table, list(clock.places), timed, np.flatnonzero(filled & ~timed))
+    rows, first = untimed.rows, int(timed.argmax())
 
     # Another table begins with names above its numbers, with a title that stands apart, or with
     # a header that stands apart and times that were there before.
-    apart = after_blank[loose] | np.append(after_blank, True)[loose + 1]
-    begins = note & (apart | (grid[:, numeric] == WORD).any(axis=1))
-    for i in np.flatnonzero(headers[loose] & after_blank[loose] & (loose + 1 < len(table))):
-        times = table.strings(clock.places[0])
-        begins[i] = len(clock.places) == 1 and (times[: loose[i]] == times[loose[i] + 1]).any()
-    end = np.append(loose[begins & (loose > first)], len(table))[0]
-    last = np.flatnonzero(timed[:end])[-1]
-
-    # A row at either end may be data that lacks its time: it has the others' words, not a sum's.
-    worded = (usual == WORD).mean(axis=0) > 0.9 if len(usual) else numeric
-    alike = valued & np.array([not any(map(_TOTALS.fullmatch, row)) for row in text], dtype=bool)
-    blank = (whole[:, list(clock.places)] == EMPTY).all(axis=1)
-    below = alike & (loose > last) & (loose < end)
-    below &= np.cumsum(after_blank)[loose] == np.cumsum(after_blank)[last]
-    labelled = (grid[:, worded] == WORD).all(axis=1) & worded.any()
-    unreadable = (whole[:, list(clock.places)] == WORD).any(axis=1)
-    digits = np.array([_SPOILT.match(row[clock.places[0]]) for row in text], dtype=bool)
-    doubtful = blank | (unreadable & digits)
-    keep = (valued | note) & (loose > first) & (loose < last)
-    keep |= alike & doubtful & (loose < first)
-    many = np.sum(below & blank) > _MOST_SUMS
-    keep |= below & (blank | unreadable) & (labelled | digits | many)
+    apart = after_blank[rows] | np.append(after_blank, True)[rows + 1]
+    begins = untimed.note & (apart | untimed.names)
+    for i in np.flatnonzero(headers[rows] & after_blank[rows] & (rows + 1 < len(table))):
+        same = (table.strings(j).iloc[: rows[i] + 2] for j in clock.places)
+        begins[i] = np.all([cells.iloc[:-1] == cells.iloc[-1] for cells in same], axis=0).any()
+    end = np.append(rows[begins & (rows > first)], len(table))[0]
     kept = timed & (np.arange(len(table)) < end)
-    kept[loose[keep]] = True
-    left = timed & ~kept
-    left[loose[valued & ~keep]] = True
-    _warn_of(table, np.flatnonzero(left), f"the times in column {table.names[clock.places[0]]!r}")
+    kept[rows[_belong(untimed, first, np.flatnonzero(kept)[-1], end, after_blank)]] = True
+    numbered = timed.copy()
+    numbered[rows] = untimed.valued
+    what = f"the times in column {table.names[clock.places[0]]!r}"
+    _warn_of(table, np.flatnonzero(numbered & ~kept), what)
     return np.flatnonzero(kept)
+
+
+def _belong(
+    untimed: _Untimed, first: int, last: int, end: int, after_blank: np.ndarray
+) -> np.ndarray:
+    """Which rows lie between the first time and the last, or at either end and look like data."""
+    rows, paragraph = untimed.rows, np.cumsum(after_blank)
+    inside = (untimed.valued | untimed.note) & (first < rows) & (rows < last)
+    alike = untimed.valued & ~untimed.total & (untimed.blank | untimed.unreadable)
+    above = alike & (rows < first) & (untimed.blank | untimed.spoilt)
+    below = alike & (last < rows) & (rows < end) & (paragraph[rows] == paragraph[last])
+    many = np.sum(below & untimed.blank) > _MOST_SUMS
+    return inside | above | (below & (untimed.labelled | untimed.spoilt | many))
 
 
 def _next_table(table: Table, starts: np.ndarray) -> int:

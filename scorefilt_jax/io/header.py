@@ -8,7 +8,7 @@ import numpy as np
 
 from scorefilt_jax.io.cells import DATE, EMPTY, WORD, kinds
 from scorefilt_jax.io.table import name_key
-from scorefilt_jax.io.time_column import is_time_name
+from scorefilt_jax.io.time_names import is_time_name
 from scorefilt_jax.io.wide import time_places
 
 Row = tuple[int, list[str]]

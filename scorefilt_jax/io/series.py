@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from scorefilt_jax._host.dates import Dates, series_times
-from scorefilt_jax.io.cells import NUMBER, WORD, kinds, rows_of
+from scorefilt_jax.io.cells import NUMBER, WORD, kinds, rows_of, spread
 from scorefilt_jax.io.extent import data_rows
 from scorefilt_jax.io.reading import read_whole
 from scorefilt_jax.io.table import NOT_A_DATE, SAMPLE_ROWS, Table
-from scorefilt_jax.io.time_column import TimeColumn, find_time_column, is_time_name
+from scorefilt_jax.io.time_column import TimeColumn, find_time_column
+from scorefilt_jax.io.time_names import is_time_name
 from scorefilt_jax.io.wide import time_places, turned
 from scorefilt_jax.io.writing import PathLike
 
@@ -108,13 +109,12 @@ def _times_among_inputs(table: Table, taken: Sequence[str]) -> TimeColumn | None
 def _only_numbers(table: Table, times: Sequence[int], taken: Sequence[str]) -> tuple[str]:
     """The one column that can be the data."""
     places = [j for j, name in enumerate(table.names) if j not in times and name not in taken]
-    spread = np.unique(np.linspace(0, len(table) - 1, SAMPLE_ROWS).astype(int))
-    rows = rows_of(table, spread)
+    rows = rows_of(table, sample := spread(table))
     grid = kinds(rows)
     for suits in (
         lambda j: (grid[:, j] == NUMBER).sum() > (grid[:, j] == WORD).sum(),
         lambda j: table.names[j] not in ("", "Unnamed: 0") and not is_time_name(table.names[j]),
-        lambda j: [row[j] for row in rows] not in (list(map(str, spread + k)) for k in (0, 1)),
+        lambda j: [row[j] for row in rows] not in (list(map(str, sample + k)) for k in (0, 1)),
         # Statistical offices repeat a number of decimals or a multiplier in every row.
         lambda j: table.strings(j).nunique() > 1,
     ):

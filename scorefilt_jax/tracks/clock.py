@@ -23,9 +23,9 @@ def time_by_contents(table: Table, known: str | None) -> tuple[Table, str | None
 
     Dates that have no name, or whose parts have several, get a column of their own.
     """
-    if known and (
-        _twin(table, known, "time", "date") or not _mostly(_CLOCK.fullmatch, table, known)
-    ):
+    if known and not _mostly(_CLOCK.fullmatch, table, known):
+        return table, known
+    if known and (date := _date_of(table, known)) and _mostly(_DATE.search, table, date):
         return table, known
     found = find_time_column(table, list(filter(_LOCAL.search, table.names)))
     if found is None or not isinstance(found.values, Dates) or "D" not in found.values.units:
@@ -44,7 +44,7 @@ def pair_date_and_clock(table: Table, roles: dict[str, str], clock_chosen: bool)
     time, clock = roles["time"], roles.get("clock")
     roles = {role: name for role, name in roles.items() if role != "clock"}
     if _mostly(_CLOCK.fullmatch, table, time):
-        date = _twin(table, time, "time", "date") or _twin(table, time, "time", "day")
+        date = _date_of(table, time)
         return roles | {"time": date, "clock": time} if date else roles
     if any(map(_CLOCK.search, _dates(table, time))):
         return roles
@@ -83,6 +83,10 @@ def _mostly(test: Callable[[str], re.Match[str] | None], table: Table, name: str
     column = table.select([table.names.index(name)])
     sample = column.take(np.flatnonzero(~column.blank(name))[:SAMPLE_ROWS]).text(name).tolist()
     return 2 * sum(test(cell) is not None for cell in sample) > len(sample)
+
+
+def _date_of(table: Table, clock: str) -> str | None:
+    return _twin(table, clock, "time", "date") or _twin(table, clock, "time", "day")
 
 
 def _twin(table: Table, name: str, word: str, other: str) -> str | None:
