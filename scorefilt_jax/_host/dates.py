@@ -206,16 +206,15 @@ class Dates:
         year, part, day = fields.T
         year[year < 100] = _with_century(year[year < 100])
         years = (year - 1970).astype("datetime64[Y]")
-        months = years.astype("datetime64[M]") + (part - 1) * np.select(
-            [units == "Q", units == "H", units == "Y"], [3, 6, 0], 1
-        )
-        days = months.astype("datetime64[D]") + (day - 1)
+        length = np.select([units == "Q", units == "H", units == "Y"], [3, 6, 0], 1)
+        months = years + (part - 1) * length * np.timedelta64(1, "M")
+        days = months + (day - 1) * np.timedelta64(1, "D")
         valid = (days.astype(months.dtype) == months) & (months.astype(years.dtype) == years)
         if (weekly := units == "W").any():
             # A week of ISO 8601 belongs to the year of its Thursday.
             first = years[weekly].astype(days.dtype)
             thursdays = np.busday_offset(first, part[weekly] - 1, "forward", "Thu")
-            days[weekly] = thursdays - 3
+            days[weekly] = thursdays - np.timedelta64(3, "D")
             valid[weekly] = thursdays.astype(years.dtype) == years[weekly]
         return np.where(valid & (units != ""), days + self.clock, np.datetime64("NaT", "us"))
 

@@ -68,7 +68,7 @@ def read_rows(
     taken = (*names, *([table.require(id)] if id else []))
     clock = None if time == "" else find_time_column(table, taken, time, time_unit)
     if time is None and clock is None:
-        clock = _times_among_inputs(table, taken)
+        clock = _times_among_inputs(table, taken) or (_times_by_id(table, taken) if id else None)
     if time and clock is None:
         table.raise_faults([table.require(time)])
         raise ValueError(f"column {table.require(time)!r} holds neither dates nor numbers")
@@ -104,6 +104,19 @@ def _times_among_inputs(table: Table, taken: Sequence[str]) -> TimeColumn | None
     clock = find_time_column(table, set(taken) - set(inputs)) if inputs else None
     dated = clock is not None and isinstance(clock.values, Dates) and clock.values.cells.is_unique
     return clock if dated else None
+
+
+def _times_by_id(table: Table, taken: Sequence[str]) -> TimeColumn | None:
+    """Numbers under a name for times that run forward within each id, the last of ``taken``."""
+    import pandas as pd
+
+    for name in (name for name in table.names if is_time_name(name) and name not in taken):
+        groups = pd.Series(table.numbers(name, strict=False)).groupby(
+            table.text(taken[-1]).tolist()
+        )
+        if not (groups.diff() < 0).any():
+            return find_time_column(table, taken, name)
+    return None
 
 
 def _only_numbers(table: Table, times: Sequence[int], taken: Sequence[str]) -> tuple[str]:

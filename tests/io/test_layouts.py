@@ -149,6 +149,12 @@ def test_a_year_that_is_a_regressor_is_the_time_unless_it_repeats(read):
     assert read("year,y\n2002,3\n2001,2\n2002,5\n", "y", "year").times.tolist() == [0, 1, 2]
 
 
+def test_uneven_times_may_start_again_for_each_id(read):
+    text = "id,time,y\na,0,1\na,0.7,2\na,9,2\nb,0.1,1\nb,4,3\n"
+    assert read(text, "y", id="id").times.tolist() == [0, 0.7, 9, 0.1, 4]
+    assert read(text.replace("b,4", "b,0"), "y", id="id").times.tolist() == [0, 1, 2, 3, 4]
+
+
 def test_the_time_column_can_be_named_or_set_aside(read):
     text = "ordered,sent,n,y\n2024-01-01,2024-01-09,86400,1\n2024-01-02,2024-01-05,0,2\n"
     assert list(read(text, "y").labels) == ["ordered"]
