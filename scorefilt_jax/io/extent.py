@@ -125,7 +125,7 @@ def _with_times(
     kept[rows[_belong(untimed, first, np.flatnonzero(kept)[-1], end, after_blank)]] = True
     numbered = timed.copy()
     numbered[rows] = untimed.valued
-    what = f"the times in column {table.names[clock.places[0]]!r}"
+    what = f"the times in column {table.names[clock.places[0]] or clock.places[0] + 1!r}"
     _warn_of(table, np.flatnonzero(numbered & ~kept), what)
     return np.flatnonzero(kept)
 

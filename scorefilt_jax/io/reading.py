@@ -115,23 +115,21 @@ def _check_size(path: Path, n_bytes: int = 0, n_cells: int = 0) -> None:
 def _unpack(path: Path) -> bytes:
     from fsspec.implementations.local import LocalFileSystem
 
+    if not path.is_file():  # A pipe has to be read to be measured.
+        with path.open("rb") as pipe:
+            _check_size(path, len(data := pipe.read(MAX_BYTES + 1)))
+        return data
     try:
         _refuse_several_files(path)
         with LocalFileSystem().open(path.absolute(), "rb", compression="infer") as file:
-            # Seeking unpacks without keeping anything. A pipe has to be read to be measured.
-            if not file.seekable():
-                data = file.read(MAX_BYTES + 1)
-            else:
-                file.seek(MAX_BYTES)
-                _check_size(path, MAX_BYTES + len(file.read(1)))
-                file.seek(0)
-                data = file.read()
+            file.seek(MAX_BYTES)  # which unpacks without keeping anything
+            _check_size(path, MAX_BYTES + len(file.read(1)))
+            file.seek(0)
+            return file.read()
     except _BROKEN as error:
         if isinstance(error, OSError) and error.filename:
             raise
         raise ValueError(f"{path} is not a readable archive: {error}") from None
-    _check_size(path, len(data))
-    return data
 
 
 def _refuse_several_files(path: Path) -> None:

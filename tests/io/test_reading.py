@@ -1,3 +1,4 @@
+import os
 import warnings
 import zipfile
 from decimal import Decimal
@@ -266,6 +267,15 @@ def test_an_archive_must_hold_one_file(tmp_path):
         archive.writestr("notes.csv", CLEAN)
     with pytest.raises(ValueError, match=r"one file.*data.csv.*notes.csv"):
         values(tmp_path / "a.zip")
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="pipes have no paths here")
+def test_a_pipe_is_read():
+    source, sink = os.pipe()
+    os.write(sink, CLEAN.encode())
+    os.close(sink)
+    np.testing.assert_array_equal(values(f"/dev/fd/{source}"), VALUES)
+    os.close(source)
 
 
 def workbook(path, *rows):
