@@ -3,6 +3,7 @@
 Its runtime otherwise dispatches each of them, and may pass them from thread to thread.
 """
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,6 +24,8 @@ _RUNTIME_PATTERN = re.compile(
     "^(dot_general|sort|fft|ffi_call|psum|pmax|pmin|ppermute)$|^(all_|conv_|debug|rng_)"
     "|scatter|top_k|_solve$|callback"
 )
+# A product of more terms than this is worth a call to a library.
+MOST_PRODUCTS = 2**17
 
 
 def as_one_call(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -86,19 +89,32 @@ def if_possible(jaxpr: Any, *arguments: Array) -> list[Array]:
 
 
 def _written_out(equation: Any) -> Callable[..., Sequence[Array]] | None:
-    """Elementwise operations that do what a small product or eigendecomposition does."""
+    """Elementwise operations that do what a modest product or a small eigendecomposition does."""
     name, options = equation.primitive.name, equation.params
     shapes = [atom.aval.shape for atom in equation.invars]
-    if not all(len(s) in (1, 2) and 0 < min(s) <= max(s) <= linalg.SMALL for s in shapes):
+    if not all(len(shape) in (1, 2) and min(shape) > 0 for shape in shapes):
         return None
-    if name == "eigh" and options["lower"] and equation.outvars[0].aval.shape == shapes[0]:
+    is_small = all(max(shape) <= linalg.SMALL for shape in shapes)
+    if name == "eigh" and is_small and options["lower"] and equation.outvars[0].aval.ndim == 2:
         return lambda a: linalg.eigen(jnp.where(np.tri(len(a), dtype=bool), a, a.T))
-    if name == "dot_general":
-        is_plain = options["dimension_numbers"] == (((len(shapes[0]) - 1,), (0,)), ((), ()))
-        return _product if is_plain else None
-    return None
+    if name != "dot_general":
+        return None
+    (summed, batch), (result,) = options["dimension_numbers"], equation.outvars
+    if any(batch) or len(summed[0]) != 1 or result.aval.dtype != equation.invars[0].aval.dtype:
+        return None
+    is_modest = result.aval.size * shapes[0][summed[0][0]] <= MOST_PRODUCTS
+    return functools.partial(_product, summed) if is_modest else None
 
 
-def _product(left: Array, right: Array) -> list[Array]:
+def _product(summed: tuple[Sequence[int], ...], left: Array, right: Array) -> list[Array]:
     """As sums, which compile sooner than ``linalg.matmul`` and are never under a ``vmap`` here."""
-    return [jnp.sum((left if right.ndim == 1 else left[..., None]) * right, axis=-right.ndim)]
+    left, right = jnp.moveaxis(left, summed[0][0], 0), jnp.moveaxis(right, summed[1][0], 0)
+    shape = left.shape[1:] + right.shape[1:]
+    left, right = left.reshape(len(left), -1, 1), right.reshape(len(right), 1, -1)
+    if left.size * right.shape[2] < linalg.LARGE_SUM:
+        return [jnp.sum(left * right, axis=0).reshape(shape)]
+
+    def add(k: Array, total: Array) -> Array:
+        return total + lax.dynamic_index_in_dim(left, k)[0] * lax.dynamic_index_in_dim(right, k)[0]
+
+    return [lax.fori_loop(0, len(left), add, jnp.zeros_like(left[0] * right[0])).reshape(shape)]

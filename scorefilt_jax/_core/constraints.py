@@ -46,6 +46,10 @@ class Constraint(Module):
         """Which free values lie where the map turns back at a bound, if it does."""
         return jnp.zeros(free.shape, bool)
 
+    def bends(self, free: Array) -> Array:
+        """The map's second derivative over its first, where that matters to a search."""
+        return jnp.zeros_like(free)
+
     def distinct(self, value: Array) -> Array:
         """The entries of a natural value that decide the others."""
         return jnp.ravel(value)
@@ -149,6 +153,31 @@ class Folded(Constraint):
 
     def violation(self, value: np.ndarray) -> str | None:
         return Interval(closed=True).violation(value)
+
+
+class FoldedVariance(Constraint):
+    """Numbers from 0, which go by their log above ``scale`` and by their square root below it.
+
+    As with ``Folded``, a maximum at 0 is then a smooth one.
+    """
+
+    scale: Any = 1.0
+
+    def constrain(self, free: Array) -> Array:
+        return self.scale * jnp.sinh(free / 2) ** 2
+
+    def unconstrain(self, value: Array) -> Array:
+        # A search could never leave the fold itself.
+        return 2 * jnp.arcsinh(jnp.sqrt(jnp.maximum(value / self.scale, 1e-4)))
+
+    def at_fold(self, free: Array) -> Array:
+        return jnp.abs(free) < 0.001
+
+    def bends(self, free: Array) -> Array:
+        return 1 / jnp.tanh(free)
+
+    def violation(self, value: np.ndarray) -> str | None:
+        return Positive(closed=True).violation(value)
 
 
 class Shared(Constraint):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core.constraints import Constraint, Interval, Positive, Real
+from scorefilt_jax._core.constraints import Constraint, FoldedVariance, Interval, Positive, Real
 
 Index = tuple[int, ...]
 
@@ -64,7 +64,7 @@ class Partly(Constraint):
         mask = held(name, values.shape, fixed)
         if not mask.any():
             return domain
-        if not isinstance(domain, Real | Positive | Interval):
+        if not isinstance(domain, Real | Positive | Interval | FoldedVariance):
             raise ValueError(
                 f"the entries of {name} constrain each other, so one cannot be fixed alone; fix "
                 "them all, or give each a domain of its own, as by "
@@ -79,6 +79,12 @@ class Partly(Constraint):
 
     def unconstrain(self, value: Array) -> Array:
         return self.distinct(self.domain.unconstrain(value))
+
+    def at_fold(self, free: Array) -> Array:
+        return self.domain.at_fold(free)
+
+    def bends(self, free: Array) -> Array:
+        return self.domain.bends(free)
 
     def distinct(self, value: Array) -> Array:
         return jnp.ravel(value)[self.places]

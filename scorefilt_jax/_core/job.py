@@ -72,6 +72,10 @@ class Job(Module, Generic[Result]):
         """The same work in rounds, if it can be long."""
         return None
 
+    def is_brief(self, series: Series) -> bool:
+        """Whether the work on one such series is so little that calling for it takes as long."""
+        return False
+
     def suits_lanes(self, series: Series) -> bool:
         """Whether series like this one gain from sharing a CPU's vector lanes."""
         return False

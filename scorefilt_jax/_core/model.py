@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -87,6 +87,9 @@ class Model(Module):
     Methods whose names start with ``check``, ``describe`` or ``inert`` see concrete values. The
     others must work under ``jit`` and ``vmap``.
     """
+
+    # Whether every fit must ask ``is_degenerate``, which its search then does itself.
+    OFTEN_DEGENERATE: ClassVar[bool] = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -280,6 +283,11 @@ class Model(Module):
         """Whether the likelihood, though mostly smooth, can peak on a jump or a corner."""
         return False
 
+    @property
+    def n_searches(self) -> int | None:
+        """How many of the best starts to follow, however poor, in place of those near the best."""
+        return None
+
     def starts(self, y: Array, x: Any, fixed: frozenset[str]) -> dict[str, Array]:
         """Starting values from the data: some or all parameters, each with one leading axis.
 
@@ -290,6 +298,14 @@ class Model(Module):
     def search_space(self, y: Array, x: Any) -> SearchSpace:
         """The constraints to fit under, with ``Real`` ones scaled to the units of the data."""
         return dict(self.constraints())
+
+    def likelihood_space(self, y: Array, x: Inputs) -> SearchSpace:
+        """``search_space``, in any coordinates that suit maximum likelihood better."""
+        return self.search_space(y, x)
+
+    def information_terms(self, y: Array, x: Inputs) -> Array | None:
+        """If it has one, a cheap vector whose Jacobian J makes JᵀJ about the Fisher information."""
+        return None
 
     def may_be_degenerate(self, ys: np.ndarray) -> bool:
         """A quick look at a stack of concrete series, which can spare ``is_degenerate``."""

@@ -90,11 +90,17 @@ class Coordinates:
     def to_model(self, vector: Array) -> Any:
         return self.from_free(self.split(vector))
 
-    def at_fold(self, vector: Array) -> Array:
+    def _each(self, method: str, vector: Array) -> Array:
         free = self.split(vector)
         rules = self._rules(self.from_free(free))
-        folded = (jnp.ravel(rules[name].at_fold(free[name])) for name in self.names)
-        return jnp.concatenate([jnp.zeros(0, bool), *folded])
+        found = (jnp.ravel(getattr(rules[name], method)(free[name])) for name in self.names)
+        return jnp.concatenate([jnp.zeros(0, bool), *found])
+
+    def at_fold(self, vector: Array) -> Array:
+        return self._each("at_fold", vector)
+
+    def bends(self, vector: Array) -> Array:
+        return self._each("bends", vector)
 
     def log_jacobian(self, free: Mapping[str, Array]) -> Array:
         """Of ``from_free``. A domain depends only on earlier values, so it is block triangular."""

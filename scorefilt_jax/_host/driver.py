@@ -260,6 +260,8 @@ def _chunk_size(job: Job[Any], series: Series, capacity: int, count: int, asked:
     n_devices = devices.count()
     shares = job.suits_lanes(series) and CPU_CHUNK * capacity <= CPU_CHUNK_ROWS
     enough = count > CPU_CHUNK * n_devices if asked is None else asked >= CPU_CHUNK * n_devices
+    # Series that run in turn gain less from a chunk, so more must repay its compiling.
+    shares |= job.is_brief(series) and count > 4 * CPU_CHUNK
     # For each row, a gradient keeps about eight matrices and four copies of the inputs.
     numbers = 8 * (series.model.state_size(series.x) + series.y[0].size) ** 2
     numbers += 4 * sum(inputs[0].size for inputs in jax.tree.leaves(series.x))

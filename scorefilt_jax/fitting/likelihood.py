@@ -25,6 +25,8 @@ from scorefilt_jax.solvers.minimiser import RUNNING, Hessian, Rules, Search
 
 # Under ``vmap``, a CPU takes this many series at a time.
 TOGETHER = 16
+# A fit takes a few milliseconds if its rows times the square of its states are this few.
+BRIEF = 2**16
 # A series over twice this long has its starts ranked on this many rows, or a share if more.
 FIRST_ROWS, FIRST_SHARE = 1024, 16
 # From this length on, the search is rehearsed on those rows, which leaves fewer steps on all.
@@ -103,6 +105,9 @@ class MaximumLikelihood(Job[Optimum]):
     def suits_lanes(self, series: Series) -> bool:
         return series.is_small
 
+    def is_brief(self, series: Series) -> bool:
+        return len(series.y) * series.model.state_size(series.x) ** 2 <= BRIEF
+
     def __call__(self, series: Series) -> Optimum:
         """The whole fit, differentiable in the data, the fixed values, the bounds and the prior."""
         together = TOGETHER if self.suits_lanes(series) else 1
@@ -129,7 +134,7 @@ class MaximumLikelihood(Job[Optimum]):
 
     def coordinates(self, series: Series) -> Coordinates:
         model, y, x = series[:3]
-        space = model.search_space(y, x) | self.constraints
+        space = model.likelihood_space(y, x) | self.constraints
         space = region.restrict(model, space, x, self.fixed) if self.certified else space
         return Coordinates(model, space, self.fixed)
 
@@ -272,6 +277,11 @@ class _Climb(Task[Array, Optimum]):
             guides["hessian"], (cost, gradient) = _with_hessian(self._cost, vector)
         else:
             cost, gradient = jax.value_and_grad(self._cost)(vector)
+            terms = jax.jacfwd(lambda v: to_model(v).information_terms(*self.series[1:3]))(vector)
+            if terms is not None:
+                # Near a fold the information fades, and all the curvature is the map's own.
+                bends = jnp.nan_to_num(jnp.maximum(gradient * self.coordinates.bends(vector), 0.0))
+                guides["information"] = terms.T @ terms + jnp.diag(bends)
         if job.prior is not None:
             bend, (penalty, pull) = _with_hessian(lambda v: -job.prior(to_model(v)), vector)
             cost, gradient = cost + penalty, gradient + pull
@@ -301,9 +311,11 @@ class _Climb(Task[Array, Optimum]):
         searches, stage = self._searches(state)
         # Short series often have several maxima, and are cheap to search from poorer starts too.
         patience = jnp.maximum(20_000 / self.n_observations, 3.0)
-        picked = multistart.chosen(
-            searches.cost, patience * (self.early.share if self.early else 1)
-        )
+        patience *= self.early.share if self.early else 1
+        if count := self.series.model.n_searches:
+            # Such starts may be far off in scale and yet in the right basin; its own are a guess.
+            patience = jnp.where(np.arange(len(state)) < len(state) - 1, jnp.inf, patience / 10)
+        picked = multistart.chosen(searches.cost, patience, count or multistart.MOST_STARTS)
         status = searches.status
         status = jnp.where((stage == RANKING) & (status == RUNNING), picked, status)
         searches, following = searches._replace(status=status), jnp.asarray(CLIMBING)
@@ -349,7 +361,10 @@ class _Climb(Task[Array, Optimum]):
             vector=search.trial,
             hessian=search.hessian,
         )
-        return with_status(found, search.status)
+        if not model.OFTEN_DEGENERATE:
+            return with_status(found, search.status)
+        fitted = self.series._replace(model=model, extra=search.status)
+        return with_status(found, Review(certified=False)(fitted))
 
 
 def _with_hessian(cost: Any, vector: Array) -> tuple[Array, tuple[Array, Array]]:

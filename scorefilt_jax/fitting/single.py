@@ -91,7 +91,8 @@ def job_for(
 
 def _needs_review(job: MaximumLikelihood, series: Series) -> bool:
     """The review is a program of its own, so that most fits need not compile it."""
-    return job.certified or series.model.may_be_degenerate(series.y[None])
+    model = series.model
+    return job.certified or (not model.OFTEN_DEGENERATE and model.may_be_degenerate(series.y[None]))
 
 
 def maximum(job: MaximumLikelihood, series: Series, progress: bool | None = False) -> Optimum:

@@ -19,6 +19,7 @@ from scorefilt_jax.kalman.clues import Clues, autocorrelations, location_and_spr
 from scorefilt_jax.kalman.components import (
     Block,
     Component,
+    Grid,
     Layout,
     Setting,
     Values,
@@ -30,6 +31,16 @@ from scorefilt_jax.kalman.structure import Form, View
 HIGHEST_ORDER = 50
 # The lags by which a long autoregression exceeds the ARMA that it stands in for.
 EXTRA_LAGS = 8
+# Other maxima lie where AR and MA roots nearly cancel, to make one narrow peak or dip in the
+# spectrum. These are their inverses, for a model that has room for none, one or two such pairs.
+Roots = tuple[complex, ...]
+_REAL: list[tuple[Roots, Roots]] = [((0.9,), (0.7,)), ((-0.9,), (-0.7,)), ((0.7,), (0.95,))]
+_TURNS = np.exp(1j * np.pi * np.array([1, 3, 5]) / 6).tolist()
+_NEAR_ROOTS = (
+    [((), (0.6,)), ((), (-0.6,))],
+    _REAL,
+    _REAL + [((0.9 * z, 0.9 / z), (0.8 * z, 0.8 / z)) for z in _TURNS],
+)
 
 
 def coefficients_of(
@@ -132,22 +143,33 @@ class ARMA(Component):
         noise = as_parameter([0.5, 0.9, 0.1] if clues.has_noise else [0.0])
         ar, variance = jax.vmap(fitted)(noise)
         found = [(*pair, jnp.zeros(q)) for pair in zip(ar, variance, strict=True)]
-        guesses = [] if clues.is_level else [(0.8, 0.0), (0.3, 0.0)] * (p > 0)
+        # Each guess is a factor of the AR polynomial, and one of the MA polynomial.
+        guesses = [] if clues.is_level or not p else [((0.8,), ()), ((0.3,), ())]
         if q:
             long, left = fitted(0.0, len(lags) - 1)
-            found.append((*_shortened(long, p, q)[:1], left, _shortened(long, p, q)[1]))
-            guesses += [(0.9, 0.7), (-0.9, -0.7), (0.7, 0.95)] if p else [(0.0, -0.6), (0.0, 0.6)]
-        rest, left = fitted(0.0, max(p - 1, 0))
-        for root, zero in guesses:
-            others = rest if clues.is_level else 0 * rest
-            ar = -jnp.convolve(jnp.append(1.0, -others), jnp.array([1.0, -root]))[1 : p + 1]
-            found.append((ar, left, -zero * jnp.eye(1, q)[0]))
+            ar, ma = _shortened(long, p, q)
+            found.append((ar, left, ma))
+            guesses += _NEAR_ROOTS[min(p, q, 2)]
+        for roots, zeros in guesses:
+            rest, left = fitted(0.0, p - len(roots))
+            others = jnp.append(1.0, -rest if clues.is_level else 0 * rest)
+            ar = -jnp.convolve(others, _polynomial(roots))[1:]
+            found.append((ar, left, _padded(_polynomial(zeros)[1:], q)))
         ar, variance, ma = map(jnp.stack, zip(*found, strict=True))
         starts = {"ar": ar, "ma": ma, "variance": spread**2 * variance}
         if not clues.is_level:
             return starts | {"variance": starts["variance"] / 4}
         noise = jnp.append(noise, jnp.full(len(found) - len(noise), 0.1))
         return starts | {"observation_variance": spread**2 * room * noise}
+
+    def spectrum(self, values: Values, grid: Grid) -> Array:
+        def gain(coefficients: Array) -> Array:
+            turns = np.outer(grid.angles, np.arange(1, len(coefficients) + 1))
+            real, imaginary = as_parameter([np.cos(turns), np.sin(turns)]) @ coefficients
+            return (1 + real) ** 2 + imaginary**2 + grid.n**-2
+
+        above = gain(values["ma"]) if self.q else 1.0
+        return values["variance"] * above / (gain(-values["ar"]) if self.p else 1.0)
 
     def describe(self) -> str:
         return f"ARMA({self.p}, {self.q})" if self.q else f"AR({self.p})"
@@ -163,6 +185,11 @@ class Lags(ARMA):
 
     def _transition(self, values: Values) -> Array:
         return super()._transition(values).T
+
+
+def _polynomial(roots: Roots) -> Array:
+    """The coefficients of the product of the factors 1 - root L."""
+    return as_parameter(np.atleast_1d(np.poly(roots)).real)
 
 
 def _padded(values: Array, size: int) -> Array:

@@ -47,6 +47,23 @@ class Setting(NamedTuple):
     taken: frozenset[float] = frozenset()
 
 
+class Grid(NamedTuple):
+    """Frequencies in radians a row, and the number of rows, which blurs any pole."""
+
+    angles: np.ndarray
+    n: Array
+
+    def walk(self, centres: ArrayLike = 0.0, damping: ArrayLike = 1.0) -> Array:
+        """The spectra of walks that turn at these frequencies, along any leading axes."""
+        chords = as_parameter(4 * np.sin(self.angles / 2) ** 2)
+        if np.any(is_traced(centres) or centres):
+            arrays = jnp if is_traced(centres) else np
+            chords = as_parameter(
+                4 * arrays.sin((self.angles - arrays.expand_dims(centres, -1)) / 2) ** 2
+            )
+        return 1 / ((1 - damping) ** 2 + damping * chords + (np.pi / self.n) ** 2)
+
+
 class Layout(NamedTuple):
     """What holds of a component's states whatever its parameters.
 
@@ -111,6 +128,14 @@ class Component(Module):
     def starts(self, clues: Clues) -> dict[str, Array]:
         """Starting values along a leading axis, in the order of ``SHARES`` if there are three."""
 
+    @abc.abstractmethod
+    def spectrum(self, values: Values, grid: Grid) -> Array:
+        """The spectral density of its path, on the scale on which white noise has its variance."""
+
+    def faintest(self, n: Array) -> dict[str, ArrayLike]:
+        """About the least of each variance that n rows reveal, in units of ``Clues.variance``."""
+        return {}
+
     def search_space(self, clues: Clues) -> dict[str, Constraint]:
         return self.constraints()
 
@@ -157,6 +182,12 @@ class Level(Component):
 
     def starts(self, clues: Clues) -> dict[str, Array]:
         return {"variance": shares("level", clues)}
+
+    def spectrum(self, values: Values, grid: Grid) -> Array:
+        return values["variance"] * grid.walk()
+
+    def faintest(self, n: Array) -> dict[str, ArrayLike]:
+        return {"variance": 2 / n**2}
 
     def pattern(self, rows: np.ndarray, x: np.ndarray | None, setting: Setting) -> np.ndarray:
         return np.ones((len(rows), 1))
@@ -220,6 +251,13 @@ class Trend(Component):
             "damping": as_parameter([0.95, 0.7, 0.99]),
         }
 
+    def spectrum(self, values: Values, grid: Grid) -> Array:
+        slope = values["slope_variance"] * grid.walk(damping=values.get("damping", 1.0))
+        return (values["level_variance"] + slope) * grid.walk()
+
+    def faintest(self, n: Array) -> dict[str, ArrayLike]:
+        return {"level_variance": 8 / n**2, "slope_variance": 100 / n**4}
+
     def pattern(self, rows: np.ndarray, x: np.ndarray | None, setting: Setting) -> np.ndarray:
         return np.vander(rows, 2 if self.damping is None else 1, increasing=True).astype(float)
 
@@ -277,6 +315,9 @@ class Regressors(Component):
 
     def starts(self, clues: Clues) -> dict[str, Array]:
         return {"variance": shares("effects", clues)[:, None] / clues.squares / len(clues.squares)}
+
+    def spectrum(self, values: Values, grid: Grid) -> Array:
+        return jnp.zeros(())
 
     def pattern(self, rows: np.ndarray, x: np.ndarray | None, setting: Setting) -> np.ndarray:
         assert x is not None

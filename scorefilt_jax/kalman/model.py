@@ -53,6 +53,7 @@ class StateSpaceModel(Model):
     """
 
     PLANAR: ClassVar[bool] = False
+    OFTEN_DEGENERATE: ClassVar[bool] = True
 
     @abc.abstractmethod
     def system(self, x: Any = None) -> System:
@@ -111,6 +112,12 @@ class StateSpaceModel(Model):
 
     def run(self, y: Array, x: Inputs = None, **padding: Array) -> Run:
         return run_of(self.filter(y, x, **padding))
+
+    def last_state(self, y: Array, x: Inputs = None, **padding: Array) -> AnyState:
+        system = self.system(x)
+        if system.keeps_covariances:
+            return super().last_state(y, x, **padding)
+        return passes.last_state(system.looking_ahead(), as_columns(y), **padding)
 
     def future(self, state: AnyState, x: Inputs, future_x: Inputs) -> GaussianFuture:
         # A user's matrices may depend on earlier rows of the inputs, as the gaps between times do.

@@ -14,12 +14,17 @@ from jax.custom_derivatives import SymbolicZero
 
 from scorefilt_jax._backend import loop
 from scorefilt_jax._core.arrays import extent
-from scorefilt_jax._core.linalg import SMALL, diagonal, inverse_root, matmul, product
+from scorefilt_jax._core.linalg import SMALL, decorrelate, diagonal, inverse_root, matmul, product
 from scorefilt_jax._core.special import LOG_TWO_PI
+from scorefilt_jax._core.trees import select
 from scorefilt_jax.kalman import columns, parallel
 from scorefilt_jax.kalman.columns import Evidence, Kept, Moments
+from scorefilt_jax.kalman.steps import State
 from scorefilt_jax.kalman.structure import View, spread_rows
 from scorefilt_jax.kalman.system import Matrices, Row, System, observed_part
+
+# Columns of means, and their covariance.
+Columns = tuple[Array, Array]
 
 
 class Sweep(NamedTuple):
@@ -53,17 +58,38 @@ def _start(system: System) -> tuple[Array, Array]:
     return jnp.concatenate([system.initial_mean[:, None], diffuse], axis=1), covariance
 
 
+def _loop(
+    system: System, y: Array, length: Array | None, views: frozenset[View]
+) -> tuple[Columns, Kept]:
+    """Also gives the filtered means and covariance of the last row."""
+
+    def step(states: tuple[Columns, Columns], row: tuple[Array, Row, Array]) -> tuple[Any, Kept]:
+        matrices = system.matrices(row[1])
+        updated = columns.update(*states[0], observed_part(row[0], matrices), system.structure)
+        following = columns.predict(*updated[:2], matrices, system.structure)
+        last = select(row[2], updated[:2], states[1])
+        return (following, last), Kept.of(updated, matrices.observation, views)
+
+    first, live = _start(system), jnp.arange(len(y)) < (len(y) if length is None else length)
+    (_, last), kept = loop.scan(step, (first, first), (y, system.per_row(), live), count=length)
+    return last, kept
+
+
 def _forward(system: System, y: Array, length: Array | None, views: frozenset[View]) -> Kept:
     if parallel.is_chosen(system, len(y)):
         return parallel.forward(system, y, _start(system), views)
+    return _loop(system, y, length, views)[1]
 
-    def step(state: tuple[Array, Array], row: tuple[Array, Row]) -> tuple[Any, Kept]:
-        matrices = system.matrices(row[1])
-        updated = columns.update(*state, observed_part(row[0], matrices), system.structure)
-        following = columns.predict(*updated[:2], matrices, system.structure)
-        return following, Kept.of(updated, matrices.observation, views)
 
-    return loop.scan(step, _start(system), (y, system.per_row()), count=length)[1]
+def last_state(system: System, y: Array, length: Array | None = None) -> State:
+    """The filtered state of the last row, several times sooner than row by row."""
+    (means, covariance), kept = _loop(system, y, length, frozenset())
+    mixed, errors = means @ _settle_start(kept, y)[1], kept.white_errors.reshape(y.size, -1)[:, 1:]
+    diffuse = means[:, 1:]
+    if diffuse.size:
+        unmix, variances = decorrelate(errors.T @ errors)
+        diffuse = diffuse @ unmix.T * (variances == 0)
+    return State(mixed[:, 0], covariance + mixed[:, 1:] @ mixed[:, 1:].T, diffuse)
 
 
 def _settle_start(kept: Kept, y: Array) -> tuple[Array, Array, Array]:

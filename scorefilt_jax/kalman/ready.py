@@ -37,7 +37,8 @@ class _ShortForm(SumOfComponents):
 
     def from_full(self, starts: dict[str, Array]) -> dict[str, Array]:
         names = self._full_names().items()
-        return {name: starts[full].reshape(-1, *self._locate(name).shape) for name, full in names}
+        given = ((name, starts[full]) for name, full in names if full in starts)
+        return {name: values.reshape(-1, *self._locate(name).shape) for name, values in given}
 
 
 class _Variances(_ShortForm):
@@ -287,8 +288,10 @@ class Regression(_ShortForm):
         }
 
     def from_full(self, starts: dict[str, Array]) -> dict[str, Array]:
-        level = [starts["level.variance"]] if self.intercept else []
         noise = starts["observation_variance"].reshape(-1, *self.observation_variance.shape)
+        if "regressors.variance" not in starts:
+            return {"observation_variance": noise}
+        level = [starts["level.variance"]] if self.intercept else []
         variances = jnp.concatenate([*level, starts["regressors.variance"][:, 0]], axis=1)
         return {"coefficient_variance": variances, "observation_variance": noise}
 

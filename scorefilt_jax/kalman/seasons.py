@@ -21,6 +21,7 @@ from scorefilt_jax.kalman.components import (
     VARIANCE,
     Block,
     Component,
+    Grid,
     Layout,
     Setting,
     Values,
@@ -142,6 +143,17 @@ class Season(Component):
         weight = 1 if self.harmonics is None else self.period * self.harmonics / 2
         return {"variance": shares("season", clues) / weight}
 
+    def spectrum(self, values: Values, grid: Grid) -> Array:
+        if self.harmonics is None:
+            # Summed over a period, it is white noise.
+            whole = Grid(self.period * grid.angles, grid.n / self.period).walk()
+            return values["variance"] * whole * as_parameter(4 * np.sin(grid.angles / 2) ** 2)
+        centres = 2 * np.pi * np.arange(1, self.harmonics + 1) / self.period
+        return values["variance"] * jnp.sum(grid.walk(np.append(centres, -centres)), axis=0) / 2
+
+    def faintest(self, n: Array) -> dict[str, ArrayLike]:
+        return {"variance": (self.period / n) ** 2 / 4 if self.harmonics is None else 2 / n**2}
+
     def pattern(self, rows: np.ndarray, x: np.ndarray | None, setting: Setting) -> np.ndarray:
         return self._waves(rows, setting)
 
@@ -199,6 +211,10 @@ class Cycle(Component):
         return Block(
             transition, noise, np.eye(2)[0], None if self.diffuse else noise / (1 - damping**2)
         )
+
+    def spectrum(self, values: Values, grid: Grid) -> Array:
+        centres = 2 * np.pi / values["period"] * as_parameter([1, -1])
+        return values["variance"] * jnp.mean(grid.walk(centres, values["damping"]), axis=0)
 
     def _longest(self, clues: Clues) -> ArrayLike:
         return (

@@ -3,7 +3,7 @@
 import abc
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -14,13 +14,15 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from scorefilt_jax._core.arrays import as_parameter
-from scorefilt_jax._core.constraints import Real
-from scorefilt_jax._core.model import SearchSpace
+from scorefilt_jax._core.constraints import FoldedVariance, Real
+from scorefilt_jax._core.model import SearchSpace, is_built_in
 from scorefilt_jax._core.protocol import Inputs
+from scorefilt_jax.kalman.arma import ARMA
 from scorefilt_jax.kalman.clues import Clues, location_and_spread
 from scorefilt_jax.kalman.components import (
     Block,
     Component,
+    Grid,
     Layout,
     Level,
     Regressors,
@@ -39,6 +41,11 @@ from scorefilt_jax.kalman.system import System
 FEW_STATES = 4
 # The rows times the states: the passes keep a few numbers for each.
 MOST_ENTRIES = 10**8
+# A variance goes by its square root up to this many times the least that the data reveal, but no
+# further than this share of the data's. Anything within a factor of five serves as well.
+ABOVE_FAINTEST, FOLD_SHARE = 30.0, 0.05
+MOST_FREQUENCIES = 1024
+FEW_SEARCHES, MANY_SEARCHES = 2, 10
 
 
 class Parts(NamedTuple):
@@ -100,7 +107,7 @@ class SumOfComponents(StateSpaceModel):
 
     def from_full(self, starts: dict[str, Array]) -> dict[str, Array]:
         """The inverse of ``in_full``, for values that have a leading axis of starts."""
-        return {name: starts[name][:, 0] for name in self.constraints()}
+        return {name: starts[name][:, 0] for name in self.constraints() if name in starts}
 
     def _regressors(self, x: Inputs) -> Any:
         wanted = bool(self.parts().of_kind(Regressors))
@@ -166,11 +173,63 @@ class SumOfComponents(StateSpaceModel):
             space |= {key: rule for key, rule in rules.items() if key in space}
         return space | ({"mean": Real(*location_and_spread(clues.rest))} if "mean" in space else {})
 
+    def likelihood_space(self, y: Array, x: Inputs) -> SearchSpace:
+        """Variances fold at zero, where their maximum often lies."""
+
+        def of_series(clues: Clues) -> dict[str, Array]:
+            n, shares = clues.n_rows, {"observation_variance": FOLD_SHARE}
+            for name, part in self.parts().components.items():
+                shares |= {
+                    f"{name}.{key}": ABOVE_FAINTEST * s for key, s in part.faintest(n).items()
+                }
+            return {
+                name: (jnp.minimum(share, FOLD_SHARE) * clues.variance)[None]
+                for name, share in shares.items()
+            }
+
+        scales = self.from_full(self._for_each(of_series, y, x))
+        folded = {name: FoldedVariance(scale[0]) for name, scale in scales.items()}
+        return self.search_space(y, x) | folded
+
+    def information_terms(self, y: Array, x: Inputs) -> Array | None:
+        """Whittle's: half the products of the slopes of the log spectrum, over all frequencies."""
+        parts, values = self.parts(), self.in_full(x)
+        if parts.n_series > 1 or self.effects_drift or not is_built_in(self):
+            return None
+        count, n = min(len(y), MOST_FREQUENCIES) // 2 + 1, jnp.sum(~jnp.isnan(y), dtype=y.dtype)
+        grid = Grid(np.pi * (np.arange(count) + 0.5) / count, n)
+        spectrum = values.get("observation_variance", 0.0)
+        for name, part in parts.components.items():
+            spectrum += part.spectrum(
+                {k: values[f"{name}.{k}"][0] for k in part.constraints()}, grid
+            )
+        terms = jnp.log(spectrum) * jnp.sqrt(n / count / 2)
+        if "mean" not in values:
+            return terms
+        return jnp.append(terms, values["mean"] * jax.lax.stop_gradient(jnp.sqrt(n / spectrum[0])))
+
+    @property
+    def n_searches(self) -> int | None:
+        """A level and seasons seldom have several maxima. Slopes, periods and roots often do."""
+        parts = self.parts()
+        is_simple = parts.n_series == 1 and not (
+            parts.of_kind(Trend, Cycle, ARMA) or self.effects_drift
+        )
+        return FEW_SEARCHES if is_simple else MANY_SEARCHES
+
+    def _for_each(
+        self, find: Callable[[Clues], dict[str, Array]], y: Array, x: Inputs
+    ) -> dict[str, Array]:
+        """With a second axis of series; states that several share take the least value."""
+        found = jax.vmap(lambda y: find(self._clues(y, x)), 1, 1)(as_columns(y))
+        if (parts := self.parts()).copies < parts.n_series:
+            found |= {n: v.min(axis=1, keepdims=True) for n, v in found.items() if "." in n}
+        return found
+
     def starts(self, y: Array, x: Any, fixed: frozenset[str]) -> dict[str, Array]:
         parts = self.parts()
 
-        def of_series(y: Array) -> dict[str, Array]:
-            clues = self._clues(y, x)
+        def of_series(clues: Clues) -> dict[str, Array]:
             found = {"observation_variance": shares("noise", clues)} if clues.has_noise else {}
             for name, part in parts.components.items():
                 own = part.starts(clues)
@@ -181,10 +240,7 @@ class SumOfComponents(StateSpaceModel):
             found["mean"] = location_and_spread(clues.rest)[0][None]
             return {name: values[_cycled(len(values), count)] for name, values in found.items()}
 
-        starts = jax.vmap(of_series, 1, 1)(as_columns(y))
-        if parts.copies < parts.n_series:
-            starts |= {n: v.min(axis=1, keepdims=True) for n, v in starts.items() if "." in n}
-        return self.from_full(starts)
+        return self.from_full(self._for_each(of_series, y, x))
 
     def check_fittable(self, y: np.ndarray, x: Any, fixed: frozenset[str]) -> None:
         super().check_fittable(y, x, fixed)
@@ -274,7 +330,8 @@ def _check_identified(parts: Parts, rows: np.ndarray, x: np.ndarray | None) -> N
     if part.harmonics is None and not counts.all():
         raise ValueError(
             f"season {counts.argmin()} (counting from 0) of {part.period} is never observed, so "
-            "the level cannot be told from the seasonal pattern"
+            "the level cannot be told from the seasonal pattern; if the series skips those times, "
+            "as trading days skip weekends, count only its own rows in the period"
         )
     raise ValueError(
         f"the observed rows cannot tell the {part.describe()} from the other components; it needs "

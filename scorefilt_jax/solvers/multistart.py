@@ -15,12 +15,13 @@ SAME_PLACE = 2.0
 OPTIMISM = 100.0
 
 
-def chosen(costs: Array, patience: Array) -> Array:
-    """The status of each start: those within ``patience`` of the lowest cost go first."""
+def chosen(costs: Array, patience: Array, count: int = MOST_STARTS) -> Array:
+    """The status of each start: up to ``count`` within ``patience`` of the lowest cost go first."""
     places = jnp.arange(len(costs))
     ahead = (costs < costs[:, None]) | ((costs == costs[:, None]) & (places < places[:, None]))
-    status = jnp.where(costs < jnp.min(costs) + patience, RUNNING, WAITING)
-    return jnp.where(jnp.sum(ahead, axis=1) < MOST_STARTS, status, UNUSED).astype(jnp.int32)
+    ranks = jnp.sum(ahead, axis=1)
+    status = jnp.where((costs < jnp.min(costs) + patience) & (ranks < count), RUNNING, WAITING)
+    return jnp.where(ranks < max(count, MOST_STARTS), status, UNUSED).astype(jnp.int32)
 
 
 def best(searches: Search) -> Array:
