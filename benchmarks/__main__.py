@@ -5,7 +5,7 @@ import platform
 import subprocess
 import sys
 
-MODELS = ("volatility", "correlation", "score", "regression", "kalman", "robust")
+MODELS = ("volatility", "correlation", "score", "regression", "kalman", "structural", "robust")
 SPEED = (*MODELS, "batch", "rolling", "startup")
 ROBUST = ("robust_real", "robust_accuracy", "robust_noise", "robust_driven")
 OTHERS = (*ROBUST, "comparators", "tuning", "calibration", "out_of_sample", "tracks", "gpu")

@@ -22,7 +22,7 @@ __all__ = ["main"]
 
 COMMANDS = {
     "demo": "fit both methods to built-in data and draw the results",
-    "fit": "fit a score-driven filter, GARCH, EGARCH or DCC to columns of a table",
+    "fit": "fit a score-driven, volatility or structural model to columns of a table",
     "bounds": "check a fitted filter's stability and bound its error",
     "forecast": "forecast from a saved fit",
     "robust": "fit a state-space model and find its outliers",

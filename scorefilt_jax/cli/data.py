@@ -137,6 +137,13 @@ def labelled(fit: Any, series: io.Series, regressors: Sequence[str] | None) -> A
     return replace(fit, y=y.iloc[:, 0] if np.ndim(fit.y) == 1 else y, x=x)
 
 
+def with_named_regressors(fit: Any, regressors: Sequence[str] | None) -> Any:
+    """So that a summary names their effects."""
+    import pandas as pd
+
+    return replace(fit, x=pd.DataFrame(fit.x, columns=regressors)) if regressors else fit
+
+
 def beside(series: io.Series, results: Mapping[str, Any]) -> dict[str, Any]:
     """The columns of ``--out``: the file's times and data, then the results."""
     given = {**series.labels, **dict(zip(series.names, series.values.T, strict=True))}

@@ -1,4 +1,4 @@
-"""``scorefilt fit``: a score-driven filter or a volatility model for columns of a table."""
+"""``scorefilt fit``: a score-driven, volatility or structural model for columns of a table."""
 
 import argparse
 from collections.abc import Sequence
@@ -12,7 +12,14 @@ from scorefilt_jax import io
 from scorefilt_jax._core.arrays import without_flagged
 from scorefilt_jax._core.protocol import Inputs
 from scorefilt_jax._host.summary import entry_names
-from scorefilt_jax.cli import data, options, reports, score_model, volatility_model
+from scorefilt_jax.cli import (
+    data,
+    options,
+    reports,
+    score_model,
+    structural_model,
+    volatility_model,
+)
 from scorefilt_jax.densities.marginals import moving_values
 from scorefilt_jax.fitting.correlations import CorrelationFit
 from scorefilt_jax.score.design import regressors_of
@@ -22,8 +29,9 @@ if TYPE_CHECKING:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    score_model.add_model(parser, tuple(volatility_model.MODELS))
+    score_model.add_model(parser, (*volatility_model.MODELS, structural_model.NAME))
     volatility_model.add_model(parser)
+    structural_model.add_model(parser)
     parser.add_argument(
         "--offset", metavar="NAME", help="a column to add to the state, such as a log exposure"
     )
@@ -40,7 +48,10 @@ def run(arguments: argparse.Namespace) -> None:
     settings = options.flagging(arguments)
     if settings and not arguments.robust:
         raise ValueError(f"--{next(iter(settings))} is for --robust")
+    structural_model.check(arguments)
     volatility_model.check(arguments)
+    if arguments.model == structural_model.NAME:
+        return structural_model.run(arguments)
     model = (volatility_model if arguments.model else score_model).build(arguments)
     found = score_model.load(arguments, model, arguments.offset)
     named = {
@@ -51,7 +62,7 @@ def run(arguments: argparse.Namespace) -> None:
     }
     estimator = sf.robust if arguments.robust else sf
     fits = data.fit_each(estimator, model, named, fixed=dict(arguments.fixed), **settings)
-    reports.publish(
+    return reports.publish(
         arguments, reports.of_each(fits, lambda key, fit: _report(arguments, fit, *found[key]))
     )
 

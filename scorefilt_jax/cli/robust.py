@@ -1,7 +1,6 @@
 """``scorefilt robust``: a state-space model for columns of a table, and its outliers."""
 
 import argparse
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 
 import scorefilt_jax as sf
 from scorefilt_jax import io, kalman
-from scorefilt_jax.cli import data, options, reports
+from scorefilt_jax.cli import data, options, reports, structural_model
 from scorefilt_jax.robust.fitting import METHODS
 
 _MODELS: dict[str, Callable[[argparse.Namespace], Any]] = {
@@ -18,6 +17,7 @@ _MODELS: dict[str, Callable[[argparse.Namespace], Any]] = {
     "seasonal": lambda given: kalman.Seasonal(given.period),
     "autoregression": lambda given: kalman.Autoregression(given.order),
     "regression": lambda _: kalman.Regression(),
+    structural_model.NAME: structural_model.build,
     "dcrw": lambda _: kalman.DCRW(),
     "ctcrw": lambda _: kalman.CTCRW(),
 }
@@ -25,7 +25,7 @@ _MODELS: dict[str, Callable[[argparse.Namespace], Any]] = {
 _BELONGS = {
     "period": ("model", ["seasonal"]),
     "order": ("model", ["autoregression"]),
-    "regressors": ("model", ["regression"]),
+    "regressors": ("model", ["regression", structural_model.NAME]),
     "penalty": ("method", ["penalised", "published"]),
     "select": ("method", ["penalised", "published"]),
     "no_breaks": ("method", ["penalised"]),
@@ -47,8 +47,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--model", required=True, type=str.lower, choices=_MODELS)
     group.add_argument("--period", type=int, help="the rows in a cycle of a seasonal model")
     group.add_argument("--order", type=int, help="of an autoregression (default: 1)")
-    group.add_argument("--regressors", type=options.names, metavar="NAMES", help="of a regression")
+    group.add_argument("--regressors", type=options.names, metavar="NAMES", help="columns of x")
     options.add_fixed(group)
+    structural_model.add_model(parser)
     group = parser.add_argument_group("the estimator")
     methods = [name for name in METHODS if name != "oracle"]
     group.add_argument("--method", choices=methods, default="penalised")
@@ -75,8 +76,9 @@ def run(arguments: argparse.Namespace) -> None:
     for name, (owner, choices) in _BELONGS.items():
         if given[name] is not None and given[owner] not in choices:
             raise ValueError(f"--{name.replace('_', '-')} is for --{owner} {' or '.join(choices)}")
-        if name in ("period", "regressors") and given[name] is None and given[owner] in choices:
+        if name in ("period", "regressors") and given[name] is None and given[owner] == choices[0]:
             raise ValueError(f"--model {arguments.model} needs --{name}")
+    structural_model.check(arguments)
     reports.check_outputs(arguments, arguments.save)
     model = _MODELS[arguments.model](arguments)
     found = data.read(arguments, model, arguments.columns, arguments.regressors or [])
@@ -99,10 +101,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _report(arguments: argparse.Namespace, fit: Any, series: io.Series) -> reports.Report:
-    if arguments.regressors:
-        import pandas as pd
-
-        fit = dataclasses.replace(fit, x=pd.DataFrame(fit.x, columns=arguments.regressors))
+    fit = data.with_named_regressors(fit, arguments.regressors)
     facts = ("method", "log_likelihood", "converged", "message", "penalty")
     record = {
         "model": fit.model.describe(),
@@ -116,11 +115,22 @@ def _report(arguments: argparse.Namespace, fit: Any, series: io.Series) -> repor
         "outliers": np.flatnonzero(fit.outliers),
         "breaks": np.flatnonzero(fit.breaks),
     }
+    has_parts = arguments.model == structural_model.NAME
+
+    def rows() -> dict[str, Any]:
+        parts = structural_model.columns(fit) if has_parts else {}
+        return data.beside(series, _results(fit, series.names) | parts)
+
+    def figure() -> Any:
+        if has_parts:
+            return sf.plots.components(fit, series.times, series.names[0])
+        return sf.plots.robust_fit(fit, times=series.times, names=series.names)
+
     return reports.Report(
         record,
         fit.summary,
-        lambda: data.beside(series, _results(fit, series.names)),
-        lambda: sf.plots.robust_fit(fit, times=series.times, names=series.names),
+        rows,
+        figure,
         lambda: data.labelled(fit, series, arguments.regressors),
         None if fit.converged else f"the fit did not converge: {fit.message}",
     )

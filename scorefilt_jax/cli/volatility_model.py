@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 import scorefilt_jax as sf
+from scorefilt_jax.cli import structural_model
 from scorefilt_jax.densities.marginals import moving_values
 from scorefilt_jax.volatility import DCC, EGARCH, GARCH
 from scorefilt_jax.volatility.base import FAMILIES
@@ -25,7 +26,7 @@ _OF_SCORE_FILTERS = (
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("with --model")
+    group = parser.add_argument_group("with a volatility --model")
     group.add_argument(
         "--errors",
         type=str.lower,
@@ -39,11 +40,18 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 def check(arguments: argparse.Namespace) -> None:
     """Refuse the options of the kind of model that was not chosen."""
-    others, owner = (_OF_SCORE_FILTERS, "--density") if arguments.model else (_OWN, "--model")
+    others: tuple[str, ...] = _OF_SCORE_FILTERS if arguments.model else _OWN
+    if arguments.model == structural_model.NAME:
+        if arguments.robust:
+            raise ValueError(f"for outliers, run scorefilt robust --model {arguments.model}")
+        others = tuple(name for name in (*others, *_OWN) if name != "regressors")
+        if arguments.leverage:
+            raise ValueError(f"--leverage is not for --model {arguments.model}")
     for name in others:
         value = getattr(arguments, name)
         if value is not False and value not in (None, []):
             chosen = f"--model {arguments.model}" if arguments.model else "--density"
+            owner = "--model garch and the like" if name in _OWN else "--density"
             raise ValueError(f"--{name} goes with {owner}, not with {chosen}")
     if arguments.model == "dcc" and arguments.autoregression is not None:
         raise ValueError("--autoregression is not for dcc, whose assets have constant means")

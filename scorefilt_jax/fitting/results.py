@@ -28,7 +28,7 @@ from scorefilt_jax.fitting import naming, precision, summaries
 
 if TYPE_CHECKING:
     from scorefilt_jax.fitting.states import Draws, Posterior
-    from scorefilt_jax.kalman.results import Components
+    from scorefilt_jax.kalman.results import Band, Components
 
 # A log density for the parameters of a model.
 Prior = Callable[[Any], Any]
@@ -226,6 +226,11 @@ class Fit:
     def components(self) -> "Components":
         """The smoothed path and band of each component of a structural model, by name."""
         return self._posterior().components(self.y, self.x)
+
+    @property
+    def signal(self) -> "Band":
+        """The same for a Kalman model's whole signal, without observation noise."""
+        return self._posterior().signal(self.y)
 
     def draws(self, count: int = 100, key: Array | int = 0) -> "Draws":
         """Paths of a Kalman model's states and components, drawn given the data."""

@@ -19,7 +19,7 @@ from scorefilt_jax.kalman import passes
 from scorefilt_jax.kalman.columns import Moments
 from scorefilt_jax.kalman.components import effect_name
 from scorefilt_jax.kalman.model import StateSpaceModel, as_columns
-from scorefilt_jax.kalman.results import Components, Widths, columns_of
+from scorefilt_jax.kalman.results import Band, Components, Widths, columns_of
 from scorefilt_jax.kalman.runs import draw_states, side_by_side, widths_of
 from scorefilt_jax.kalman.structure import View
 from scorefilt_jax.kalman.system import System
@@ -107,14 +107,27 @@ class Posterior(NamedTuple):
 
     def components(self, y: Any, x: Any) -> Components:
         """Labelled like the data as they were given."""
-        paths = map(self._trimmed, _paths(self, tuple(self.model.views(self.rows.x).values())))
+        paths = map(self._trimmed, _paths(self)[:2])
         labelled = [rows if is_traced(rows) else Labels.of(y).attach(rows) for rows in paths]
         return Components(self._widths(x), *labelled)
+
+    def signal(self, y: Any) -> Band:
+        shape, attach = (-1, *self.rows.y.shape[1:]), Labels.of(y).attach
+        paths = [self._trimmed(rows).reshape(shape) for rows in _paths(self)[2:]]
+        return Band(*(rows if is_traced(rows) else attach(rows, True) for rows in paths))
+
+    def breaks(self, shifts: Numbers, x: Any) -> dict[str, np.ndarray]:
+        """For each path, the rows at which one of its states has any of the ``shifts`` (n, m)."""
+        pairs = zip(self._widths(x), self.model.views(self.rows.x).values(), strict=True)
+        return {
+            name: np.any(np.asarray(shifts)[:, view.states] != 0, axis=1)
+            for (name, _), view in pairs
+        }
 
     def effects(self, x: Any) -> tuple[dict[str, Numbers], dict[str, Numbers]]:
         """Each at the last row, and its standard error."""
         states = self.model.effects(regressor_names(x))
-        paths = _paths(self, (View(tuple(states.values())),))
+        paths = _effects(self, View(tuple(states.values())))
         means, errors = (dict(zip(states, self._trimmed(p)[-1], strict=True)) for p in paths)
         return means, errors
 
@@ -147,9 +160,17 @@ def regressor_names(x: Any) -> list[str]:
 
 
 @Program
-def _paths(posterior: Posterior, views: tuple[View, ...]) -> tuple[Array, Array]:
-    means, variances = side_by_side(posterior.moments(list(views)), as_columns(posterior.rows.y))
-    return means, jnp.sqrt(variances)
+def _paths(posterior: Posterior) -> tuple[Array, Array, Array, Array]:
+    """The means and standard errors of all the components; and those of the signal."""
+    (system, y), views = posterior.given(), posterior.model.views(posterior.rows.x)
+    signal, *parts = posterior.moments([system.structure.signal, *views.values()])
+    means, errors = side_by_side([signal], y)
+    return *side_by_side(parts, y), means + system.observation_offset, errors
+
+
+@Program
+def _effects(posterior: Posterior, view: View) -> tuple[Array, Array]:
+    return side_by_side(posterior.moments([view]), as_columns(posterior.rows.y))
 
 
 @Program

@@ -89,10 +89,12 @@ def widths_of(views: Mapping[str, View], n_series: int) -> Widths:
 
 
 def side_by_side(moments: list[Moments], like: Array) -> tuple[Array, Array]:
-    """The means (n, w) of several views, and their variances."""
+    """The means (n, w) of several views, and their standard errors."""
     means = [like[:, :0], *(mean for mean, _ in moments)]
     variances = [like[:, :0], *(diagonal(covariance) for _, covariance in moments)]
-    return jnp.concatenate(means, axis=1), jnp.maximum(jnp.concatenate(variances, axis=1), 0.0)
+    whole = jnp.concatenate(variances, axis=1)
+    errors = jnp.where(whole <= 0, 0.0, jnp.sqrt(jnp.where(whole <= 0, 1.0, whole)))
+    return jnp.concatenate(means, axis=1), errors
 
 
 def _covariance(y: Array, length: Array | None, system: System) -> Array:
@@ -105,8 +107,8 @@ def smooth_system(
 ) -> Smoothed:
     columns, views = y.reshape(len(y), -1), views or {}
     result = passes.sweep(system.looking_ahead(), columns, length, views.values())
-    means, variances = side_by_side([result.rows.views[view] for view in views.values()], columns)
-    spreads = result.states.covariance, result.signal.covariance, jnp.sqrt(variances)
+    means, errors = side_by_side([result.rows.views[view] for view in views.values()], columns)
+    spreads = result.states.covariance, result.signal.covariance, errors
     covariance, fitted_covariance, errors = (
         jnp.where(result.identified, s, jnp.inf) for s in spreads
     )

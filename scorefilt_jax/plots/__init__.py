@@ -1,6 +1,7 @@
 """Figures. Each function returns a matplotlib figure, which ``save`` writes to a file."""
 
 from scorefilt_jax.plots.dcc import correlations
+from scorefilt_jax.plots.decomposition import components
 from scorefilt_jax.plots.figure import save
 from scorefilt_jax.plots.filters import filtered
 from scorefilt_jax.plots.forecasts import diagnostics, fan, value_at_risk
@@ -10,6 +11,7 @@ from scorefilt_jax.plots.robust import robust_fit, robust_path, robust_series, r
 from scorefilt_jax.plots.studies import study
 
 __all__ = [
+    "components",
     "correlations",
     "diagnostics",
     "error_bound",

@@ -9,6 +9,7 @@ from scipy import special
 
 from scorefilt_jax._host.inputs import as_rows
 from scorefilt_jax._host.labels import Labels
+from scorefilt_jax.fitting import Fit
 from scorefilt_jax.kalman.model import as_columns
 from scorefilt_jax.plots.figure import (
     COLOURS,
@@ -56,18 +57,18 @@ def robust_track(
     if y.shape[1] != 2:
         raise ValueError(f"a track has 2 columns, but these data have {y.shape[1]}")
     across, up = _names(fit, names, 2)
-    (panel,) = _panels(axes, 1, size=(7, 6))
+    (panel,) = panels_for(axes, 1, size=(7, 6))
     # A flagged fix that lacks a coordinate is placed on the path in that coordinate.
-    shown, beyond = _in_view(np.where(outliers[:, None] & np.isnan(y), fitted, y), fitted, outliers)
+    shown, beyond = in_view(np.where(outliers[:, None] & np.isnan(y), fitted, y), fitted, outliers)
     panel.plot(*shown.T, ".", color=DATA, markersize=4, label="fixes")
     panel.plot(*fitted.T, color=ESTIMATE, linewidth=1.4, label="smoothed path")
     panel.plot(*fitted[0], "s", color=ESTIMATE, label="start")
-    _mark_outliers(panel, shown[:, 0], shown[:, 1], outliers, beyond)
+    mark_outliers(panel, shown[:, 0], shown[:, 1], outliers, beyond)
     if breaks.any():
         panel.plot(*fitted[breaks].T, "D", color=BREAK, label="breaks", zorder=4)
     panel.set(xlabel=across, ylabel=up)
     panel.set_aspect("equal", adjustable="datalim")
-    _caption(panel, fit)
+    caption(panel, fit)
     return panel.figure
 
 
@@ -101,9 +102,9 @@ def robust_series(
     with_scales = bool(moving) if axes is None else len(axes) == count + 1
     heights = [1.0] * count + [0.5] * with_scales
     size = 8, 1 + 2.6 * sum(heights)
-    panels = _panels(axes, len(heights), sharex=True, size=size, height_ratios=heights)
+    panels = panels_for(axes, len(heights), sharex=True, size=size, height_ratios=heights)
     for j, (panel, name) in enumerate(zip(panels, _names(fit, names, count), strict=False)):
-        shown, beyond = _in_view(y[:, [j]], fitted[:, [j]], outliers)
+        shown, beyond = in_view(y[:, [j]], fitted[:, [j]], outliers)
         panel.plot(times, shown, ".", color=DATA, markersize=4 if len(y) < 1000 else 1.5)
         line = "predicted" if fit.smoothed is None else "smoothed"
         panel.plot(times, fitted[:, j], color=ESTIMATE, linewidth=1.2, label=line)
@@ -114,7 +115,7 @@ def robust_series(
             )
             band = f"{100 * level:g}% band"
             panel.fill_between(times, low, high, color=ESTIMATE, alpha=0.25, lw=0, label=band)
-        _mark_outliers(panel, times, shown[:, 0], outliers, beyond)
+        mark_outliers(panel, times, shown[:, 0], outliers, beyond)
         if breaks.any():
             where = panel.get_xaxis_transform()
             panel.vlines(times[breaks], 0, 1, BREAK, "dashed", label="breaks", transform=where)
@@ -122,7 +123,7 @@ def robust_series(
     if with_scales:
         _draw_scales(panels[-1], times, moving or {"steady": np.ones(len(y))})
     panels[-1].set_xlabel(literal(getattr(Labels.of(fit.y).index, "name", None) or ""))
-    _caption(panels[0], fit)
+    caption(panels[0], fit)
     return panels[0].figure
 
 
@@ -154,7 +155,7 @@ def robust_path(fit: RobustFit, axes: Sequence[Axes] | None = None) -> Any:
     path = _single(fit).path
     if path is None:
         raise ValueError(f"the {fit.method} estimator has no path of penalties to draw")
-    top, bottom = _panels(axes, 2, sharex=True)
+    top, bottom = panels_for(axes, 2, sharex=True)
     penalty, failed = np.asarray(path.penalty), ~np.asarray(path.converged)
     for panel, values in ((top, path.criterion), (bottom, path.n_outliers)):
         panel.plot(penalty, values, "o-", color=ESTIMATE, markersize=4)
@@ -168,7 +169,7 @@ def robust_path(fit: RobustFit, axes: Sequence[Axes] | None = None) -> Any:
     top.set_ylabel("BIC" if fit.method == "published" else "criterion")
     bottom.set(xlabel="penalty λ", ylabel="flagged rows")
     bottom.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
-    _caption(top, fit)
+    caption(top, fit)
     return top.figure
 
 
@@ -194,13 +195,13 @@ def _names(fit: RobustFit, names: Sequence[str] | None, count: int) -> list[str]
     return [literal(name) for name in names]
 
 
-def _panels(axes: Sequence[Axes] | None, count: int, **options: Any) -> Sequence[Axes]:
+def panels_for(axes: Sequence[Axes] | None, count: int, **options: Any) -> Sequence[Axes]:
     if axes is not None and len(axes) != count:
         raise ValueError(f"this figure needs {count} axes, but got {len(axes)}")
     return new_figure(count, **options)[1] if axes is None else axes
 
 
-def _in_view(y: np.ndarray, fitted: np.ndarray, outliers: np.ndarray) -> tuple[np.ndarray, ...]:
+def in_view(y: np.ndarray, fitted: np.ndarray, outliers: np.ndarray) -> tuple[np.ndarray, ...]:
     """The rows with the wildest outliers brought in to the edge of the view, and which they are."""
     good = np.concatenate([y[~outliers], fitted])
     low, high = np.nanmin(good, axis=0), np.nanmax(good, axis=0)
@@ -208,15 +209,15 @@ def _in_view(y: np.ndarray, fitted: np.ndarray, outliers: np.ndarray) -> tuple[n
     return np.clip(y, low - reach, high + reach), np.any((y < low - reach) | (y > high + reach), 1)
 
 
-def _mark_outliers(panel: Axes, x: Any, y: Any, outliers: np.ndarray, beyond: np.ndarray) -> None:
+def mark_outliers(panel: Axes, x: Any, y: Any, outliers: np.ndarray, beyond: np.ndarray) -> None:
     if (near := outliers & ~beyond).any():
         panel.scatter(x[near], y[near], label="outliers", **_RING)
     if beyond.any():
         panel.plot(x[beyond], y[beyond], "X", color=OUTLIER, label="outliers beyond the view")
 
 
-def _caption(panel: Axes, fit: RobustFit) -> None:
-    title = f"{fit.model.describe()}, {fit.method} estimator"
+def caption(panel: Axes, fit: Fit) -> None:
+    title = fit._title()
     failure = "" if fit.converged else ": NOT CONVERGED"
     panel.set_title(literal(title + failure), fontsize="medium", pad=22)
     place: dict[str, Any] = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "borderaxespad": 0}

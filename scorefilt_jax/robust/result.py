@@ -23,6 +23,7 @@ from scorefilt_jax._host.verbs import Padded, prepare
 from scorefilt_jax.fitting.results import Fit, Numbers
 from scorefilt_jax.kalman import passes
 from scorefilt_jax.kalman.model import StateSpaceModel
+from scorefilt_jax.kalman.results import Band
 from scorefilt_jax.kalman.runs import smooth_system
 from scorefilt_jax.robust.doubts import Doubt, DoubtWarning
 from scorefilt_jax.robust.story import Story
@@ -153,6 +154,20 @@ class RobustFit(Fit):
         return self._for_each(
             lambda fit: fit.covariance if fit.is_batch else fit._posterior().covariance()
         )
+
+    @property
+    def signal(self) -> Band:
+        """``fitted``, with its band."""
+        if self.is_batch or self.fitted_covariance is None:
+            return super().signal
+        variances = self.fitted_covariance.diagonal(axis1=1, axis2=2).reshape(self.fitted.shape)
+        return Band(self.fitted, 0 * self.fitted + self._arrays.maximum(variances, 0) ** 0.5)
+
+    @property
+    def component_breaks(self) -> dict[str, Numbers]:
+        """For each of the ``components`` of a concrete fit, the rows at which it breaks."""
+        found = self._posterior().breaks(self.state_shifts, self.x)
+        return {name: Labels.of(self.y).attach(rows) for name, rows in found.items()}
 
     @property
     def break_covariance(self) -> Numbers:
