@@ -1,6 +1,7 @@
 """One forward and one backward pass, which give the likelihood, its gradient and the smoother.
 
-Under ``jit`` the results that go unused are not computed, and nothing is kept for their sake.
+Results that go unused are not computed, and nothing is kept for their sake. JAX sees to that under
+``jit``, but not inside a ``while_loop``, where a ``Closure`` must.
 """
 
 from collections.abc import Collection
@@ -13,6 +14,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from scorefilt_jax._backend import loop
+from scorefilt_jax._backend.jaxprs import Closure
 from scorefilt_jax._core.arrays import extent
 from scorefilt_jax._core.linalg import SMALL, decorrelate, diagonal, inverse_root, matmul, product
 from scorefilt_jax._core.special import LOG_TWO_PI
@@ -218,8 +220,11 @@ def sweep(
 
 @jax.jit
 def _value_and_gradient(system: System, y: Array) -> tuple[Array, tuple[System, Array]]:
-    result = sweep(system, y, extent(y))
-    return result.log_likelihood, (result.system_gradient, -result.rows.error_score)
+    def both() -> tuple[Array, tuple[System, Array]]:
+        result = sweep(system, y, extent(y))
+        return result.log_likelihood, (result.system_gradient, -result.rows.error_score)
+
+    return Closure(both)()
 
 
 @jax.custom_jvp

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from scorefilt_jax._backend.jaxprs import Closure
 from scorefilt_jax._core.arrays import without_flagged
 from scorefilt_jax._core.linalg import inverse_root, matmul, total
 from scorefilt_jax._core.space import Coordinates
@@ -219,7 +220,13 @@ def evaluate(
     problem: Problem, vector: Array, events: Events, scales: Scales
 ) -> tuple[Point, Smoothed]:
     """Run the filter and smoother once."""
+    # Inside the search's loops JAX would otherwise compute every result of the passes.
+    return Closure(lambda: _evaluate(problem, vector, events, scales))()
 
+
+def _evaluate(
+    problem: Problem, vector: Array, events: Events, scales: Scales
+) -> tuple[Point, Smoothed]:
     def build(vector: Array) -> tuple[tuple[System, Array], Array]:
         system = problem.coordinates.to_model(vector).system(problem.x)
         variance = implied_step_variance(system)
