@@ -17,6 +17,7 @@ from scorefilt_jax.kalman.ready import (
 from scorefilt_jax.kalman.results import Band, Components, Filtered, Smoothed
 from scorefilt_jax.kalman.seasons import Cycle, Season
 from scorefilt_jax.kalman.steps import (
+    FactoredState,
     Forecast,
     State,
     Step,
@@ -36,6 +37,7 @@ __all__ = [
     "Band",
     "Components",
     "Cycle",
+    "FactoredState",
     "Filtered",
     "Forecast",
     "Level",

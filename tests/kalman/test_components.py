@@ -181,3 +181,10 @@ def test_components_keep_the_labels_and_add_up_to_the_signal():
 def test_bad_input_is_named(attempt, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         attempt()
+
+
+def test_a_level_beside_a_trend_is_its_level_and_a_model_without_one_has_a_mean():
+    both = k.Structural(k.Level(0.5), k.Trend(slope_variance=0.1))
+    assert repr(both) == repr(k.Structural(k.Trend(0.5, 0.1)))
+    assert "mean" not in both.parameters()
+    assert "mean" in k.Structural(k.Cycle()).parameters()
