@@ -19,7 +19,7 @@ from benchmarks.harness import print_table
 from benchmarks.series import index_returns
 from scorefilt_jax import densities, kalman, volatility
 
-STEPS, PATHS, SERIES = np.array([1, 5, 10]), 2000, 300
+STEPS, PATHS, SERIES = np.array([1, 5, 10]), 2000, 200
 SHORT, LONGER = (30, 100), (100, 500)
 HEADER = ["model", "rows", "fits", *(f"step {step}" for step in STEPS)]
 # The prior's power was chosen on the first group. The second was first run after that.

@@ -79,7 +79,9 @@ def sample(evaluate: Evaluate, start: Start, count: int, rounds: int) -> tuple[N
         mean, covariance = state[:2]
         points = mean + units @ _root(covariance).T
         logs = evaluate(points) + start.prior.log_density(points, start.estimate) - log_chances
-        weights = _tempered(logs, count * xp.where(turn < rounds - 1, _ADAPTING_SHARE, _LAST_SHARE))
+        least = count * xp.where(turn < rounds - 1, _ADAPTING_SHARE, _LAST_SHARE)
+        # Where points are few for so many parameters, their weights are mostly noise.
+        weights = _tempered(logs, xp.maximum(least, min(size, 0.75 * count)))
         mean = weights @ points
         spread = (points - mean).T * weights @ (points - mean)
         # Few points cannot show a covariance by themselves.

@@ -38,7 +38,9 @@ from scorefilt_jax.fitting.results import Fit
 # nearer to normal, and that matter less.
 _EFFORT = {128: (128, 3), 512: (64, 2), np.inf: (16, 1)}
 # The points are halved, down to the fewest, while a round's rows times squared states exceed this.
-_MOST_WORK, _FEWEST = 2**21, 8
+_MOST_WORK, _FEWEST = 2**20, 8
+# Past this work for one point, weighing would take as long as the fit, so a few go unweighed.
+_MOST_WEIGHED = 2**24
 # Up to this many states, the points are evaluated side by side.
 _MOST_STATES_ABREAST = 4
 # The free value of an estimate on its bound. As a log, it is below any units.
@@ -57,6 +59,8 @@ class Effort(NamedTuple):
     def of(cls, model: Model, y: Numbers, x: Inputs) -> Self:
         rows, states = sizes.size_class(len(y)), model.state_size(x)
         points, rounds = next(effort for most, effort in _EFFORT.items() if rows <= most)
+        if rows * states**2 > _MOST_WEIGHED and states > _MOST_STATES_ABREAST:
+            return cls(_FEWEST // 2, 0, False)
         while points > _FEWEST and points * rows * states**2 > _MOST_WORK:
             points //= 2
         return cls(points, rounds, states <= _MOST_STATES_ABREAST)

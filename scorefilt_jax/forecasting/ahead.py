@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 from dataclasses import replace
 from typing import NamedTuple, Self
 
@@ -14,6 +15,7 @@ from scorefilt_jax._backend import devices, host, loop, sizes
 from scorefilt_jax._backend.host import Numbers
 from scorefilt_jax._backend.jaxprs import is_tracing
 from scorefilt_jax._backend.programs import Program
+from scorefilt_jax._backend.threads import in_threads
 from scorefilt_jax._core.model import Model
 from scorefilt_jax._core.protocol import Draw, Future, Inputs, State
 from scorefilt_jax._core.trees import member
@@ -92,8 +94,11 @@ class Origin(NamedTuple):
             drawn = paths(*given, first + np.arange(size), np.int32(self.horizon), self.weights)
             return member(host.fetched(drawn), np.s_[: count - first, : self.horizon])
 
+        # The series of a batch already have a core each.
+        is_alone = threading.current_thread() is threading.main_thread()
+        each = in_threads if is_alone and count > size and devices.on_cpu() else map
         return jax.tree.map(
-            lambda *parts: np.concatenate(parts), *map(block, range(0, count, size))
+            lambda *parts: np.concatenate(parts), *each(block, range(0, count, size))
         )
 
 
