@@ -36,6 +36,8 @@ HELD_OUT = {
     "trend, little noise": (kalman.LocalLinearTrend(1.0, 0.01, 0.1), SHORT),
     "season of 4": (kalman.Seasonal(4, 0.2, 0.05, 1.0), SHORT),
     "season of 12": (kalman.Seasonal(12, 0.1, 0.0, 1.0), SHORT),
+    "ARMA(1, 1) in noise": (kalman.Structural(kalman.ARMA(ar=[0.8], ma=[0.4])), SHORT),
+    "level and cycle": (kalman.Structural(kalman.Level(0.05), kalman.Cycle(10, 0.9, 0.3)), SHORT),
     "Gaussian mean": (sf.ScoreFilter(densities.Normal(), learning_rate=0.8), SHORT),
     "Poisson near 150": (sf.ScoreFilter(densities.Poisson(), mean=5.0, learning_rate=0.005), SHORT),
     "Bellman exponential": (sf.bellman.BellmanFilter(densities.Exponential(), 0, 0.9, 0.1), SHORT),

@@ -218,16 +218,12 @@ def _free(likelihood: _Likelihood) -> _Free:
 @Program
 def _evaluate(likelihood: _Likelihood, points: Array, effort: Effort) -> tuple[Model, Array | None]:
     """The model at each point, and its log-likelihood if the points are weighed."""
-    coordinates, rows, own = (
-        likelihood.coordinates(),
-        likelihood.rows,
-        likelihood.model.parameters(),
-    )
+    coordinates, rows = likelihood.coordinates(), likelihood.rows
     # A fit that has lost its constraints can lie outside the usual ones.
     outside = {n: jnp.isnan(v).any() for n, v in coordinates.to_free(likelihood.model).items()}
 
     def model_at(point: Array) -> Model:
-        drawn = coordinates.to_model(point).parameters()
+        own, drawn = likelihood.model.parameters(), coordinates.to_model(point).parameters()
         values = {name: jnp.where(held, own[name], drawn[name]) for name, held in outside.items()}
         return likelihood.model.with_parameters(values).started(rows.y, rows.x)
 

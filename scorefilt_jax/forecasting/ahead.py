@@ -65,6 +65,8 @@ class Origin(NamedTuple):
         future, known = _origins(draws, rows, state, future_x, capacity, steps)
         known = host.fetched(known).take(np.s_[:, :horizon])
         weights = host.fetched(draws.weights) * known.usable.all(axis=1)
+        # The wildest draws have no weight, and would ask for the finest integrals.
+        known = replace(known, usable=known.usable & (weights > 0)[:, None])
         return cls(future, known, horizon, capacity, weights / weights.sum())
 
     def expected(self) -> dict[str, Numbers]:

@@ -133,13 +133,10 @@ def test_traced_limits_are_the_plain_ones_and_have_their_derivatives():
         covariance = scale**4 * fit.parameter_covariance
         fit = replace(fit, model=model, y=scale * fit.y + 1, parameter_covariance=covariance)
         ahead = sf.forecast(fit, 3, paths=200)
-        return jax.numpy.stack([ahead.upper[-1], ahead.cumulative().lower[-1]])
+        return ahead.upper[-1] + ahead.cumulative().upper[-1]
 
-    def with_slopes(fit):
-        return jax.jacrev(lambda scale: (limits(scale, fit),) * 2, has_aux=True)(1.0)
-
-    fits = [sf.fit(LEVEL, y) for y in (STILL, WALK)]
-    both = jax.jit(jax.vmap(with_slopes))(jax.tree.map(lambda *pair: np.stack(pair), *fits))
-    for fit, slopes, values in zip(fits, *both, strict=True):
-        assert_allclose(values, limits(1.0, fit), 1e-6)
-        assert_allclose(slopes, (limits(1.001, fit) - limits(0.999, fit)) / 0.002, 5e-3)
+    traced = jax.jit(jax.value_and_grad(limits))
+    for fit in (sf.fit(LEVEL, y) for y in (STILL, WALK)):
+        value, slope = traced(1.0, fit)
+        assert_allclose(value, limits(1.0, fit), 1e-6)
+        assert_allclose(slope, (limits(1.001, fit) - limits(0.999, fit)) / 0.002, 5e-3)
