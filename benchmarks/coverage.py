@@ -120,7 +120,7 @@ def costs() -> Iterator[list[object]]:
             ahead = sf.forecast(replace(fit), 10, parameter_uncertainty=allows)
             _ = ahead.mean, ahead.median, ahead.lower, ahead.upper
             times.append(1000 * (time.perf_counter() - start))
-        yield [model.describe(), rows, *times[:2], min(times[2::2]), min(times[3::2])]
+        yield [model.describe(), rows, *map(round, times[:2]), min(times[2::2]), min(times[3::2])]
 
 
 def _is_wanted(name: str, words: list[str]) -> bool:
