@@ -21,6 +21,7 @@ from scorefilt_jax.forecasting.one_step import Rows, Source, predict_rows
 from scorefilt_jax.kalman import State, StateSpaceModel
 from scorefilt_jax.kalman.future import GaussianFuture
 from scorefilt_jax.kalman.model import Given, as_columns
+from scorefilt_jax.kalman.steps import AnyState
 from scorefilt_jax.robust import RobustFit
 from scorefilt_jax.robust.ending import Endings, endings
 from scorefilt_jax.robust.story import Story
@@ -50,7 +51,7 @@ class EitherFuture(GaussianFuture):
 
     weights: Array
 
-    def _from(self, state: State) -> GaussianFuture:
+    def _from(self, state: AnyState) -> GaussianFuture:
         return GaussianFuture(self.model, state, self.rows, self.system)
 
     def known(self, count: int, length: Array | None) -> Marginals:
@@ -87,7 +88,7 @@ class Past(NamedTuple):
         """The noise keeps the scales of the last row."""
         (stories, weights), system = self.endings(model, rows.y, rows.x), model.system(rows.x)
 
-        def last_state(story: Story) -> State:
+        def last_state(story: Story) -> AnyState:
             kept = without_flagged(rows.y, story.outliers)
             return Given(story.system(system)).last_state(kept, None, **rows.options)
 
