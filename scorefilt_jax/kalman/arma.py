@@ -36,7 +36,7 @@ EXTRA_LAGS = 8
 Roots = tuple[complex, ...]
 _REAL: list[tuple[Roots, Roots]] = [((0.9,), (0.7,)), ((-0.9,), (-0.7,)), ((0.7,), (0.95,))]
 _TURNS = np.exp(1j * np.pi * np.array([1, 3, 5]) / 6).tolist()
-_NEAR_ROOTS = (
+_NEAR_ROOTS: tuple[list[tuple[Roots, Roots]], ...] = (
     [((), (0.6,)), ((), (-0.6,))],
     _REAL,
     _REAL + [((0.9 * z, 0.9 / z), (0.8 * z, 0.8 / z)) for z in _TURNS],
@@ -144,7 +144,9 @@ class ARMA(Component):
         ar, variance = jax.vmap(fitted)(noise)
         found = [(*pair, jnp.zeros(q)) for pair in zip(ar, variance, strict=True)]
         # Each guess is a factor of the AR polynomial, and one of the MA polynomial.
-        guesses = [] if clues.is_level or not p else [((0.8,), ()), ((0.3,), ())]
+        guesses: list[tuple[Roots, Roots]] = []
+        if p and not clues.is_level:
+            guesses += [((0.8,), ()), ((0.3,), ())]
         if q:
             long, left = fitted(0.0, len(lags) - 1)
             ar, ma = _shortened(long, p, q)

@@ -177,7 +177,8 @@ class SumOfComponents(StateSpaceModel):
         """Variances fold at zero, where their maximum often lies."""
 
         def of_series(clues: Clues) -> dict[str, Array]:
-            n, shares = clues.n_rows, {"observation_variance": FOLD_SHARE}
+            n = clues.n_rows
+            shares: dict[str, ArrayLike] = {"observation_variance": FOLD_SHARE}
             for name, part in self.parts().components.items():
                 shares |= {
                     f"{name}.{key}": ABOVE_FAINTEST * s for key, s in part.faintest(n).items()
@@ -198,7 +199,7 @@ class SumOfComponents(StateSpaceModel):
             return None
         count, n = min(len(y), MOST_FREQUENCIES) // 2 + 1, jnp.sum(~jnp.isnan(y), dtype=y.dtype)
         grid = Grid(np.pi * (np.arange(count) + 0.5) / count, n)
-        spectrum = values.get("observation_variance", 0.0)
+        spectrum = values.get("observation_variance", jnp.zeros(1, y.dtype))
         for name, part in parts.components.items():
             spectrum += part.spectrum(
                 {k: values[f"{name}.{k}"][0] for k in part.constraints()}, grid
