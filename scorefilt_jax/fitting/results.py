@@ -6,7 +6,7 @@ import math
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self, SupportsIndex
+from typing import Any, Self, SupportsIndex
 
 import jax
 import jax.numpy as jnp
@@ -25,10 +25,7 @@ from scorefilt_jax._host.batch import take
 from scorefilt_jax._host.records import aside, pytree
 from scorefilt_jax._host.summary import Summary
 from scorefilt_jax.fitting import naming, precision, summaries
-
-if TYPE_CHECKING:
-    from scorefilt_jax.fitting.states import Draws, Posterior
-    from scorefilt_jax.kalman.results import Band, Components
+from scorefilt_jax.fitting.state_results import StateResults
 
 # A log density for the parameters of a model.
 Prior = Callable[[Any], Any]
@@ -47,7 +44,7 @@ class Messages(str):
 
 @pytree
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Fit:
+class Fit(StateResults):
     """A fitted model, as a pytree. From ``fit_many`` or ``vmap``, each number has a leading axis
     of series, and ``fits[i]`` or ``fits["name"]`` is the fit of one.
 
@@ -206,62 +203,6 @@ class Fit:
             end = start + math.prod(shape)
             errors[name], start = flat[..., start:end].reshape(flat.shape[:-1] + shape)[()], end
         return {name: errors[name] for name in self._one_model.constraints() if name in errors}
-
-    def _findings(self) -> dict[str, Any]:
-        """The fields of ``states.Findings`` that it has."""
-        return {}
-
-    def _posterior(self) -> "Posterior":
-        from scorefilt_jax.fitting import states  # which loads the Kalman models
-
-        if self.is_batch:
-            raise TypeError("states are those of one fit; take it from the batch, as fits[i]")
-        if self.errors or self.y is None:
-            raise ValueError(
-                f"this fit has no data to smooth: {self.errors.get(0, 'none were kept')}"
-            )
-        return states.Posterior.of(self.model, self.y, self.x, states.Findings(**self._findings()))
-
-    @functools.cached_property
-    def components(self) -> "Components":
-        """The smoothed path and band of each component of a structural model, by name."""
-        return self._posterior().components(self.y, self.x)
-
-    @property
-    def signal(self) -> "Band":
-        """The same for a Kalman model's whole signal, without observation noise."""
-        return self._posterior().signal(self.y)
-
-    def draws(self, count: int = 100, key: Array | int = 0) -> "Draws":
-        """Paths of a Kalman model's states and components, drawn given the data."""
-        return self._posterior().draws(count, key, self.x)
-
-    @functools.cached_property
-    def _effects(self) -> tuple[dict[str, Numbers], dict[str, Numbers]]:
-        if self.is_batch:
-            each = [fit._effects for fit in self]
-            names = dict.fromkeys(name for effects, _ in each for name in effects)
-            means, errors = (
-                {n: self._arrays.stack([fit.get(n, np.nan) for fit in fits]) for n in names}
-                for fits in zip(*each, strict=True)
-            )
-            return means, errors
-        has_none = self.x is None or self.errors or not hasattr(self.model, "effects")
-        return (
-            ({}, {})
-            if has_none or not self.model.effects(["x"])
-            else self._posterior().effects(self.x)
-        )
-
-    @property
-    def effects(self) -> dict[str, Numbers]:
-        """Each regression effect of a Kalman model by name; one that drifts, at the last row."""
-        return self._effects[0]
-
-    @property
-    def effect_std_errors(self) -> dict[str, Numbers]:
-        """The standard errors of ``effects``."""
-        return self._effects[1]
 
     def __len__(self) -> int:
         if not self.is_batch:

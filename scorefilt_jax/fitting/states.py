@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -55,21 +55,12 @@ class Draws:
         return f"<{len(self.states)} draws of the states, signal and {list(self.components)}>"
 
 
-class Posterior(NamedTuple):
+class _Numbers(NamedTuple):
     """One fit, in the form that compiled code takes."""
 
     model: StateSpaceModel
     rows: verbs.Padded
     findings: Findings
-
-    @classmethod
-    def of(cls, model: StateSpaceModel, y: Any, x: Any, findings: Findings) -> Self:
-        if not isinstance(model, StateSpaceModel):
-            raise TypeError(f"{model.describe()} is no Kalman model, so it has no smoothed states")
-        model, y, x = verbs.prepare(model, y, x)
-        rows = verbs.Padded.of(model, y, x)
-        plain = findings if is_traced(findings) else jax.tree.map(np.asarray, findings)
-        return cls(model, rows, sizes.padded_inputs(plain, len(rows.y)))
 
     def given(self) -> tuple[System, Array]:
         """The system and the rows that it observes."""
@@ -93,45 +84,58 @@ class Posterior(NamedTuple):
 
         return list(map(widened, views))
 
+
+class Posterior:
+    """The states of one fit, with the labels of its data."""
+
+    def __init__(self, model: StateSpaceModel, y: Any, x: Any, findings: Findings) -> None:
+        if not isinstance(model, StateSpaceModel):
+            raise TypeError(f"{model.describe()} is no Kalman model, so it has no smoothed states")
+        self.labels, self.regressors = Labels.of(y), regressor_names(x)
+        self.model, y, x = verbs.prepare(model, y, x)
+        self.rows = verbs.Padded.of(self.model, y, x)
+        plain = findings if is_traced(findings) else jax.tree.map(np.asarray, findings)
+        self.numbers = _Numbers(self.model, self.rows, sizes.padded_inputs(plain, len(self.rows.y)))
+
     def _trimmed(self, rows: Numbers, axis: int = 0) -> Numbers:
         return host.fetched(rows)[*(slice(None),) * axis, : self.rows.length]
 
     def covariance(self) -> Numbers:
-        return self._trimmed(_covariance(self))
+        return self._trimmed(_covariance(self.numbers))
 
-    def _widths(self, x: Any) -> Widths:
+    def _widths(self) -> Widths:
         """With the pandas names of the regressors."""
-        names = {effect_name(f"x[{j}]"): effect_name(n) for j, n in enumerate(regressor_names(x))}
+        names = {effect_name(f"x[{j}]"): effect_name(n) for j, n in enumerate(self.regressors)}
         widths = widths_of(self.model.views(self.rows.x), as_columns(self.rows.y).shape[1])
         return tuple((names.get(name, name), width) for name, width in widths)
 
-    def components(self, y: Any, x: Any) -> Components:
+    def components(self) -> Components:
         """Labelled like the data as they were given."""
-        paths = map(self._trimmed, _paths(self)[:2])
-        labelled = [rows if is_traced(rows) else Labels.of(y).attach(rows) for rows in paths]
-        return Components(self._widths(x), *labelled)
+        paths = map(self._trimmed, _paths(self.numbers)[:2])
+        labelled = [rows if is_traced(rows) else self.labels.attach(rows) for rows in paths]
+        return Components(self._widths(), *labelled)
 
-    def signal(self, y: Any) -> Band:
-        shape, attach = (-1, *self.rows.y.shape[1:]), Labels.of(y).attach
-        paths = [self._trimmed(rows).reshape(shape) for rows in _paths(self)[2:]]
+    def signal(self) -> Band:
+        shape, attach = (-1, *self.rows.y.shape[1:]), self.labels.attach
+        paths = [self._trimmed(rows).reshape(shape) for rows in _paths(self.numbers)[2:]]
         return Band(*(rows if is_traced(rows) else attach(rows, True) for rows in paths))
 
-    def breaks(self, shifts: Numbers, x: Any) -> dict[str, np.ndarray]:
+    def breaks(self, shifts: Numbers) -> dict[str, np.ndarray]:
         """For each path, the rows at which one of its states has any of the ``shifts`` (n, m)."""
-        pairs = zip(self._widths(x), self.model.views(self.rows.x).values(), strict=True)
+        pairs = zip(self._widths(), self.model.views(self.rows.x).values(), strict=True)
         return {
             name: np.any(np.asarray(shifts)[:, view.states] != 0, axis=1)
             for (name, _), view in pairs
         }
 
-    def effects(self, x: Any) -> tuple[dict[str, Numbers], dict[str, Numbers]]:
+    def effects(self) -> tuple[dict[str, Numbers], dict[str, Numbers]]:
         """Each at the last row, and its standard error."""
-        states = self.model.effects(regressor_names(x))
-        paths = _effects(self, View(tuple(states.values())))
+        states = self.model.effects(self.regressors)
+        paths = _effects(self.numbers, View(tuple(states.values())))
         means, errors = (dict(zip(states, self._trimmed(p)[-1], strict=True)) for p in paths)
         return means, errors
 
-    def draws(self, count: int, key: Array | int, x: Any) -> Draws:
+    def draws(self, count: int, key: Array | int) -> Draws:
         if not isinstance(count, int | np.integer) or count < 1:
             raise ValueError(f"count must be a positive whole number, but it is {count!r}")
         if count * len(self.rows.y) * self.model.state_size(self.rows.x) > MOST_DRAWN:
@@ -139,13 +143,15 @@ class Posterior(NamedTuple):
                 f"{count:,} draws would hold over {MOST_DRAWN:,} numbers; ask for fewer"
             )
         key = jax.random.key(key) if isinstance(key, int | np.integer) else key
-        size = count if is_traced((self, key)) else DRAWS_AT_ONCE
-        blocks = [_draws(self, key, first + np.arange(size)) for first in range(0, count, size)]
+        size = count if is_traced((self.numbers, key)) else DRAWS_AT_ONCE
+        blocks = [
+            _draws(self.numbers, key, first + np.arange(size)) for first in range(0, count, size)
+        ]
         states, signal, paths = (
             host.numbers().concatenate([self._trimmed(block, 1) for block in parts])[:count]
             for parts in zip(*blocks, strict=True)
         )
-        named = {name: paths[..., at] for name, at in columns_of(self._widths(x)).items()}
+        named = {name: paths[..., at] for name, at in columns_of(self._widths()).items()}
         return Draws(states, signal.reshape(*states.shape[:2], *self.rows.y.shape[1:]), named)
 
 
@@ -160,32 +166,32 @@ def regressor_names(x: Any) -> list[str]:
 
 
 @Program
-def _paths(posterior: Posterior) -> tuple[Array, Array, Array, Array]:
+def _paths(fit: _Numbers) -> tuple[Array, Array, Array, Array]:
     """The means and standard errors of all the components; and those of the signal."""
-    (system, y), views = posterior.given(), posterior.model.views(posterior.rows.x)
-    signal, *parts = posterior.moments([system.structure.signal, *views.values()])
+    (system, y), views = fit.given(), fit.model.views(fit.rows.x)
+    signal, *parts = fit.moments([system.structure.signal, *views.values()])
     means, errors = side_by_side([signal], y)
     return *side_by_side(parts, y), means + system.observation_offset, errors
 
 
 @Program
-def _effects(posterior: Posterior, view: View) -> tuple[Array, Array]:
-    return side_by_side(posterior.moments([view]), as_columns(posterior.rows.y))
+def _effects(fit: _Numbers, view: View) -> tuple[Array, Array]:
+    return side_by_side(fit.moments([view]), as_columns(fit.rows.y))
 
 
 @Program
-def _covariance(posterior: Posterior) -> Array:
-    every = View(tuple(range(posterior.model.state_size(posterior.rows.x))))
-    return posterior.moments([every])[0].covariance
+def _covariance(fit: _Numbers) -> Array:
+    every = View(tuple(range(fit.model.state_size(fit.rows.x))))
+    return fit.moments([every])[0].covariance
 
 
 @Program
-def _draws(posterior: Posterior, key: Array, numbers: Numbers) -> tuple[Array, Array, Array]:
-    system, y = posterior.given()
+def _draws(fit: _Numbers, key: Array, numbers: Numbers) -> tuple[Array, Array, Array]:
+    system, y = fit.given()
 
     def draw(number: Array) -> tuple[Array, Array, Array]:
-        states = draw_states(system, y, jax.random.fold_in(key, number), **posterior.rows.options)
-        views = system.structure.signal, *posterior.model.views(posterior.rows.x).values()
+        states = draw_states(system, y, jax.random.fold_in(key, number), **fit.rows.options)
+        views = system.structure.signal, *fit.model.views(fit.rows.x).values()
         signal, *paths = (passes.viewed(system, v, states[..., None])[..., 0] for v in views)
         return states, signal + system.observation_offset, jnp.hstack([y[:, :0], *paths])
 

@@ -1,6 +1,7 @@
 """The usual structural models, in short forms whose parameters have plain names."""
 
 import abc
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -16,12 +17,19 @@ from scorefilt_jax._core.module import Converted, MaybeConverted
 from scorefilt_jax._core.protocol import Inputs
 from scorefilt_jax.kalman import passes
 from scorefilt_jax.kalman.arma import ARMA, Lags, coefficients_of
+from scorefilt_jax.kalman.assembly import Parts, assembled
 from scorefilt_jax.kalman.components import VARIANCE, Component, Level, Regressors, Trend
 from scorefilt_jax.kalman.model import as_columns, per_series
 from scorefilt_jax.kalman.seasons import Season
 from scorefilt_jax.kalman.starts import step_variance
 from scorefilt_jax.kalman.structure import MOST_STATES
-from scorefilt_jax.kalman.sums import Parts, SumOfComponents, assembled, skeleton
+from scorefilt_jax.kalman.sums import SumOfComponents
+
+
+@functools.cache
+def skeleton(kind: type[Component], *arguments: float, **options: bool) -> Component:
+    """One that stands only for its kind. Building it costs as much as checking a series."""
+    return kind(*arguments, **options)  # type: ignore[arg-type]
 
 
 class _ShortForm(SumOfComponents):

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
-from scipy import special
 
 from scorefilt_jax._backend.host import Numbers
 from scorefilt_jax._backend.programs import Program
@@ -61,7 +61,7 @@ class Band:
         """The limits that hold each row's value with this probability."""
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, but it is {level}")
-        reach = float(special.ndtri((1 + level) / 2)) * self.std_error
+        reach = NormalDist().inv_cdf((1 + level) / 2) * self.std_error
         return self.mean - reach, self.mean + reach
 
     @property

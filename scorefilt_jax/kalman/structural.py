@@ -13,10 +13,11 @@ from scorefilt_jax._core.arrays import is_traced, optional_parameter
 from scorefilt_jax._core.constraints import Constraint, Real
 from scorefilt_jax._core.module import MaybeConverted
 from scorefilt_jax._core.protocol import Inputs
+from scorefilt_jax.kalman.assembly import Parts
 from scorefilt_jax.kalman.components import VARIANCE, Component, Level, Regressors, Trend
 from scorefilt_jax.kalman.model import as_columns, per_series
 from scorefilt_jax.kalman.seasons import Season
-from scorefilt_jax.kalman.sums import Parts, SumOfComponents
+from scorefilt_jax.kalman.sums import SumOfComponents
 
 
 class Structural(SumOfComponents):

@@ -1,15 +1,13 @@
 """Models whose signal is a sum of components."""
 
 import abc
-import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -18,27 +16,23 @@ from scorefilt_jax._core.constraints import FoldedVariance, Real
 from scorefilt_jax._core.model import SearchSpace, is_built_in
 from scorefilt_jax._core.protocol import Inputs
 from scorefilt_jax.kalman.arma import ARMA
+from scorefilt_jax.kalman.assembly import Parts, assembled, n_regressors_in
 from scorefilt_jax.kalman.clues import Clues, location_and_spread
 from scorefilt_jax.kalman.components import (
-    Block,
-    Component,
+    VARIANCE,
     Grid,
-    Layout,
     Level,
     Regressors,
-    Setting,
     Trend,
-    diagonal_matrix,
     effect_name,
     shares,
 )
+from scorefilt_jax.kalman.identification import check_identified
 from scorefilt_jax.kalman.model import StateSpaceModel, as_columns
 from scorefilt_jax.kalman.seasons import Cycle, Season
-from scorefilt_jax.kalman.structure import MOST_STATES, Structure, View
+from scorefilt_jax.kalman.structure import MOST_STATES, View
 from scorefilt_jax.kalman.system import System
 
-# Up to this many states, full matrices take no longer than their structure.
-FEW_STATES = 4
 # The rows times the states: the passes keep a few numbers for each.
 MOST_ENTRIES = 10**8
 # A variance goes by its square root up to this many times the least that the data reveal, but no
@@ -46,52 +40,6 @@ MOST_ENTRIES = 10**8
 ABOVE_FAINTEST, FOLD_SHARE = 30.0, 0.05
 MOST_FREQUENCIES = 1024
 FEW_SEARCHES, MANY_SEARCHES = 2, 10
-
-
-class Parts(NamedTuple):
-    """The components of one series by name, and how many ``copies`` of their states there are.
-
-    Several series have a copy each, or all observe one.
-    """
-
-    components: dict[str, Component]
-    copies: int = 1
-    n_series: int = 1
-
-    def of_kind(self, *kinds: type[Component]) -> list[Component]:
-        return [part for part in self.components.values() if isinstance(part, kinds)]
-
-    def settings(self, n_regressors: int) -> list[Setting]:
-        seasons = [part for part in self.components.values() if isinstance(part, Season)]
-
-        def taken(part: Component) -> frozenset[float]:
-            shorter = [s for s in seasons if isinstance(part, Season) and s.period < part.period]
-            return frozenset(f for season in shorter for f in season.frequencies().tolist())
-
-        return [Setting(n_regressors, taken(part)) for part in self.components.values()]
-
-    def layouts(self, n_regressors: int) -> list[Layout]:
-        pairs = zip(self.components.values(), self.settings(n_regressors), strict=True)
-        return [part.layout(setting) for part, setting in pairs]
-
-    def structure(self, n_regressors: int) -> Structure:
-        parts = [layout.structure for layout in self.layouts(n_regressors)]
-        if (size := self.copies * sum(part.size for part in parts)) > MOST_STATES:
-            raise ValueError(
-                f"this model has {size:,} states, and the limit is {MOST_STATES:,}; give long "
-                "seasons a few harmonics, and fit separate series with fit_many"
-            )
-        return Structure.joined(parts * self.copies)
-
-    def views(self, n_regressors: int) -> dict[str, View]:
-        layouts, first, views = self.layouts(n_regressors), 0, {}
-        firsts = np.arange(self.copies) * sum(layout.structure.size for layout in layouts)
-        for name, layout in zip(self.components, layouts, strict=True):
-            for key, view in layout.views.items():
-                states = np.add.outer(firsts + first, view.states).ravel().tolist()
-                views[key or name] = view._replace(states=tuple(states))
-            first += layout.structure.size
-        return views
 
 
 class SumOfComponents(StateSpaceModel):
@@ -138,11 +86,11 @@ class SumOfComponents(StateSpaceModel):
 
     def break_directions(self, x: Any = None) -> Array:
         """Each component says which of its states may shift."""
-        structure = self.parts().structure(_width(x))
+        structure = self.parts().structure(n_regressors_in(x))
         return as_parameter(np.eye(structure.size)[structure.breakable, :, None])
 
     def views(self, x: Inputs) -> dict[str, View]:
-        return self.parts().views(_width(x))
+        return self.parts().views(n_regressors_in(x))
 
     def effects(self, names: Sequence[str]) -> dict[str, int]:
         views = self.parts().views(len(names))
@@ -189,8 +137,8 @@ class SumOfComponents(StateSpaceModel):
             }
 
         scales = self.from_full(self._for_each(of_series, y, x))
-        folded = {name: FoldedVariance(scale[0]) for name, scale in scales.items()}
-        return self.search_space(y, x) | folded
+        space = self.search_space(y, x)
+        return space | {n: FoldedVariance(s[0]) for n, s in scales.items() if space[n] is VARIANCE}
 
     def information_terms(self, y: Array, x: Inputs) -> Array | None:
         """Whittle's: half the products of the slopes of the log spectrum, over all frequencies."""
@@ -247,100 +195,12 @@ class SumOfComponents(StateSpaceModel):
         super().check_fittable(y, x, fixed)
         parts, seen = self.parts(), ~np.isnan(as_columns(y))
         periods = [period for period in self.periods() if not math.isnan(period)]
-        if x is None and (not periods or (seen.all() and len(y) > sum(periods) + 1 > len(periods))):
+        if x is None and (not periods or (seen.all() and len(y) > sum(periods) + 1)):
             return
         for observed in seen.T if parts.copies > 1 else [seen.any(axis=1)]:
-            _check_identified(parts, np.flatnonzero(observed), self._regressors(x))
-
-
-def _width(x: Inputs) -> int:
-    return 0 if x is None else math.prod(np.shape(x)[1:])
+            check_identified(parts, np.flatnonzero(observed), self._regressors(x))
 
 
 def _cycled(size: int, count: int) -> np.ndarray:
     """Which of a component's starts goes with each of the model's. Its last one stays last."""
     return np.append(np.arange(count - 1) % max(size - 1, 1), size - 1)
-
-
-def _side_by_side(blocks: Sequence[ArrayLike]) -> ArrayLike:
-    """Constants stay on the host, so that they take no part in a derivative."""
-    if all(isinstance(block, np.ndarray) for block in blocks):
-        return scipy.linalg.block_diag(*blocks)
-    return jax.scipy.linalg.block_diag(*map(as_parameter, blocks))
-
-
-def assembled(parts: Parts, values: dict[str, Array], x: Array | None) -> System:
-    """The system of these components, at values as ``in_full`` gives them."""
-    layouts, structure = parts.layouts(_width(x)), parts.structure(_width(x))
-    blocks: list[Block] = [
-        part.block({key: values[f"{name}.{key}"][copy] for key in part.constraints()}, x)
-        for copy in range(parts.copies)
-        for name, part in parts.components.items()
-    ]
-    loadings = [block.loading for block in blocks[: len(layouts)]]
-    if x is None:
-        copies = np.eye(parts.copies) if parts.copies > 1 else np.ones((parts.n_series, 1))
-        observation: ArrayLike = np.kron(copies, np.concatenate(loadings))  # type: ignore[arg-type]
-    else:
-        rows = [jnp.broadcast_to(as_parameter(a), (len(x), np.shape(a)[-1])) for a in loadings]
-        observation = jnp.concatenate(rows, axis=1)[:, None]
-    noise = values.get("observation_variance", as_parameter(np.zeros(parts.n_series)))
-    spreads = [
-        np.zeros(np.shape(b.noise)) if b.initial_covariance is None else b.initial_covariance
-        for b in blocks
-    ]
-    system = System(
-        _side_by_side([block.transition for block in blocks]),
-        _side_by_side([block.noise for block in blocks]),
-        observation,
-        diagonal_matrix(noise),
-        observation_offset=values.get("mean"),
-        initial_covariance=_side_by_side(spreads),
-        diffuse=_side_by_side([layout.diffuse for layout in layouts] * parts.copies),
-        varying=() if x is None else "observation",
-    )
-    if structure.size <= FEW_STATES:
-        structure = structure.forgetting(frozenset({"transition"}))
-    return system.changed(structure=structure)
-
-
-def _check_identified(parts: Parts, rows: np.ndarray, x: np.ndarray | None) -> None:
-    """Raise ``ValueError`` if two sets of initial states give these rows the same signal."""
-    pairs = zip(parts.components.values(), parts.settings(_width(x)), strict=True)
-    # A regressor comes last, so that it takes the blame.
-    paths = [(part, part.pattern(rows, x, setting)) for part, setting in pairs]
-    paths.sort(key=lambda pair: (isinstance(pair[0], Regressors), isinstance(pair[0], Season)))
-    design = np.concatenate([columns for _, columns in paths], axis=1)
-    norms = np.linalg.norm(design, axis=0)
-    lengths = np.abs(np.diagonal(np.linalg.qr(design, mode="r")))
-    # The passes square this matrix, which halves its digits.
-    redundant = lengths <= 10 * np.finfo(design.dtype).eps ** 0.5 * norms[: len(lengths)]
-    if not redundant.any():
-        return
-    owners = [(part, j) for part, columns in paths for j in range(columns.shape[1])]
-    part, column = owners[redundant.argmax()]
-    if isinstance(part, Regressors):
-        has_level = bool(parts.of_kind(Level, Trend))
-        hint = "; if x holds a constant, drop it, or give Regression intercept=False" * has_level
-        raise ValueError(
-            f"on the observed rows, column {column} (counting from 0) of x is zero, or collinear "
-            f"with earlier columns and the other components{hint}"
-        )
-    assert isinstance(part, Season)
-    counts = np.bincount(rows % round(part.period), minlength=round(part.period))
-    if part.harmonics is None and not counts.all():
-        raise ValueError(
-            f"season {counts.argmin()} (counting from 0) of {part.period} is never observed, so "
-            "the level cannot be told from the seasonal pattern; if the series skips those times, "
-            "as trading days skip weekends, count only its own rows in the period"
-        )
-    raise ValueError(
-        f"the observed rows cannot tell the {part.describe()} from the other components; it needs "
-        "more rows, or fewer harmonics"
-    )
-
-
-@functools.cache
-def skeleton(kind: type[Component], *arguments: float, **options: bool) -> Component:
-    """One that stands only for its kind. Building it costs as much as checking a series."""
-    return kind(*arguments, **options)  # type: ignore[arg-type]

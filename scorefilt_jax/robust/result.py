@@ -166,7 +166,7 @@ class RobustFit(Fit):
     @property
     def component_breaks(self) -> dict[str, Numbers]:
         """For each of the ``components`` of a concrete fit, the rows at which it breaks."""
-        found = self._posterior().breaks(self.state_shifts, self.x)
+        found = self._posterior().breaks(self.state_shifts)
         return {name: Labels.of(self.y).attach(rows) for name, rows in found.items()}
 
     @property
