@@ -8,7 +8,16 @@ import sys
 MODELS = ("volatility", "correlation", "score", "regression", "kalman", "structural", "robust")
 SPEED = (*MODELS, "batch", "rolling", "startup", "reading")
 ROBUST = ("robust_real", "robust_accuracy", "robust_noise", "robust_driven")
-OTHERS = (*ROBUST, "comparators", "tuning", "calibration", "out_of_sample", "tracks", "gpu")
+OTHERS = (
+    *ROBUST,
+    "comparators",
+    "tuning",
+    "calibration",
+    "coverage",
+    "out_of_sample",
+    "tracks",
+    "gpu",
+)
 # Asked in a process of its own, so that this one never holds a GPU's memory.
 DEVICE = "import jax; print(f'JAX {jax.__version__} on', *{d.device_kind for d in jax.devices()})"
 

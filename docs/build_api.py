@@ -34,6 +34,8 @@ RESULTS = {
     "sf.tune": Tuned,
 }
 
+# Bases that have no entry of their own, so that their methods are listed with the class.
+MIXINS = ("StateResults",)
 Definition = ast.FunctionDef | ast.ClassDef
 
 
@@ -84,7 +86,8 @@ def _entry(value: Any) -> Iterator[str]:
     if isinstance(node, ast.ClassDef):
         if node.bases:
             yield "Bases: " + ", ".join(f"`{ast.unparse(base)}`" for base in node.bases) + "."
-        for method in _methods(node):
+        mixins = [_definition(base) for base in value.__bases__ if base.__name__ in MIXINS]
+        for method in (method for owner in (node, *mixins) for method in _methods(owner)):
             if not method.name.startswith("_") and (text := ast.get_docstring(method)):
                 entry = textwrap.indent(_markdown(text), "  ").lstrip()
                 yield f"- **`.{_signature(method)}`** {entry}"

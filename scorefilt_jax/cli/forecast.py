@@ -36,6 +36,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="NAMES",
         help="its columns, in the order of the fit's (default: the names that were saved)",
     )
+    parser.add_argument(
+        "--at-estimates", action="store_true", help="leave out the uncertainty of the parameters"
+    )
     parser.add_argument("--paths", type=int, default=10_000, help="futures to simulate")
     parser.add_argument("--seed", type=int, default=0, help="of the simulation (default: 0)")
     options.add_outputs(parser, "the table", "a fan chart")
@@ -85,6 +88,7 @@ def _report(
         future_x=future_x,
         level=arguments.level,
         paths=arguments.paths,
+        parameter_uncertainty=not arguments.at_estimates,
         key=arguments.seed,
     )
     forecast = forecast.parameter(arguments.parameter) if arguments.parameter else forecast
