@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from scorefilt_jax.kalman.components import Component
 
 NAME = "structural"
-OPTIONS = ("trend", "season", "cycle", "arma", "drifting", "no_noise")
+OPTIONS = ("trend", "season", "cycle", "cycle_between", "arma", "drifting", "no_noise")
 
 
 def _season(text: str) -> tuple[float, int | None]:
@@ -32,6 +32,13 @@ def _orders(text: str) -> tuple[int, int]:
         raise argparse.ArgumentTypeError(f"write it as 2 or 1,1, not {text!r}") from None
 
 
+def _bounds(text: str) -> dict[str, float]:
+    try:
+        return dict(zip(("shortest", "longest"), map(float, text.split(":")), strict=True))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"write it as 6:48, not {text!r}") from None
+
+
 def add_model(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(f"with --model {NAME}")
     group.add_argument(
@@ -48,6 +55,12 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         help="its period in rows, such as 12 or 52.18:3; give it again for another",
     )
     group.add_argument("--arma", type=_orders, metavar="P[,Q]", help="a stationary ARMA part")
+    group.add_argument(
+        "--cycle-between",
+        type=_bounds,
+        metavar="LOW:HIGH",
+        help="a cycle with a period in these rows",
+    )
     for flag, words in (
         ("--cycle", "a cycle whose period is estimated"),
         ("--drifting", "the effects of --regressors drift"),
@@ -67,10 +80,11 @@ def check(arguments: argparse.Namespace) -> None:
 def build(arguments: argparse.Namespace) -> sf.Model:
     k, trend = sf.kalman, arguments.trend or "level"
     parts: list[Component] = []
+    bounds = arguments.cycle_between or {}
     if trend != "none":
         parts.append(k.Level() if trend == "level" else k.Trend(damped=trend == "damped"))
     parts += [k.Season(*season) for season in arguments.season or ()]
-    parts += [k.Cycle()] if arguments.cycle else []
+    parts += [k.Cycle(**bounds)] if arguments.cycle or bounds else []
     parts += [k.ARMA(*arguments.arma)] if arguments.arma else []
     parts += [k.Regressors(drifting=bool(arguments.drifting))] if arguments.regressors else []
     if not parts:

@@ -91,6 +91,8 @@ def by_position(fixed: Fixed, model: Model, y: object, x: object) -> Fixed:
             return given
         known = entry_labels(model, y, x)[name := model.resolve(name)]
         if (label := f"{name}[{inside}]") not in known:
+            if any(map(str.isalpha, inside)):
+                raise ValueError(f"{name} has no entry [{inside}]; it has {', '.join(known)}")
             return given
         shape = np.shape(model.parameters()[name])
         return entries.label(name, np.unravel_index(known.index(label), shape))

@@ -38,6 +38,8 @@ def of_one(fit: "Fit", sandwich: bool) -> Summary:
     if fit.converged and not fit.identified.all() and np.isfinite(fit.parameter_covariance).all():
         loose = ", ".join(np.array(fit.labels)[~fit.identified])
         notes.append(f"No standard error for {loose}: at a bound, or without effect on the fit.")
+    if sandwich and fit.effects:
+        notes.append("The errors of the effects are the smoother's, not sandwich ones.")
     header = ["parameter", "estimate", "sandwich error" if sandwich else "std. error"]
     return Summary.build(fit._title(), facts, header, rows, notes)
 

@@ -1,7 +1,7 @@
 """A table that compares fits of the same series."""
 
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -32,7 +32,8 @@ def compare(
 ) -> Any:
     """A DataFrame with a row for each fit, best first; lower scores are better.
 
-    All figures are taken over the rows that every fit predicts. ``log_score`` and ``crps`` are
+    All figures are taken over the rows that every fit predicts; in sample, from the end of the
+    first period of any season, or from the middle if sooner. ``log_score`` and ``crps`` are
     means, and ``pit_p_value`` is that of the Kolmogorov-Smirnov test of the PIT. Fits in sample
     also get ``log_likelihood``, ``aic`` and ``bic``, and without a ``level`` are ranked by BIC. One
     that did not converge is listed last, with no figures.
@@ -83,6 +84,8 @@ def compare(
     unpredicted = {name: ~np.asarray(p.usable) for name, p in predictions.items()}
     observed = ~missing_rows(as_rows(next(iter(series.values()))))
     shared = observed & ~np.any(list(unpredicted.values()), axis=0)
+    if in_sample:
+        shared &= _past_first_period(named.values(), observed)
     if not predictions or not shared.any():
         raise ValueError("there is no row that every fit predicts, or no fit has converged")
     if not in_sample and (left_out := np.sum(observed & ~shared)):
@@ -132,6 +135,14 @@ def compare(
                     1:3
                 ]
     return table
+
+
+def _past_first_period(fits: Iterable[Fit], observed: np.ndarray) -> np.ndarray:
+    """A few rows settle a season's harmonics in theory, but predict nothing until it has been seen
+    whole. At least half the series is left."""
+    longest = np.nanmax([0, *(period for fit in fits for period in fit.model.periods())])
+    first, rows = np.argmax(observed), np.arange(len(observed))
+    return rows >= first + min(longest, (len(rows) - first) / 2)
 
 
 def _is_classical(fit: object) -> bool:

@@ -5,6 +5,7 @@ from scorefilt_jax.kalman.components import Level, Regressors, Trend
 from scorefilt_jax.kalman.ctcrw import CTCRW
 from scorefilt_jax.kalman.custom import LinearGaussian
 from scorefilt_jax.kalman.dcrw import DCRW
+from scorefilt_jax.kalman.factored import FactoredState
 from scorefilt_jax.kalman.model import StateSpaceModel
 from scorefilt_jax.kalman.parallel import parallel_in_time
 from scorefilt_jax.kalman.ready import (
@@ -17,7 +18,6 @@ from scorefilt_jax.kalman.ready import (
 from scorefilt_jax.kalman.results import Band, Components, Filtered, Smoothed
 from scorefilt_jax.kalman.seasons import Cycle, Season
 from scorefilt_jax.kalman.steps import (
-    FactoredState,
     Forecast,
     State,
     Step,

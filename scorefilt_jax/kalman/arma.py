@@ -90,10 +90,10 @@ class ARMA(Component):
         self,
         p: int | None = None,
         q: int | None = None,
+        *,
         ar: ArrayLike | None = None,
         ma: ArrayLike | None = None,
         variance: ArrayLike = 1.0,
-        *,
         breaks: bool = True,
         name: str | None = None,
     ) -> None:

@@ -4,19 +4,24 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from scorefilt_jax._core.arrays import as_parameter
+from scorefilt_jax._core.linalg import matmul
 from scorefilt_jax._core.protocol import Inputs
 from scorefilt_jax.kalman.components import (
     Block,
     Component,
     Layout,
+    Level,
     Setting,
+    Trend,
     diagonal_matrix,
+    effect_name,
 )
 from scorefilt_jax.kalman.seasons import Season
 from scorefilt_jax.kalman.structure import MOST_STATES, Structure, View
@@ -85,6 +90,25 @@ def _side_by_side(blocks: Sequence[ArrayLike]) -> ArrayLike:
     return arrays.concatenate([arrays.pad(block, ((0, 0), sides)) for block, sides in pairs])
 
 
+def _centred(parts: Parts, diffuse: ArrayLike, x: Array) -> ArrayLike:
+    """The same unknown start, with each effect measured from the first row of its regressor.
+
+    A regressor that is far from zero would otherwise look like the level to many digits.
+    """
+    views = parts.views(x.shape[1])
+    level = [
+        name if isinstance(part, Level) else "level"
+        for name, part in parts.components.items()
+        if isinstance(part, Level | Trend)
+    ]
+    if not level:
+        return diffuse
+    effects = [views[effect_name(f"x[{j}]")].states[0] for j in range(x.shape[1])]
+    columns, row = np.asarray(diffuse), np.arange(np.shape(diffuse)[0]) == views[level[0]].states[0]
+    shift = matmul(jax.lax.stop_gradient(as_parameter(x[0])), as_parameter(columns[effects]))
+    return as_parameter(columns) - jnp.where(row[:, None], shift, 0.0)
+
+
 def assembled(parts: Parts, values: dict[str, Array], x: Array | None) -> System:
     """The system of these components, at values as ``in_full`` gives them."""
     layouts, structure = parts.layouts(n_regressors_in(x)), parts.structure(n_regressors_in(x))
@@ -105,6 +129,7 @@ def assembled(parts: Parts, values: dict[str, Array], x: Array | None) -> System
         np.zeros(np.shape(b.noise)) if b.initial_covariance is None else b.initial_covariance
         for b in blocks
     ]
+    diffuse = _side_by_side([layout.diffuse for layout in layouts] * parts.copies)
     system = System(
         _side_by_side([block.transition for block in blocks]),
         _side_by_side([block.noise for block in blocks]),
@@ -112,7 +137,7 @@ def assembled(parts: Parts, values: dict[str, Array], x: Array | None) -> System
         diagonal_matrix(noise),
         observation_offset=values.get("mean"),
         initial_covariance=_side_by_side(spreads),
-        diffuse=_side_by_side([layout.diffuse for layout in layouts] * parts.copies),
+        diffuse=diffuse if x is None else _centred(parts, diffuse, x),
         varying=() if x is None else "observation",
     )
     if structure.size <= FEW_STATES:

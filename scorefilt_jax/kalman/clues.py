@@ -63,7 +63,8 @@ class Clues:
         """The series less the effects that a fit by least absolute deviations finds."""
         if self.x is None:
             return self.y
-        x = self.x / jnp.sqrt(self.squares)
+        x = self.x - self.x[0] * self.wanders
+        x /= jnp.sqrt(jnp.mean(x**2, axis=0, where=~jnp.isnan(self.y)[:, None]))
         both = jnp.where(jnp.isnan(self.y)[:, None], jnp.nan, jnp.column_stack([self.y, x]))
         both = both if self.is_level else self._changes(both)
         both = jnp.nan_to_num(both - jnp.nanmedian(both, axis=0))

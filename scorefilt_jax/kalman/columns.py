@@ -8,6 +8,7 @@ then an expectation over δ, so nothing in either loop has to decide when the st
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -69,6 +70,19 @@ class Evidence(NamedTuple):
 
 def in_first_column(vector: Array, like: Array) -> Array:
     return jnp.where(jnp.arange(like.shape[1]) == 0, vector[:, None], 0.0)
+
+
+def start(system: System) -> tuple[Array, Array]:
+    """The columns of means at the first row, and their covariance."""
+    diffuse, (transition, _, noise) = system.diffuse, system.at(0)[:3]
+    # Any variance along a diffuse direction leaves the results as they are. Without one, a
+    # first row with little or no observation noise would lose every digit.
+    both = diffuse, system.structure.move(transition, diffuse, back=True)
+    reach = sum(jnp.sum(side * linalg.matmul(noise, side), axis=0) for side in both)
+    squares = jnp.sum(diffuse**2, axis=0)
+    reach = jax.lax.stop_gradient(reach / jnp.where(squares > 0, squares, 1.0) ** 2)
+    covariance = system.initial_covariance + linalg.matmul(diffuse * reach, diffuse.T)
+    return jnp.concatenate([system.initial_mean[:, None], diffuse], axis=1), covariance
 
 
 def update(

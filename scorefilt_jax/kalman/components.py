@@ -194,24 +194,25 @@ class Level(Component):
 
 
 class Trend(Component):
-    """A level with a slope, both drifting and both with an unknown start.
+    """A level with a slope, both drifting.
 
         level[t] = level[t-1] + slope[t-1] + N(0, level_variance)
         slope[t] = damping slope[t-1] + N(0, slope_variance)
 
-    Its paths are named ``level`` and ``slope``.
+    Its paths are named ``level`` and ``slope``. Their start is unknown, but that of a damped slope
+    is stationary: were it unknown, the likelihood would reward a slope that is over at once.
 
     Args:
         level_variance: Fix it at 0 for a smooth trend.
         slope_variance: Fix it at 0 for a random walk with drift.
-        damping: From 0 to 1. If given, or if ``damped``, it is a parameter. Otherwise it is 1.
+        damping: Between 0 and 1. If given, or if ``damped``, it is a parameter. Otherwise it is 1.
         damped: Whether the slope dies away, so that forecasts level off.
         breaks: Whether the level and the slope may shift in a robust fit.
     """
 
     level_variance: Converted = parameter(VARIANCE)
     slope_variance: Converted = parameter(VARIANCE)
-    damping: MaybeConverted = optional(Interval(closed=True))
+    damping: MaybeConverted = optional(Interval())
     breaks: bool = eqx.field(default=True, static=True)
 
     USUAL_NAME: ClassVar[str] = "trend"
@@ -226,6 +227,8 @@ class Trend(Component):
         breaks: bool = True,
         name: str | None = None,
     ) -> None:
+        if isinstance(level_variance, bool):
+            raise TypeError("Trend takes its variances first; for a damped one pass damped=True")
         self.level_variance, self.slope_variance = level_variance, slope_variance
         self.damping = 0.9 if damping is None and damped else damping
         self.breaks, self.name = breaks, name
@@ -233,16 +236,17 @@ class Trend(Component):
     def layout(self, setting: Setting) -> Layout:
         structure = shaped(Form.PAIRS, 2, (0,), (0, 1), (0, 1) * self.breaks)
         structure = dataclasses.replace(structure, moving=() if self.damping is None else (1,))
-        return Layout(structure, np.eye(2), {"level": View((0,)), "slope": View((1,))})
+        diffuse = np.eye(2, 2 if self.damping is None else 1)
+        return Layout(structure, diffuse, {"level": View((0,)), "slope": View((1,))})
 
     def block(self, values: Values, x: Array | None) -> Block:
-        transition: ArrayLike = np.triu(np.ones((2, 2)))
-        if self.damping is not None:
-            transition = jnp.where(
-                np.diag([False, True]), values["damping"], as_parameter(transition)
-            )
-        variances = jnp.stack([values["level_variance"], values["slope_variance"]])
-        return Block(transition, diagonal_matrix(variances), np.eye(2)[0])
+        transition, slope = np.triu(np.ones((2, 2))), np.diag([False, True])
+        noise = diagonal_matrix(jnp.stack([values["level_variance"], values["slope_variance"]]))
+        if self.damping is None:
+            return Block(transition, noise, np.eye(2)[0])
+        damping, spread = values["damping"], jnp.where(slope, noise, 0.0)
+        damped = jnp.where(slope, damping, as_parameter(transition))
+        return Block(damped, noise, np.eye(2)[0], spread / (1 - damping**2))
 
     def starts(self, clues: Clues) -> dict[str, Array]:
         return {
@@ -292,6 +296,8 @@ class Regressors(Component):
         breaks: bool | None = None,
         name: str | None = None,
     ) -> None:
+        if not is_traced(variance) and variance is not None and not _are_variances(variance):
+            raise TypeError("Regressors takes no data or names: give the fit those columns as x")
         drifting = drifting or variance is not None
         self.variance = 0.01 if variance is None and drifting else variance
         self.breaks, self.name = drifting if breaks is None else breaks, name
@@ -304,7 +310,9 @@ class Regressors(Component):
         noisy = () if self.variance is None else every
         structure = shaped(Form.DIAGONAL, len(every), every, noisy, every * self.breaks)
         views = {"": View(every, True)} | {effect_name(f"x[{j}]"): View((j,)) for j in every}
-        return Layout(dataclasses.replace(structure, loaded=every), np.eye(len(every)), views)
+        return Layout(
+            dataclasses.replace(structure, loaded=every, factored=True), np.eye(len(every)), views
+        )
 
     def block(self, values: Values, x: Array | None) -> Block:
         assert x is not None
@@ -325,6 +333,10 @@ class Regressors(Component):
 
     def describe(self) -> str:
         return "regressors" if self.variance is None else "drifting regressors"
+
+
+def _are_variances(values: ArrayLike) -> bool:
+    return np.ndim(values) < 2 and np.asarray(values).dtype.kind in "iuf"
 
 
 def effect_name(regressor: str) -> str:

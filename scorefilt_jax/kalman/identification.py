@@ -13,6 +13,8 @@ from scorefilt_jax.kalman.seasons import Season
 
 def check_identified(parts: Parts, rows: np.ndarray, x: np.ndarray | None) -> None:
     """Raise ``ValueError`` if two sets of initial states give these rows the same signal."""
+    has_level = bool(parts.of_kind(Level, Trend))
+    x = x - x[0] if has_level and x is not None else x
     pairs = zip(parts.components.values(), parts.settings(n_regressors_in(x)), strict=True)
     # A regressor comes last, so that it takes the blame.
     paths = [(part, part.pattern(rows, x, setting)) for part, setting in pairs]
@@ -27,8 +29,8 @@ def check_identified(parts: Parts, rows: np.ndarray, x: np.ndarray | None) -> No
     owners = [(part, j) for part, columns in paths for j in range(columns.shape[1])]
     part, column = owners[redundant.argmax()]
     if isinstance(part, Regressors):
-        has_level = bool(parts.of_kind(Level, Trend))
-        hint = "; if x holds a constant, drop it, or give Regression intercept=False" * has_level
+        hint = "; the level is the constant, so x needs none (or a Regression, intercept=False)"
+        hint *= has_level and not norms[redundant.argmax()]
         raise ValueError(
             f"on the observed rows, column {column} (counting from 0) of x is zero, or collinear "
             f"with earlier columns and the other components{hint}"

@@ -47,19 +47,6 @@ class Sweep(NamedTuple):
     row_deviances: Array
 
 
-def _start(system: System) -> tuple[Array, Array]:
-    diffuse = system.diffuse
-    # Any variance along a diffuse direction leaves the results as they are. Without one, a
-    # first row with little or no observation noise would lose every digit.
-    transition, _, noise = system.at(0)[:3]
-    both = diffuse, system.structure.move(transition, diffuse, back=True)
-    reach = sum(jnp.sum(side * matmul(noise, side), axis=0) for side in both)
-    covariance = system.initial_covariance + matmul(
-        diffuse * jax.lax.stop_gradient(reach), diffuse.T
-    )
-    return jnp.concatenate([system.initial_mean[:, None], diffuse], axis=1), covariance
-
-
 def _loop(
     system: System, y: Array, length: Array | None, views: frozenset[View]
 ) -> tuple[Columns, Kept]:
@@ -72,14 +59,14 @@ def _loop(
         last = select(row[2], updated[:2], states[1])
         return (following, last), Kept.of(updated, matrices.observation, views)
 
-    first, live = _start(system), jnp.arange(len(y)) < (len(y) if length is None else length)
+    first, live = columns.start(system), jnp.arange(len(y)) < (len(y) if length is None else length)
     (_, last), kept = loop.scan(step, (first, first), (y, system.per_row(), live), count=length)
     return last, kept
 
 
 def _forward(system: System, y: Array, length: Array | None, views: frozenset[View]) -> Kept:
     if parallel.is_chosen(system, len(y)):
-        return parallel.forward(system, y, _start(system), views)
+        return parallel.forward(system, y, columns.start(system), views)
     return _loop(system, y, length, views)[1]
 
 
@@ -204,7 +191,7 @@ def sweep(
     if system.n_states <= SMALL:
         found = {view: moments_of(system, view, smoothed) for view in [*views, structure.signal]}
     elif not system.keeps_covariances:
-        means, covariance = _start(system)
+        means, covariance = columns.start(system)
         first = product(means, mix[:, :1]) + product(covariance, scores[:, :1])
         smoothed = smoothed._replace(mean=_path(system, first[:, 0], rows.state_score, length))
     signal = found[structure.signal]

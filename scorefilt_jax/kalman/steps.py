@@ -12,6 +12,7 @@ from scorefilt_jax._core.linalg import SMALL, decorrelate, matmul, product, tota
 from scorefilt_jax._core.special import LOG_TWO_PI
 from scorefilt_jax._core.trees import select
 from scorefilt_jax.kalman import columns
+from scorefilt_jax.kalman.factored import FactoredState, is_real
 from scorefilt_jax.kalman.structure import Structure
 from scorefilt_jax.kalman.system import Matrices, System, observed_part
 
@@ -26,23 +27,6 @@ class State(NamedTuple):
     mean: Array
     covariance: Array
     diffuse: Array
-
-
-class FactoredState(NamedTuple):
-    """A ``State`` whose covariance is ``core + root @ root.T``.
-
-    The first few rows barely tell a slow season from a trend. The variances that they leave are
-    so large that only as a square root do they spare the digits of the rest.
-    """
-
-    mean: Array
-    core: Array
-    diffuse: Array
-    root: Array
-
-    @property
-    def covariance(self) -> Array:
-        return self.core + product(self.root, self.root.T)
 
 
 AnyState: TypeAlias = State | FactoredState
@@ -69,10 +53,9 @@ class Step(NamedTuple):
 def initial_state(system: System) -> AnyState:
     """The prediction for the first row: pass it to ``update``, not to ``predict``."""
     system = system.from_first_row()
-    state = State(system.initial_mean, system.initial_covariance, system.diffuse)
-    if not system.structure.factored:
-        return state
-    return FactoredState(*state, jnp.zeros_like(state.diffuse))
+    if system.structure.factored and system.diffuse.size:
+        return FactoredState.first(system)
+    return State(system.initial_mean, system.initial_covariance, system.diffuse)
 
 
 def before_start(system: System) -> AnyState:
@@ -98,7 +81,7 @@ def predict_next(state: AnyState | None, system: System) -> AnyState:
     state = type(state)(state[0], jnp.where(begins, 0.0, state[1]), *state[2:])
     later = predict(state, system.at(0), system.structure)
     # A state of another kind cannot have come from ``before_start``.
-    is_alike = type(later) is type(first) and later.diffuse.shape == first.diffuse.shape
+    is_alike = type(later) is type(first) and later[-1].shape == first[-1].shape
     return select(begins, first, later) if is_alike else later
 
 
@@ -109,20 +92,23 @@ def predict(state: AnyState, matrices: Matrices, structure: Structure | None = N
     ``system.structure`` spares the work on entries that are zero.
     """
     structure = structure or Structure.dense(len(state.mean))
-    means, covariance = columns.predict(_means(state), state[1], matrices, structure)
-    diffuse = _loading(structure.move, matrices.transition, state.diffuse)
-    return _like(state, means, covariance, diffuse)
+    if isinstance(state, FactoredState):
+        return state.predict(matrices, structure)
+    means, covariance = columns.predict(state.mean[:, None], state.covariance, matrices, structure)
+    return State(
+        means[:, 0], covariance, _loading(structure.move, matrices.transition, state.diffuse)
+    )
 
 
 def observe(state: AnyState, matrices: Matrices, structure: Structure | None = None) -> Forecast:
     """The distribution N(Z a + d, Z P Zᵀ + H) of a row, given its predicted state."""
-    seen, observation = _observer(structure, state), matrices.observation
-    means, spread = seen(observation, _means(state)), seen(observation, state[1]).T
+    structure = structure or Structure.dense(len(state.mean))
+    if isinstance(state, FactoredState):
+        return Forecast(*state.observe(matrices, structure))
+    seen, observation = structure.observe, matrices.observation
     return Forecast(
-        means[:, 0] + matrices.observation_offset,
-        seen(observation, spread)
-        + product(means[:, 1:], means[:, 1:].T)
-        + matrices.observation_covariance,
+        seen(observation, state.mean[:, None])[:, 0] + matrices.observation_offset,
+        seen(observation, seen(observation, state.covariance).T) + matrices.observation_covariance,
         jax.vmap(total)(jnp.abs(_loading(seen, observation, state.diffuse))) > 0,
     )
 
@@ -137,6 +123,8 @@ def update(
         settles a diffuse direction contributes -½ log(2π g²), where g is its loading on it.
     """
     y, structure = jnp.atleast_1d(y), structure or Structure.dense(len(state.mean))
+    if isinstance(state, FactoredState):
+        return state.update(y, matrices, structure)
     target, observation, noise = observed_part(y, matrices)
     unmix, variances = decorrelate(noise)
     scalars = matmul(unmix, target), matmul(unmix, observation), variances
@@ -155,59 +143,36 @@ def take_in(
 
 def inflated(state: AnyState, factor: Array) -> AnyState:
     """With its covariance multiplied."""
-    roots = (root * jnp.sqrt(factor) for root in state[3:])
-    return type(state)(state.mean, state[1] * factor, state.diffuse, *roots)
-
-
-def _means(state: AnyState) -> Array:
-    """The mean, and after it the columns of any square root."""
-    return jnp.concatenate([state.mean[:, None], *state[3:]], axis=1)
-
-
-def _like(state: AnyState, means: Array, covariance: Array, diffuse: Array) -> AnyState:
-    return type(state)(means[:, 0], covariance, diffuse, *(means[:, 1:] for _ in state[3:]))
-
-
-def _observer(structure: Structure | None, state: AnyState) -> Callable[[Array, Array], Array]:
-    view = (structure or Structure.dense(len(state.mean))).signal
-    return lambda observation, columns: view.of(columns, observation)
+    if isinstance(state, FactoredState):
+        return state.inflated(factor)
+    return state._replace(covariance=state.covariance * factor)
 
 
 def _update_scalar(
-    structure: Structure, state: AnyState, scalar: tuple[Array, Array, Array]
-) -> tuple[AnyState, Array]:
+    structure: Structure, state: State, scalar: tuple[Array, Array, Array]
+) -> tuple[State, Array]:
     """The Gaussian update as if the start were known, then what the row says of the start."""
-    (target, observation, noise), seen = (
-        (part[None] for part in scalar),
-        _observer(structure, state),
-    )
-    means, diffuse = _means(state), state.diffuse
-    variance = (seen(observation, seen(observation, state[1]).T) + noise)[0, 0]
-    errors = (columns.in_first_column(target, means) - seen(observation, means))[0]
+    (target, observation, noise), seen = (part[None] for part in scalar), structure.observe
+    mean, covariance, diffuse = state.mean[:, None], *state[1:]
+    variance = (seen(observation, seen(observation, covariance).T) + noise)[0, 0]
+    error = (target - seen(observation, mean))[0, 0]
     row = target, observation, jnp.where(variance > 0, noise, 1.0)[None]
-    means, covariance, _, gain, _ = columns.update(means, state[1], row, structure, joseph=True)
+    mean, covariance, _, gain, _ = columns.update(mean, covariance, row, structure, joseph=True)
 
     # Eliminating one column, rather than projecting, keeps states of unlike units accurate.
     loading = _loading(seen, observation, diffuse)[0]
     is_pivot = _first_largest(jnp.abs(loading))
     pivot = total(jnp.where(is_pivot, loading, 0.0))
     settles = pivot != 0
-    pivot = jnp.where(settles, pivot, 1.0)
+    pivot = jnp.where(settles, pivot, variance)
     direction = product(diffuse, is_pivot[:, None].astype(diffuse.dtype)) / pivot
-    removed = direction * loading
+    removed, rest = direction * loading, jnp.where(settles, direction - gain.T, 0.0)
     diffuse = _drop_rounding(diffuse - removed, jnp.abs(removed))
-    rest = jnp.where(settles, direction - gain.T, 0.0)
-    whole = jnp.where(settles, 1.0, variance + total(errors[1:] ** 2))
-    if isinstance(state, State):
-        means, covariance = means + rest * errors, covariance + variance * rest * rest.T
-    else:
-        # Potter's update of the root; or the settled direction takes up its empty column.
-        spread = jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1.0)), 0.0)
-        rest -= jnp.where(settles, 0.0, product(means[:, 1:], errors[1:, None]) / whole)
-        share = jnp.where(settles, 1.0, 1 / (1 + spread * jax.lax.rsqrt(whole)))
-        means += rest * jnp.append(errors[0], share * errors[1:] + spread * is_pivot)
-    deviance = jnp.where(settles, jnp.log(pivot**2), jnp.log(whole) + errors[0] ** 2 / whole)
-    return _like(state, means, covariance, diffuse), deviance
+    deviance = jnp.log(jnp.where(settles, pivot**2, pivot))
+    deviance += jnp.where(settles, 0.0, error**2 / pivot)
+    return State(
+        (mean + rest * error)[:, 0], covariance + variance * rest * rest.T, diffuse
+    ), deviance
 
 
 def _first_largest(sizes: Array) -> Array:
@@ -226,5 +191,4 @@ def _loading(apply: Callable[[Array, Array], Array], matrix: Array, diffuse: Arr
 
 
 def _drop_rounding(values: Array, terms: Array) -> Array:
-    """Zero where a sum is no more than the rounding error of its ``terms``."""
-    return jnp.where(jnp.abs(values) > jnp.finfo(values.dtype).eps ** 0.7 * terms, values, 0.0)
+    return jnp.where(is_real(values, terms), values, 0.0)

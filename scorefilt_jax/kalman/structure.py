@@ -71,8 +71,8 @@ class Structure:
         noisy: The states with a noise of their own.
         coupled: Groups of states whose noises are correlated.
         breakable: The states that a break may shift.
-        factored: Whether the first rows settle the start so poorly that a filter must keep what
-            they leave unknown as a square root.
+        factored: Whether the first rows may settle the start so poorly that a filter needs a
+            ``FactoredState``.
     """
 
     blocks: tuple[tuple[Form, int], ...]
@@ -136,6 +136,10 @@ class Structure:
             form = _TRANSPOSED.get(form, form) if back else form
             moved.append(_times(form, block, columns[span]))
         return jnp.concatenate(moved)
+
+    def observe(self, observation: Array, columns: Array) -> Array:
+        """``observation @ columns``."""
+        return self.signal.of(columns, observation)
 
     def noise_entries(self, matrix: Array) -> Array:
         """Those entries of an (m, m) matrix at which the state noise is not zero."""

@@ -36,7 +36,7 @@ def components(
         fit: A fit or a robust fit of a structural model, to one series.
         times: The horizontal axis; by default the data's pandas index, or the row numbers.
         name: That of the series; by default, the data's own.
-        axes: Axes to draw in, in place of a new figure: one for each component, and two more.
+        axes: Axes to draw in, in place of a new figure: one for the data, each component and noise.
         level: The probability of the bands.
     """
     if not isinstance(fit, Fit) or fit.is_batch:
@@ -46,12 +46,14 @@ def components(
         raise ValueError(f"this figure is for a structural model of one series, not {fit!r}")
     times, fitted = time_axis(fit.y, times), np.reshape(fit.signal.mean, (-1, 1))
     outliers = np.asarray(getattr(fit, "outliers", np.zeros(len(y), bool)))
-    heights = [2.0] + [1.0] * (len(bands) + 1)
+    has_noise = "observation_variance" in fit.parameters
+    heights = [2.0] + [1.0] * (len(bands) + has_noise)
     size = 8, 0.8 + 1.15 * sum(heights)
-    top, *middle, bottom = panels_for(
-        axes, len(heights), sharex=True, size=size, height_ratios=heights
-    )
-    for panel, rows, centre in ((top, y, fitted), (bottom, y - fitted, 0 * fitted)):
+    top, *others = panels_for(axes, len(heights), sharex=True, size=size, height_ratios=heights)
+    middle, bottom = others[: len(bands)], others[-1]
+    for panel, rows, centre in [(top, y, fitted), (bottom, y - fitted, 0 * fitted)][
+        : 1 + has_noise
+    ]:
         shown, beyond = in_view(rows, centre, outliers)
         panel.plot(times, shown, ".", color=DATA, markersize=3 if len(y) < 1000 else 1.5)
         panel.plot(times, centre, color=ESTIMATE, linewidth=0.9, label="smoothed")
@@ -70,7 +72,8 @@ def components(
                 times[np.asarray(where)], 0, 1, BREAK, "dashed", label="breaks", transform=along
             )
     top.set_ylabel(literal(name or Labels.of(fit.y).name or "y"))
-    bottom.set(ylabel="noise", xlabel=literal(getattr(Labels.of(fit.y).index, "name", None) or ""))
+    bottom.set_ylabel("noise" if has_noise else bottom.get_ylabel())
+    bottom.set_xlabel(literal(getattr(Labels.of(fit.y).index, "name", None) or ""))
     caption(top, fit)
     top.figure.align_ylabels()
     return top.figure

@@ -21,6 +21,7 @@ from scorefilt_jax._host.labels import Labels
 from scorefilt_jax._host.records import aside, pytree
 from scorefilt_jax._host.verbs import Padded, prepare
 from scorefilt_jax.fitting.results import Fit, Numbers
+from scorefilt_jax.fitting.states import Draws
 from scorefilt_jax.kalman import passes
 from scorefilt_jax.kalman.model import StateSpaceModel
 from scorefilt_jax.kalman.results import Band
@@ -163,9 +164,17 @@ class RobustFit(Fit):
         variances = self.fitted_covariance.diagonal(axis1=1, axis2=2).reshape(self.fitted.shape)
         return Band(self.fitted, 0 * self.fitted + self._arrays.maximum(variances, 0) ** 0.5)
 
+    def draws(self, count: int = 100, key: Array | int = 0) -> Draws:
+        """Paths of the states and components, given the data and the flags, breaks and scales."""
+        if self.method in ("huber", "trimmed"):
+            raise TypeError(
+                f"the {self.method} estimator weighs rows, and has no model to draw from"
+            )
+        return super().draws(count, key)
+
     @property
     def component_breaks(self) -> dict[str, Numbers]:
-        """For each of the ``components`` of a concrete fit, the rows at which it breaks."""
+        """For each of the ``components`` of a concrete fit, whether it breaks at each row."""
         found = self._posterior().breaks(self.state_shifts)
         return {name: Labels.of(self.y).attach(rows) for name, rows in found.items()}
 

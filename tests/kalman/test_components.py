@@ -128,14 +128,31 @@ def test_derivatives_match_finite_differences():
     np.testing.assert_allclose(bend, (above - below) / 2e-6, rtol=1e-4, atol=1e-5)
 
 
-def test_a_slow_season_is_filtered_as_accurately_as_it_is_smoothed():
-    """Its first rows leave variances of 1e20 and more."""
-    days = np.arange(500)
-    y = 10 * np.sin(2 * np.pi * days / 365.25) + np.random.default_rng(2).normal(size=len(days))
-    model = k.Structural(k.Trend(1e-3, 0.0), k.Season(365.25, 4, 0.0))
-    filtered, smoothed = sf.filter(model, y), sf.smooth(model, y)
-    np.testing.assert_allclose(filtered.last.mean, smoothed.smoothed[-1], atol=1e-4)
-    np.testing.assert_allclose(filtered.last.covariance, smoothed.covariance[-1], atol=1e-4)
+def test_slow_seasons_are_filtered_as_accurately_as_they_are_smoothed():
+    """The first rows leave variances of 1e20 and more, and the regressor is far from zero."""
+    rng, hours = np.random.default_rng(2), np.arange(400)
+    x = 1.7e9 + rng.normal(size=(len(hours), 1))
+    y = 10 * np.sin(2 * np.pi * hours / 168) + (x[:, 0] - 1.7e9) + rng.normal(size=len(hours))
+    y[[3, 50]] = np.nan
+    model = k.Structural(
+        k.Level(0.01), k.Season(24, 4, 1e-4), k.Season(168, 10, 0.0), k.Regressors()
+    )
+    filtered, smoothed = sf.filter(model, y, x), sf.smooth(model, y, x)
+    np.testing.assert_allclose(filtered.filtered[-1, 1:], smoothed.smoothed[-1, 1:], atol=1e-5)
+    whole, first = (sf.log_likelihood(model, np.where(hours < n, y, np.nan), x) for n in (400, 200))
+    np.testing.assert_allclose(whole, sf.log_likelihood(model, y, x - 1.7e9), atol=1e-4)
+    np.testing.assert_allclose(np.sum(filtered.log_densities[200:]), whole - first, atol=1e-4)
+    stepped = jax.lax.scan(lambda state, row: model.step(state, *row), model.init(x[0]), (y, x))[1]
+    np.testing.assert_allclose(stepped.log_density[200:], filtered.log_densities[200:], atol=1e-5)
+    spread = filtered.forecast_covariance[200:, 0, 0]
+    squares = (y - filtered.forecasts)[200:] ** 2 / spread + np.log(2 * np.pi * spread)
+    np.testing.assert_allclose(-squares / 2, filtered.log_densities[200:], atol=1e-4)
+
+
+def test_gaps_before_a_damped_trend_change_nothing():
+    model = k.Structural(k.Trend(0.5, 0.1, 0.7))
+    late = sf.log_likelihood(model, np.append(np.full(20, np.nan), Y))
+    np.testing.assert_allclose(late, sf.log_likelihood(model, Y), rtol=1e-12)
 
 
 def test_nothing_of_the_size_of_a_covariance_is_kept_for_each_row():
@@ -168,6 +185,8 @@ def test_components_keep_the_labels_and_add_up_to_the_signal():
         (lambda: k.ARMA(51, 0), "from 0 to 50"),
         (lambda: k.ARMA(ar=[1.2]), "stationary"),
         (lambda: k.Cycle(damping=1.0), "diffuse=True"),
+        (lambda: k.Trend(True), "damped=True"),
+        (lambda: k.Regressors(X), "as x"),
         (lambda: k.Level(-1.0), "at least 0"),
         (lambda: k.Structural(k.Level(), k.Level()), "only one Level"),
         (lambda: k.Structural(k.Level(), mean=3.0), "no mean"),

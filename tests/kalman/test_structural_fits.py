@@ -1,5 +1,6 @@
 """Structural models fitted to real series, through Python and the commands."""
 
+import dataclasses
 import json
 
 import jax
@@ -135,3 +136,14 @@ def test_whittles_information_is_near_the_hessian():
         (gradient(values - step) - gradient(values + step)) @ step / 2e-10 for step in steps
     ]
     np.testing.assert_allclose(np.sum(slopes**2, axis=0), measured, rtol=0.2)
+
+
+def test_a_slow_season_is_compared_only_once_it_has_been_seen(fit):
+    """Its first predictions are so vague that a model without it would win."""
+    rows = np.arange(len(CO2))
+    y = np.sin(2 * np.pi * rows / 100) + np.random.default_rng(0).normal(0, 0.1, len(rows))
+    models = {"with": k.Structural(k.Level(1e-6), k.Season(100, 6, 0.0), observation_variance=0.01)}
+    models["without"] = k.LocalLevel(0.004, 0.008)
+    fits = {name: dataclasses.replace(fit, model=m, y=y, x=None) for name, m in models.items()}
+    table = sf.forecasting.compare(fits)
+    assert table.index[0] == "with" and table["rows"].iloc[0] == len(y) - 100
