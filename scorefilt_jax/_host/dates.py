@@ -21,13 +21,28 @@ ASK_FOR_ORDER = "name the order with --date-order dmy, mdy or ymd (date_order= i
 _ISO = (
     r"\d{4}-\d\d-\d\d"
     r"(?:[ T](?:[01]\d|2[0-3])(?::\d\d(?::\d\d(?:\.\d+)?)?)?(?:Z|[+-]\d\d:\d\d)?)?"
-    r"|\d{8}T(?:\d\d){1,3}(?:Z|[+-]\d{4})?"
+    r"|\d{8}T(?:\d\d){1,3}(?:Z|[+-]\d{4})?|\d{8} \d{6}"
 )
 _CLOCK = (
     r"(?P<h>\d\d?)[:h](?P<m>\d\d)(?::(?P<s>\d\d)(?:[.,](?P<f>\d+))?)?\s*(?:(?P<half>[ap])\.?m\.?)?"
 )
-_ZONE = r"\s*(?:z|utc|gmt)?\s*(?:(?P<sign>[+-])(?P<zh>\d\d?):?(?P<zm>\d\d)?)?"
-TIME_OF_DAY = f"(?i:{_CLOCK}{_ZONE})"
+# Hours ahead of UTC. North America's names are as in RFC 5322; IST has three meanings.
+_ZONES = {
+    name: hours
+    for hours, names in {
+        **{-10: "HST", -9: "AKST", -8: "PST AKDT", -7: "MST PDT", -6: "CST MDT", -5: "EST CDT"},
+        **{-4: "EDT", 0: "Z UTC GMT WET", 1: "CET MEZ BST WEST", 2: "CEST MESZ EET SAST"},
+        **{3: "EEST MSK", 8: "HKT AWST", 9: "JST KST", 9.5: "ACST", 10: "AEST", 10.5: "ACDT"},
+        **{11: "AEDT", 12: "NZST", 13: "NZDT"},
+    }.items()
+    for name in names.split()
+}
+_ZONE = rf"\s*(?:(?P<zone>{'|'.join(_ZONES)})\b)?\s*"
+# Java and JavaScript spell out the zone after its offset.
+_OFFSET = r"(?:(?P<sign>[+-])(?P<zh>\d\d?):?(?P<zm>\d\d)?(?: ?[(\[]\D+[)\]])?)?"
+# A span, such as 17:00 - 18:00, stands for its start.
+TIME_OF_DAY = rf"(?i:{_CLOCK}{_ZONE}{_OFFSET}(?:[-–] .*\d:\d\d)?)"
+_PROVISIONAL = re.compile(r"(?<=\d)(?: ?[*†]+| [pre]| ?[(\[](?:[pre]|prel\w*|prov\w*)\.?[)\]])$")
 
 # In English, German, French, Spanish, Italian, Portuguese and Dutch. Three letters are enough.
 _MONTHS = (
@@ -219,6 +234,14 @@ class Dates:
         return np.where(valid & (units != ""), days + self.clock, np.datetime64("NaT", "us"))
 
 
+def look_like_dates(cells: pd.Series) -> bool:
+    """Whether most cells hold a day or a time with its year, in any spelling."""
+    day, clock = r"\d\d?[-/.]\d\d?", r"\d:\d\d"
+    year = r"\b(?:19|20)\d\d\b"
+    pattern = rf".*(?:{year}[-/.]{day}|{day}[-/.]{year}|{year}.*{clock}|{clock}.*{year}).*"
+    return bool(2 * matches(cells, pattern).sum() > len(cells))
+
+
 def read_dates(cells: pd.Series) -> tuple[np.ndarray, str] | None:
     """The ``series_times`` of text that holds a date in every cell; otherwise ``None``."""
     if not len(cells) or np.any(Dates.of(cells[:1]).units == ""):
@@ -289,7 +312,8 @@ def on_the_wall(cells: pd.Series) -> pd.Series:
     shown = cells.str.contains(clock := clocks.iloc[0], regex=False)
     if (cells.str.contains(r"\d:\d\d") & ~shown).any():
         return cells
-    return cells.str.replace(rf"{clock}\s*(?:[A-Z]{{3,4}})?(?:[+-][\d:]+)?$", clock, regex=True)
+    zone = rf"\s*(?:[A-Z]{{3,4}})?(?:[+-][\d:]+)?$| (?:{'|'.join(_ZONES)})( \d{{4}})$"
+    return cells.str.replace(f"{clock}(?:{zone})", rf"{clock}\1", regex=True)
 
 
 def _with_century(years: np.ndarray) -> np.ndarray:
@@ -311,7 +335,10 @@ def _split_off_clock(cells: pd.Series) -> tuple[pd.Series, np.ndarray]:
 
     cells, pattern = in_plain_letters(cells), rf"(?:^|\D){TIME_OF_DAY}"
     if not cells.str.contains(r"\d[:hH]\d").any():
-        return cells, np.zeros(len(cells), dtype="timedelta64[us]")
+        dotted = r"^(\d+[-./]\d+[-./]\d+ \d\d?)\.([0-5]\d)(?:\.([0-5]\d))?$"  # as in Finland
+        if not matches(cells, dotted).any():
+            return cells, np.zeros(len(cells), dtype="timedelta64[us]")
+        cells = cells.str.replace(dotted, r"\1:\2:\3", regex=True).str.removesuffix(":")
     found = pyarrow.compute.extract_regex(pyarrow.array(cells), pattern)
 
     def part(name: str, before: str = "0") -> pd.Series:
@@ -326,6 +353,8 @@ def _split_off_clock(cells: pd.Series) -> tuple[pd.Series, np.ndarray]:
     valid = (hour + minute / 60 <= np.where(half == "", 24, 13)) & (np.maximum(minute, second) < 61)
     hour = np.where(half == "", hour, hour % 12 + 12 * (half == "p"))
     offset = np.where(part("sign", "") == "-", -60, 60) * (60 * zone_hour + zone_minute)
+    named = 3600 * part("zone", "").str.upper().astype("category").map(_ZONES).astype(float)
+    offset = np.where(part("sign", "") == "", named.fillna(0), offset)
     seconds = np.where(valid, 3600 * hour + 60 * minute + second + fraction - offset, np.nan)
     # pandas would go cell by cell for a pattern with named groups.
     days = pyarrow.compute.replace_substring_regex(pyarrow.array(cells), pattern, " ").to_pandas()
@@ -338,6 +367,7 @@ def _split_date(text: str) -> tuple[str, tuple[int, int, int]]:
     if (span := re.fullmatch(r"(\d{4})[-/](\d{4})", text)) and int(span[2]) == int(span[1]) + 1:
         text = span[1]
     plain = re.sub(r"[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text.lower()))
+    plain = _PROVISIONAL.sub("", plain.strip('="'))  # ="..." keeps a spreadsheet from converting
     words = (_WORDS.get(word, word) for word in re.findall(r"[0-9]+|[a-z]+|[^-/.,:'_ \[\]]", plain))
     joined = " ".join(filter(None, words))
     for form, layout in _LAYOUTS:

@@ -1,13 +1,14 @@
 """The times that a pandas index stands for, and an index of its kind for other times."""
 
 import re
+import warnings
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from scorefilt_jax._host.calendars import YEARS
-from scorefilt_jax._host.dates import ASK_FOR_ORDER, Dates, read_dates
+from scorefilt_jax._host.dates import ASK_FOR_ORDER, Dates, look_like_dates, read_dates
 from scorefilt_jax._host.spelling import respelt
 from scorefilt_jax._host.timeline import latest
 
@@ -88,6 +89,12 @@ def _of_text(index: pd.Index) -> Times | None:
         raise ValueError(
             f"the index holds dates, but {cells[(units != units.mode()[0]).argmax()]!r} is not one "
             "like the others; mend or drop that row"
+        )
+    if look_like_dates(cells[:200]):
+        warnings.warn(
+            f"labels such as {cells[0]!r} cannot be read as dates, so the rows are taken as they "
+            "stand; convert the index with pandas.to_datetime",
+            stacklevel=2,
         )
     return None
 

@@ -11,7 +11,7 @@ import numpy as np
 import scorefilt_jax as sf
 from scorefilt_jax import io
 from scorefilt_jax._core.protocol import Inputs
-from scorefilt_jax._host.timeline import ABSENT, latest
+from scorefilt_jax._host.timeline import ABSENT
 from scorefilt_jax.cli import options
 from scorefilt_jax.io import chronology
 from scorefilt_jax.io.series import read_rows
@@ -74,16 +74,16 @@ def read(
     found, moved, absent = {}, False, []
     for key, given in read_groups(arguments, arguments.file, columns + inputs).items():
         count = len(given.names) - len(inputs)
+        seen = ~np.isnan(given.values[:, :count]).all(axis=1)
         for name, cells in zip(given.names[count:], given.values.T[count:], strict=True):
-            given.table.refuse(
-                np.isnan(cells), name, "is missing; an input needs a value in every row"
-            )
+            fault = "is missing; an input needs a value in every row that has data"
+            given.table.refuse(np.isnan(cells) & (seen | np.isnan(cells).all()), name, fault)
         try:
             series, rows = _on_axis(given, model)
         except ValueError as error:
             raise ValueError(f"in {name_of(key)!r}, {error}" if key else error) from None
+        x = _carried(series.values[:, count:]) if inputs else None
         series = replace(series, names=series.names[:count], values=series.values[:, :count])
-        x = given.values[latest(rows), count:] if inputs else None
         found[key] = Data(series, series.values, x)
         moved |= bool(np.any(np.diff(rows[rows != ABSENT]) < 0))
         absent += [(key, series, row) for row in np.flatnonzero(rows == ABSENT).tolist()]
@@ -95,6 +95,13 @@ def read(
         first += f" in {name_of(key)!r}" if key else ""
         options.say("note", f"absent times count as missing rows: {len(absent):,}, from {first}")
     return found
+
+
+def _carried(inputs: np.ndarray) -> np.ndarray:
+    """A row with no data, whether absent or blank, lacks no input: it has the last row's."""
+    import pandas as pd
+
+    return pd.DataFrame(inputs).ffill().bfill().to_numpy()
 
 
 def _on_axis(series: io.Series, model: sf.Model) -> tuple[io.Series, np.ndarray]:
@@ -142,6 +149,19 @@ def with_named_regressors(fit: Any, regressors: Sequence[str] | None) -> Any:
     import pandas as pd
 
     return replace(fit, x=pd.DataFrame(fit.x, columns=regressors)) if regressors else fit
+
+
+def summary(fit: Any, series: io.Series) -> str:
+    """The fit's, with any outliers and breaks at the file's times."""
+    import pandas as pd
+
+    if not (isinstance(fit, sf.robust.RobustFit) and chronology.has_times(series)):
+        return fit.summary()
+    flags = {name: np.asarray(getattr(fit, name)) for name in ("outliers", "breaks")}
+    times = np.full(len(series.times), "", object)
+    for row in np.flatnonzero(flags["outliers"] | flags["breaks"]).tolist():
+        times[row] = chronology.written_time(series, row)
+    return replace(fit, **{name: pd.Series(rows, times) for name, rows in flags.items()}).summary()
 
 
 def beside(series: io.Series, results: Mapping[str, Any]) -> dict[str, Any]:

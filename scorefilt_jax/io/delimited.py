@@ -10,6 +10,7 @@ import pandas as pd
 import pyarrow
 import pyarrow.csv
 
+from scorefilt_jax.io.cells import DATE, kinds
 from scorefilt_jax.io.header import Header, Row, find_header
 from scorefilt_jax.io.table import SAMPLE_ROWS, Table
 
@@ -58,13 +59,26 @@ def _layout(head: list[str], keys: frozenset[str]) -> tuple[str, Header]:
             continue
         # Each line is split on its own, so that a stray quote in a title spoils nothing.
         rows = [_fields(line[:limit], mark) for line in head]
-        named = [row for line, row in zip(head, rows, strict=True) if line.startswith('"')]
-        if named[1:] and named[0] is rows[0] and {len(r) - 1 for r in named[1:]} == {len(rows[0])}:
-            rows[0].insert(0, "")  # R's write.table has no name above its row names.
+        if _has_row_names(head, rows, mark):
+            rows[0].insert(0, "")
         header = find_header(list(enumerate(rows, 1)), keys)
         if mark == _NONE or (len(header.names) != 1 and (header.fits or mark != " ")):
             layouts[mark] = header
     return max(layouts.items(), key=lambda layout: layout[1][:3])
+
+
+def _has_row_names(head: list[str], rows: list[list[str]], mark: str) -> bool:
+    """R's write.table puts no name above them. A decimal comma also makes one field too many."""
+    quoted = [row for line, row in zip(head, rows, strict=True) if line.startswith('"')]
+    if quoted[1:] and quoted[0] is rows[0]:
+        return {len(row) - 1 for row in quoted[1:]} == {len(rows[0])}
+    body = list(filter(None, rows[1:]))
+    if mark == "," or len(body) < 3 or {len(row) - 1 for row in body} != {len(rows[0])}:
+        return False
+    names = [row[0] for row in body]
+    counted = names in ([str(i + first) for i in range(len(body))] for first in (0, 1))
+    dated = len(rows[0]) == 1 and np.all(kinds([names]) == DATE)
+    return bool(counted or dated) and all(row[-1] and ":" not in row[-1] for row in body)
 
 
 def _fields(line: str, separator: str) -> list[str]:

@@ -12,8 +12,9 @@ from scorefilt_jax.io.time_column import TimeColumn
 
 _SUM = r"(grand |sub)?(totals?|totaal|totale|sum|summe|somme|gesamt\w*|insgesamt)"
 _TOTALS = re.compile(rf"({_SUM}|mean|average|mittelwert|moyenne)\b.{{0,12}}", re.I)
-# How a time begins that is mistyped, or that a spreadsheet could not work out.
-_SPOILT = re.compile(r"\d|#[A-Z#]")
+# How a time begins that is mistyped, or that a spreadsheet could not work out. A span of
+# years heads a sum or a mean.
+_SPOILT = re.compile(r"(?!\d{4} ?[-–] ?(?:19|20)\d\d$)\d|#[A-Z#]")
 # More rows of numbers than this below the last time are data that lack their times.
 _MOST_SUMS = 4
 

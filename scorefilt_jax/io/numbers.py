@@ -12,7 +12,10 @@ if TYPE_CHECKING:
     import pandas as pd
 
 # Eurostat puts its flags after a number, or after the colon that stands for none.
-_MISSING = r"(?i:|#?n/?[adv]|n\.[ad]\.|<na>|-?nan|nat|null|none|\.{1,3}|…|--?|[–—]|:(?: ?[a-z]+)?)"
+_MISSING = (
+    r"(?i:|#?n/?[adv]|n\.[ad]\.|<na>|-?nan|nat|null|none|\\N|\.{1,3}|\.[a-z]|…|--?|[–—]"
+    r"|:(?: ?[a-z]+)?)"
+)
 _FLAGS = r" [bdepu]{1,3}$"
 _CURRENCY = r"(?:[A-Z]{0,2}[$€£¥₹₩₽₺₪]|USD|EUR|GBP|CHF|JPY|kr\.?|zł)"
 _SIGN = f"(?:%|{_CURRENCY})"

@@ -16,8 +16,14 @@ from scorefilt_jax.io.writing import PathLike
 
 MAX_BYTES = 2 * 10**9
 MAX_CELLS = 200 * 10**6
+# No large table packs this well, and bzip2 takes a quarter of a minute to reach ``MAX_BYTES``.
+MAX_RATIO, RATIO_FROM = 2000, 200 * 10**6
 
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_OTHER_FORMATS = (
+    *(".xls", ".ods", ".rds", ".rdata", ".dta", ".sav", ".sas7bdat", ".feather", ".json"),
+    *(".gpkg", ".shp", ".kml", ".kmz"),
+)
 _BROKEN = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 
@@ -76,6 +82,9 @@ def read_whole(
     )
     if not len(table):
         raise ValueError(f"{path} has no rows of data below its header")
+    if table.names.count("") > 1:
+        names = (name or f"column {j + 1}" * (j > 0) for j, name in enumerate(table.names))
+        table = replace(table, names=tuple(names))
     return replace(table, decimal=decimal)
 
 
@@ -84,7 +93,7 @@ def _read_format(
 ) -> Table:
     suffix, check = path.suffix.lower(), functools.partial(_check_size, path)
     check(path.stat().st_size)
-    if suffix in (".xls", ".ods", ".rds", ".rdata", ".gpkg", ".shp", ".kml", ".kmz"):
+    if suffix in _OTHER_FORMATS:
         raise ValueError(f"{path} is a {suffix} file; save the table as CSV, Parquet or xlsx")
     if suffix in (".parquet", ".pq"):
         return _read_parquet(path, path.read_bytes())
@@ -122,8 +131,14 @@ def _unpack(path: Path) -> bytes:
     try:
         _refuse_several_files(path)
         with LocalFileSystem().open(path.absolute(), "rb", compression="infer") as file:
-            file.seek(MAX_BYTES)  # which unpacks without keeping anything
-            _check_size(path, MAX_BYTES + len(file.read(1)))
+            limit = min(MAX_BYTES, max(RATIO_FROM, MAX_RATIO * path.stat().st_size))
+            file.seek(limit)  # which unpacks without keeping anything
+            if file.read(1):
+                _check_size(path, limit + 1)
+                raise ValueError(
+                    f"{path} is over the limit: it unpacks to more than {MAX_RATIO:,} times its "
+                    f"size; if it is a table of under {MAX_BYTES / 1e9:g} GB, unpack it first"
+                )
             file.seek(0)
             return file.read()
     except _BROKEN as error:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from scorefilt_jax._host.dates import Dates, series_times
+from scorefilt_jax._host.dates import Dates, look_like_dates, series_times
 from scorefilt_jax.io.cells import NUMBER, WORD, kinds, rows_of, spread
 from scorefilt_jax.io.extent import data_rows
 from scorefilt_jax.io.reading import read_whole
@@ -78,11 +78,15 @@ def read_rows(
     replace(table, faults=tuple(fault for fault in table.faults if fault[1])).raise_faults(timing)
     gaps = len(table.names) == 1 or set(table.names) <= set(names)
     rows = data_rows(table, clock, keep_gaps=gaps)
-    whole, table = table, table if len(rows) == len(table) else table.take(rows)
+    table = table if len(rows) == len(table) else table.take(rows)
     names = names or _only_numbers(table, used, taken)
     table.raise_faults(names)
-    if not columns:
-        _refuse_doubtful_header(path, whole)
+    if not columns and table.names == ("0",) and table.strings(0).str.isdigit().all():
+        warnings.warn(
+            "the first line, 0, is taken for the header that pandas gives a Series without a "
+            "name; if it is a count, add a header above it",
+            stacklevel=2,
+        )
     times, period = np.arange(len(table)), ""
     if clock is None:
         used = () if time == "" else _unread_times(table, taken + names)
@@ -137,15 +141,6 @@ def _only_numbers(table: Table, times: Sequence[int], taken: Sequence[str]) -> t
     return (table.names[places[0]],)
 
 
-def _refuse_doubtful_header(path: PathLike, table: Table) -> None:
-    # pandas heads a Series that has no name with 0, and writes any missing value as "".
-    if table.names == ("0",) and table.strings(0).str.isdigit().all():
-        raise ValueError(
-            f"the first line of {path}, 0, may be a header or a count; if it is the header that "
-            'pandas writes, give --column 0 (columns=["0"] in Python), and otherwise add a header'
-        )
-
-
 def _times(
     table: Table, clock: TimeColumn, rows: np.ndarray, date_order: str | None
 ) -> tuple[np.ndarray, str]:
@@ -164,14 +159,17 @@ def _times(
 
 
 def _unread_times(table: Table, data: Sequence[str]) -> tuple[int, ...]:
-    """A column that is named like times, and whose cells can at least label the rows."""
+    """A column that is named like times or looks like them, and can at least label the rows."""
+    head = table.take(slice(SAMPLE_ROWS))
     for j, name in enumerate(table.names):
-        if is_time_name(name) and name not in data:
-            cells = table.take(slice(SAMPLE_ROWS)).strings(j)
+        cells = head.strings(j)
+        if name not in data and (
+            is_time_name(name) or (look_like_dates(cells) and cells.nunique() > 1)
+        ):
             if cells.str.contains(r"\d").any() and NUMBER not in kinds([cells.tolist()]):
                 warnings.warn(
-                    f"column {name!r} holds no dates that can be read, such as 2024-01-31, so the "
-                    "rows are taken in the order of the file",
+                    f"column {name or j + 1!r} holds no dates that can be read, such as "
+                    "2024-01-31, so the rows are taken in the order of the file",
                     stacklevel=3,
                 )
             return (j,)

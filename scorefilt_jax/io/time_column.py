@@ -11,7 +11,13 @@ from scorefilt_jax._host.dates import Dates, on_the_wall
 from scorefilt_jax.io.cells import DATE, NUMBER, kinds, rows_of, spread
 from scorefilt_jax.io.table import SAMPLE_ROWS, Table
 from scorefilt_jax.io.time_names import RUNNING, is_named, is_time_name
-from scorefilt_jax.io.time_parts import Found, calendar_numbers, with_parts, with_time_of_day
+from scorefilt_jax.io.time_parts import (
+    Found,
+    calendar_numbers,
+    packed_days,
+    with_parts,
+    with_time_of_day,
+)
 from scorefilt_jax.io.times import from_numbers
 
 # Numbers that are times under any name, by the range of their values and of their step: years with
@@ -71,6 +77,7 @@ def find_time_column(
     )
     # A date that never changes is that of the export, if anything else can be the time.
     steady = [j for j in dated if variety[j] == 1 and _never_changes(table, j)]
+    is_year = [is_named(name, "year") for name in names]
 
     def dates(found: Found | None) -> TimeColumn | None:
         return found and TimeColumn(*with_time_of_day(table, _as_named(table, found), data))
@@ -78,6 +85,8 @@ def find_time_column(
     candidates = itertools.chain(
         (dates(_written(table, j)) for j in dated if j not in steady),
         (day for j in steady if (day := dates(_written(table, j))) and len(day.places) > 1),
+        # Printed tables and merged cells give a year once for all its months.
+        (dates(with_parts(table, j)) for j in free if 0 < numbers[j] < needed and is_year[j]),
         (dates(_spelt_as_numbers(table, j, bool(chosen))) for j in numeric if unit is None),
         (_plain_numbers(table, j, bool(chosen), unit) for j in numeric),
         (dates(_written(table, j)) for j in steady if chosen or is_time_name(names[j])),
@@ -111,6 +120,8 @@ def _written(table: Table, place: int) -> Found:
 
 def _spelt_as_numbers(table: Table, place: int, chosen: bool) -> Found | None:
     name = table.names[place]
+    if is_named(name, "date") and (dates := packed_days(table, place)):
+        return (place,), dates
     if not (is_named(name, "year") or calendar_numbers(table.take(slice(SAMPLE_ROWS)), place)):
         return None
     if found := with_parts(table, place):

@@ -16,6 +16,7 @@ _NAMES = {
     "month": r"month|mon|mo|mm|monat|mois|mes|mês|mese|maand",
     "week": r"week|wk|kw|woche|semaine|semana|isoweek",
     "day": r"day|dd|dy|tag|jour|d[ií]a|giorno|dag",
+    "day of year": r"doy|yday|dayofyear|jday|julianday",
     "hour": r"hour|hr|hh|stunde|heure|hora",
     "minute": r"minute|min",
     "second": r"second|sec",
@@ -26,7 +27,8 @@ RUNNING = ("date", "stamp", "time", "period", "year")
 
 def is_named(name: str, *kinds: str) -> bool:
     """Whether a name is one of those for these kinds of column."""
-    return any(re.fullmatch(_NAMES[kind], name_key(name)) for kind in kinds)
+    key = name_key(re.sub(r"(?i)[(\[]?(?<![a-z])(utc|gmt|cet)\b.*", "", name))
+    return any(re.fullmatch(_NAMES[kind], key) for kind in kinds)
 
 
 def is_time_name(name: str) -> bool:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from scorefilt_jax._host.dates import TIME_OF_DAY, Dates, matches
+from scorefilt_jax._host.dates import DATE_ORDERS, TIME_OF_DAY, Dates, matches
 from scorefilt_jax.io.numbers import is_missing
 from scorefilt_jax.io.table import SAMPLE_ROWS, Table
 from scorefilt_jax.io.time_names import is_named, place_of
@@ -40,8 +40,37 @@ def calendar_numbers(table: Table, place: int) -> Dates | None:
     return None if np.isnat(dates.times("ymd")[numbers]).any() else dates
 
 
+def packed_days(table: Table, place: int) -> Dates | None:
+    """Days such as 31012024, 240131 or 2024031, which as plain numbers are out of order or step."""
+    cells = _whole(table, place)
+    head = cells[:SAMPLE_ROWS]
+    digits = head[matches(head, r"\d+")]
+    width = digits.str.len().max()
+    if width not in (6, 7, 8):
+        return None
+    if known := calendar_numbers(table, place):
+        # Weeks that never pass the 31st, year after year, are the days of months.
+        year, number, _ = known.fields[known.units == "W"].T
+        if len(set(year)) < 2 or number.max() > 31:
+            return None
+    numbers = matches(cells, r"\d+")
+    if width == 7 and matches(digits, r"(?:19|20)\d\d[0-3]\d\d").all():
+        dates = _days_of_years(cells)
+    else:
+        padded = cells.mask(numbers, cells.str.zfill(6 if width == 6 else 8))
+        dates = Dates.of(padded.str.replace(r"^(\d\d)(\d\d)(\d+)$", r"\1/\2/\3", regex=True))
+    valid = any(not np.isnat(dates.times(order)[numbers]).any() for order in DATE_ORDERS)
+    return dates if valid else None
+
+
+def _days_of_years(cells: pd.Series) -> Dates:
+    import pandas as pd
+
+    return replace(Dates.of(pd.to_datetime(cells, format="%Y%j", errors="coerce")), cells=cells)
+
+
 def with_parts(table: Table, place: int) -> Found | None:
-    """A column of years with that of a quarter, a week, or a month and perhaps a day."""
+    """A column of years with that of a quarter, a week, a day, or a month and perhaps its day."""
     head = table.take(slice(SAMPLE_ROWS))
     years = matches(_whole(head, place), r"\d{4}|\d\d")
     parts = [(place_of(kind, table.names), letter) for kind, letter in _LETTERS.items()]
@@ -49,6 +78,11 @@ def with_parts(table: Table, place: int) -> Found | None:
         beside = Dates.of("2000 " + head.strings(place + 1)[years])
         parts += [(place + 1, "")] * bool(2 * np.isin(beside.forms, [*"MQW"]).sum() > years.sum())
     part, letter = next((pair for pair in parts if pair[0] not in (None, place)), (None, ""))
+    if (ordinal := place_of("day of year", table.names)) is not None and years.any():
+        if matches(_whole(head, ordinal)[years], r"\d{1,3}").all():
+            cells = _whole(table, place) + _whole(table, ordinal).str.zfill(3)
+            if "D" in (dates := _days_of_years(cells)).units:
+                return (place, ordinal), dates
     if part is None or not years.any():
         return None
     year, number = _whole(table, place), _whole(table, part)
@@ -95,7 +129,12 @@ def _clock_places(head: Table, first: int) -> list[int]:
 
 def _clock(table: Table, places: list[int]) -> pd.Series:
     hours, *finer = map(table.strings, places)
-    if not is_named(table.names[places[0]], "hour"):
+    name = table.names[places[0]]
+    if is_named(name, "time", "hour") and (width := hours.str.len().max()) in (3, 4, 5, 6):
+        packed = hours.str.zfill(width + width % 2)  # 930 or 93000
+        if matches(packed, r"(?:[01]\d|2[0-4])(?:[0-5]\d){1,2}").all():
+            return packed.str.replace(r"(\d\d)", r"\1:", regex=True).str.removesuffix(":")
+    if not is_named(name, "hour"):
         return hours
     for part in finer:
         hours = hours + ":" + part.str.zfill(2)
