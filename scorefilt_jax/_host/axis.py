@@ -93,16 +93,19 @@ class TimeAxis:
         is_mark = isinstance(fill, bool) and not is_traced(values)
         return self._filled(np.asarray(values) if is_mark else as_rows(values), rows, fill)
 
-    def inputs(self, x: Any, model: Model) -> Any:
-        """A row that was absent has its own inputs if they are given, or else the last row's."""
+    def inputs(self, x: Any, y: Any, model: Model) -> Any:
+        """A row that was absent has its own inputs if they are given, or else the last row's.
+
+        So has one that is blank in ``y``, which is on the axis already.
+        """
         if self.given is None or x is None:
             return x
         if isinstance(x, dict):
-            return {name: self.inputs(part, model) for name, part in x.items()}
+            return {name: self.inputs(part, y, model) for name, part in x.items()}
         if (rows := self._rows_of(x)) is None:
             if self.rows is not None and is_pandas(x):
                 raise ValueError(MISALIGNED)
-            return x
+            return _carried(x, y, model)
         if is_pandas(x) and self.rows is not None:
             blank = np.asarray(x.isna() if x.ndim == 1 else x.isna().any(axis=1))
             rows = np.where((self.rows == ABSENT) & blank[rows], ABSENT, rows)
@@ -113,7 +116,7 @@ class TimeAxis:
                 stacklevel=5,
             )
         if is_pandas(x):
-            return x.iloc[latest(rows)].set_axis(self.index)
+            return _carried(x.iloc[latest(rows)].set_axis(self.index), y, model)
         return (x if is_traced(x) else np.asanyarray(x))[latest(rows)]
 
     def _rows_of(self, values: Any) -> np.ndarray | None:
@@ -176,6 +179,17 @@ def at_times(data: Any, index: "pd.Index") -> Any:
     return data if rows is None else data.iloc[rows].set_axis(index)
 
 
+def _carried(x: Any, y: Any, model: Model) -> Any:
+    """Inputs that reach the state matter even on a row with no data, so they must be given."""
+    if not is_pandas(x) or len(x) != len(y) or getattr(model, "regressors", None) == "inside":
+        return x
+    if not (blank := np.asarray(x.isna())).any():
+        return x
+    unseen = np.asarray(y.isna()).reshape(len(y), -1).all(axis=1)
+    spared = blank & unseen.reshape(-1, *(1,) * (x.ndim - 1))
+    return x.mask(spared, x.ffill().bfill())
+
+
 def _counts_rows(message: str) -> bool:
     return "row" in message or "season" in message
 
@@ -230,7 +244,9 @@ def _wording(y: Any, x: Any, labels: "pd.Index", dated: np.ndarray | None) -> Wo
 
     def split(names: Sequence[Hashable]) -> str:
         by = names[0] if len(names) == 1 else list(names)
-        return f"fit them as a batch, by giving fit_many a dict of the groups of groupby({by!r})"
+        is_level = isinstance(names[0], int) and names[0] not in getattr(y, "columns", ())
+        call = f"groupby({'level=' * is_level}{by!r})"
+        return f"fit them as a batch, by giving fit_many a dict of the groups of {call}"
 
     def label(row: int) -> str:
         parts = labels[row] if labels.nlevels > 1 else [labels[row]]

@@ -14,6 +14,14 @@ from scorefilt_jax._host.timeline import latest
 
 _TIME_NAMES = re.compile(r"t|time|timestamp|period|date|years?|yr", re.I)
 _CLOCK_NAMES = re.compile(r"hour|minute|second|time|period|interval|slot|session", re.I)
+# Levels that make up a date, and the ranges that those after the year have.
+_PARTS = {
+    ("year", "quarter"): [((1, 4),)],
+    ("year", "month"): [((1, 12),)],
+    ("year", "week"): [],
+    ("year", "month", "day"): [((1, 12), (1, 31))],
+}
+_ISO_LAYOUTS = {"D": "%Y-%m-%d %H:%M:%S", "W": "%G-W%V", "M": "%YM%m"}
 _DIGITS = {"%Y%m": 100, "%Y%m%d": 10_000}
 
 
@@ -43,12 +51,16 @@ def times_of(index: pd.Index) -> Times | None:
         return Times(index.to_numpy())
     if isinstance(index, pd.MultiIndex):
         level = _time_level(index)
-        return None if level is None else times_of(index.get_level_values(level))
+        return _of_parts(index) if level is None else times_of(index.get_level_values(level))
+    if isinstance(index, pd.IntervalIndex):
+        return times_of(index.left) if index.left.dtype.kind == "M" else None
     if isinstance(index, pd.CategoricalIndex):
         return times_of(pd.Index(np.asarray(index), name=index.name))
     if index.dtype.kind in "iuf":
         return _of_numbers(index)
     kind = pd.api.types.infer_dtype(index, skipna=True)
+    if kind == "period":
+        return times_of(pd.PeriodIndex(index))
     if kind in ("date", "datetime", "datetime64") or index.dtype.kind == "M":
         labels = index.to_numpy(object)
         if len(zones := {getattr(label, "tzinfo", None) for label in index.dropna()}) > 1:
@@ -112,6 +124,28 @@ def _time_level(index: pd.MultiIndex) -> int | None:
     return dated[0] if len(dated) == 1 and not divides else None
 
 
+def _parts(index: pd.MultiIndex) -> tuple[str, ...]:
+    """What the levels count, if they are years and their parts, as ``groupby`` leaves them."""
+    if any(level.dtype.kind not in "iu" or not len(level) for level in index.levels):
+        return ()
+    names = tuple(str(name).lower() for name in index.names)
+    years = index.levels[0]
+    if len(set(names)) == 1 and YEARS[0] <= years.min() and years.max() <= YEARS[1]:
+        # The fields of one column of dates all have its name, so only their ranges tell.
+        ranges = tuple((level.min(), level.max()) for level in index.levels[1:])
+        return next((parts for parts, ends in _PARTS.items() if ranges in ends), ())
+    return names if names in _PARTS else ()
+
+
+def _of_parts(index: pd.MultiIndex) -> Times | None:
+    if not (parts := _parts(index)):
+        return None
+    year, *others = (index.get_level_values(k).astype("str") for k in range(index.nlevels))
+    text = year + "-" + others[0] + "-" + others[1] if others[1:] else year + parts[1] + others[0]
+    found = Dates.of(pd.Series(text, dtype="str").fillna("")).times("ymd")
+    return None if np.isnat(found).any() else Times(found)
+
+
 def _is_dated(level: pd.Index) -> bool:
     times = times_of(level) if len(level) else None
     return times is not None and times.values.dtype.kind == "M"
@@ -119,15 +153,15 @@ def _is_dated(level: pd.Index) -> bool:
 
 def labels_like(index: pd.Index, known: Times, others: np.ndarray) -> pd.Index | None:
     """Labels for other times, of the same kind as those of the ``known`` ones, if there are any."""
-    if isinstance(index, pd.MultiIndex):
+    if isinstance(index, pd.MultiIndex | pd.IntervalIndex):
         return None
     if others.dtype.kind != "M":
         return pd.Index(others, name=index.name)
     dates = pd.DatetimeIndex(others, name=index.name)
     if known.zoned is not None:
         dates = dates.tz_localize("UTC").tz_convert(known.zoned.tz)
-    if isinstance(index, pd.PeriodIndex):
-        return dates.to_period(index.freq)
+    if index.inferred_type == "period":
+        return dates.to_period(index[0].freq)
     if isinstance(index, pd.DatetimeIndex):
         return dates
     if isinstance(index[0], str) or index.dtype.kind in "iuf":
@@ -144,6 +178,15 @@ def extended(index: pd.Index, known: Times, rows: np.ndarray, times: np.ndarray)
     absent = rows < 0
     if not absent.any():
         return index[rows]
+    if isinstance(index, pd.IntervalIndex):
+        starts = extended(index.left, known, rows, times)
+        ends = index.right[latest(rows)].where(~absent, starts[np.roll(np.arange(len(rows)), -1)])
+        return pd.IntervalIndex.from_arrays(starts, ends, index.closed, name=index.name)
+    if isinstance(index, pd.MultiIndex) and (parts := _parts(index)) and _time_level(index) is None:
+        dates = pd.DatetimeIndex(times)
+        fields = dates.isocalendar() if "week" in parts else dates
+        arrays = [np.asarray(getattr(fields, part), int) for part in parts]
+        return pd.MultiIndex.from_arrays(arrays, names=index.names)
     if isinstance(index, pd.MultiIndex):
         levels = [index.get_level_values(k) for k in range(index.nlevels)]
         place, before = _time_level(index), latest(rows)
@@ -155,5 +198,9 @@ def extended(index: pd.Index, known: Times, rows: np.ndarray, times: np.ndarray)
         )
     new = labels_like(index, known, times[absent])
     if new is None:
-        return pd.DatetimeIndex(times, name=index.name)
+        # Words that cannot be spelt, such as foreign months, get ISO labels among them.
+        unit = Dates.of(pd.Series(index[:1], dtype="str")).units[0]
+        if not isinstance(index[0], str) or unit not in _ISO_LAYOUTS:
+            return pd.DatetimeIndex(times, name=index.name)
+        new = pd.DatetimeIndex(times[absent], name=index.name).strftime(_ISO_LAYOUTS[unit])
     return index.append(new)[np.where(absent, len(index) + np.cumsum(absent) - 1, rows)]

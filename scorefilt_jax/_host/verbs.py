@@ -35,7 +35,8 @@ class Timed(NamedTuple):
     @classmethod
     def of(cls, model: Model, y: Any, x: Any = None) -> Self:
         axis = TimeAxis.of(model, y, x)
-        return cls(axis.observations(y), axis.inputs(x, model), axis)
+        y = axis.observations(y)
+        return cls(y, axis.inputs(x, y, model), axis)
 
     def prepared(self, model: Model) -> tuple[Any, Any, Any]:
         with self.axis.explained():

@@ -151,17 +151,14 @@ def with_named_regressors(fit: Any, regressors: Sequence[str] | None) -> Any:
     return replace(fit, x=pd.DataFrame(fit.x, columns=regressors)) if regressors else fit
 
 
-def summary(fit: Any, series: io.Series) -> str:
-    """The fit's, with any outliers and breaks at the file's times."""
-    import pandas as pd
-
+def summary(fit: Any, series: io.Series, regressors: Sequence[str] | None) -> str:
+    """The fit's, with any outliers and breaks at their times as the file spells them."""
     if not (isinstance(fit, sf.robust.RobustFit) and chronology.has_times(series)):
         return fit.summary()
-    flags = {name: np.asarray(getattr(fit, name)) for name in ("outliers", "breaks")}
     times = np.full(len(series.times), "", object)
-    for row in np.flatnonzero(flags["outliers"] | flags["breaks"]).tolist():
+    for row in np.flatnonzero(np.asarray(fit.outliers) | np.asarray(fit.breaks)).tolist():
         times[row] = chronology.written_time(series, row)
-    return replace(fit, **{name: pd.Series(rows, times) for name, rows in flags.items()}).summary()
+    return labelled(fit, replace(series, times=times), regressors).summary()
 
 
 def beside(series: io.Series, results: Mapping[str, Any]) -> dict[str, Any]:

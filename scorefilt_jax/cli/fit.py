@@ -82,7 +82,7 @@ def _report(
         record["assets"] = series.names
     return reports.Report(
         {"model": fit.model.describe(), **record, "fixed": sorted(fit.fixed)},
-        lambda: data.summary(shown, series),
+        lambda: data.summary(shown, series, arguments.regressors),
         lambda: data.beside(series, columns(fit, series.names)),
         lambda: _figure(shown, series),
         lambda: data.labelled(

@@ -128,7 +128,7 @@ def _report(arguments: argparse.Namespace, fit: Any, series: io.Series) -> repor
 
     return reports.Report(
         record,
-        lambda: data.summary(fit, series),
+        lambda: data.summary(fit, series, arguments.regressors),
         rows,
         figure,
         lambda: data.labelled(fit, series, arguments.regressors),

@@ -66,7 +66,8 @@ def packed_days(table: Table, place: int) -> Dates | None:
 def _days_of_years(cells: pd.Series) -> Dates:
     import pandas as pd
 
-    return replace(Dates.of(pd.to_datetime(cells, format="%Y%j", errors="coerce")), cells=cells)
+    days = pd.to_datetime(cells, format="%Y%j", errors="coerce")
+    return replace(Dates.of(days), cells=days.astype("str").fillna(cells))
 
 
 def with_parts(table: Table, place: int) -> Found | None:

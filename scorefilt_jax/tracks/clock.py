@@ -15,6 +15,8 @@ _CLOCK = re.compile(TIME_OF_DAY)
 # Spreadsheets and DataFrames hold a date as its midnight.
 _MIDNIGHT = re.compile(r"[ T]00:00(:00(\.0+)?)?$")
 _DATE = re.compile(r"\w[-/. ]\w+[-/., ]+\d|\d[a-z]{3}\d", re.I)
+# A date or a time of day without its separators, as loggers write them.
+_PACKED = re.compile(r"\d{6}|\d{8}")
 _LOCAL = re.compile(r"local|lokal|lmt", re.I)
 
 
@@ -23,12 +25,15 @@ def time_by_contents(table: Table, known: str | None) -> tuple[Table, str | None
 
     Dates that have no name, or whose parts have several, get a column of their own.
     """
-    if known and not _mostly(_CLOCK.fullmatch, table, known):
+    packed = known and _mostly(_PACKED.fullmatch, table, known)
+    if known and not (packed or _mostly(_CLOCK.fullmatch, table, known)):
         return table, known
     if known and (date := _date_of(table, known)) and _mostly(_DATE.search, table, date):
         return table, known
     found = find_time_column(table, list(filter(_LOCAL.search, table.names)))
     if found is None or not isinstance(found.values, Dates) or "D" not in found.values.units:
+        return table, known
+    if packed and (len(found.places) < 2 or known not in (table.names[j] for j in found.places)):
         return table, known
     name = " + ".join(table.names[j] for j in found.places) or "time"
     if name in table.names:

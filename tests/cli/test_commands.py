@@ -63,7 +63,7 @@ def test_a_robust_fit_reports_marks_and_skips_its_outliers(command):
     assert rows["filtered_mean"][60] == rows["predicted_mean"][60] == rows["fitted_flow"][60]
     assert rows["suspicion"][60] > 0.99 and rows["shift_flow"][60] > 20_000
     assert "outliers beyond the view" in Path("out.svg").read_text()
-    assert "1, at 60" in command(f"{line} --robust")[1]
+    assert "1, at 1931\n" in command(f"{line} --robust")[1]
     assert command(f"{line} --penalty 4")[::2] == (
         1,
         "scorefilt: error: --penalty is for --robust\n",
@@ -81,6 +81,7 @@ def test_robust_reports_outliers_and_breaks(command):
     assert rows["year"][rows["break"]].tolist() == [1899]
     assert rows["shift_flow"][60] == pytest.approx(2000, abs=300)
     assert sf.load("fit.json").log_likelihood == record["log_likelihood"]
+    assert "1, at 1899\n" in command("robust nile.xlsx --columns flow --model local-level")[1]
 
 
 def test_options_reach_the_model_and_its_inputs():

@@ -113,6 +113,17 @@ def test_one_bad_series_is_left_out_with_a_warning(command, shops):
     assert (record["converged"], record["log_likelihood"]) == (False, None)
 
 
+def test_a_row_without_data_needs_no_inputs(command, shops):
+    with open("shops.csv", "a") as file:
+        file.write("north,2017-07-01,,\n")
+    records = json.loads(command(f"fit {SHOPS} --id shop --json")[1])["series"]
+    for record in records:
+        assert_allclose(record["log_likelihood"], shops[record["id"]].log_likelihood, rtol=1e-8)
+    with open("shops.csv", "a") as file:
+        file.write("north,2020-01-01,20,\n")
+    assert "column 'price': '' is missing" in command(f"fit {SHOPS} --id shop")[2]
+
+
 def test_bounds_take_the_same_axis(command, shops):
     out = command(f"bounds {SHOPS} --id shop --state-noise 0.01 --json")[1]
     records = {record["id"]: record for record in json.loads(out)["series"]}

@@ -62,6 +62,34 @@ def test_plain_results(verb):
     assert_array_equal(verb(GIVEN), verb(WHOLE.reset_index(drop=True)))
 
 
+@pytest.mark.parametrize(
+    "labels",
+    [
+        pd.MultiIndex.from_arrays([MONTHS.year, MONTHS.month]),
+        pd.MultiIndex.from_frame(
+            pd.date_range("2020-09", periods=60, freq="W").isocalendar()[["year", "week"]]
+        ),
+        pd.interval_range(MONTHS[0], periods=60, freq="MS"),
+        MONTHS.to_period().astype(object),
+        MONTHS.tz_localize("Europe/Berlin").strftime("%Y-%m-%d %H:%M:%S %Z"),
+        MONTHS.strftime("%b %Y").str.replace("Dec", "Dez"),
+    ],
+)
+def test_other_kinds_of_label_are_times_and_are_kept(labels):
+    given = WHOLE.set_axis(labels).dropna().sample(frac=1, random_state=0)
+    found = Timed.of(LEVEL, given).y
+    assert_array_equal(found, WHOLE)
+    assert_array_equal(found.loc[given.index], given)
+    assert_array_equal(Timed.of(LEVEL, found[::-1]).y, WHOLE)
+
+
+def test_labels_that_only_resemble_times_move_no_row():
+    shops = pd.MultiIndex.from_product([range(2020, 2015, -1), range(1, 13)], names=["year", "id"])
+    assert_array_equal(Timed.of(LEVEL, WHOLE.set_axis(shops)).y, WHOLE)
+    with pytest.warns(UserWarning, match="cannot be read as dates"):
+        Timed.of(LEVEL, WHOLE.set_axis(MONTHS.strftime("%Y-%m-%d %d:00 IST")[::-1] + " (est.)"))
+
+
 def test_a_batch_labels_its_rows_and_keeps_a_fault_to_its_series():
     with pytest.warns(RuntimeWarning, match="series 1: the time .* is repeated"):
         found = sf.filter_many(LEVEL, [GIVEN, pd.concat([GIVEN, GIVEN]), np.ones(9)])
@@ -73,6 +101,10 @@ def test_inputs_follow_their_rows():
     carried = X.where(WHOLE.notna()).ffill()
     for x in (X[GIVEN.index], X[GIVEN.index].to_numpy(), X.where(WHOLE.notna())):
         assert_array_equal(Timed.of(SCORE, GIVEN, {"offset": x}).x["offset"], carried)
+    for y in (WHOLE, WHOLE[::-1]):
+        assert_array_equal(Timed.of(SCORE, y, X.where(WHOLE.notna())).x, carried)
+    with pytest.raises(ValueError, match=r"row 9 .*is missing"):
+        sf.filter(SCORE, WHOLE, X.where(WHOLE.notna() & (MONTHS[9] != MONTHS)))
     for x in (X, X[::-1], X.to_numpy()):
         assert_array_equal(Timed.of(SCORE, GIVEN, x).x, X)
     for x in (X[1:], X.reset_index(drop=True), X.tz_localize("UTC")):

@@ -43,6 +43,14 @@ HOURS = "2024-01-31T23 2024-02-01T00 2024-02-01T01"
         ("1/31/24 11:00 PM|2/1/24 12:00 AM|2/1/24 1:00 AM", HOURS, ""),
         ("2024-02-01T00:00+01:00|2024-02-01T00:00|2024-02-01T01:00Z", HOURS, ""),
         ("202401312300|202402010000|202402010100", HOURS, ""),
+        ("2024-02-01 00:00 CET|2024-01-31 19:00 EST|2024-02-01 10:30 ACST", HOURS, ""),
+        ("Sat Mar 30 00:00:00 CET 2024|Mon Apr 1 00:00:00 CEST 2024", "2024-03-30 2024-04-01", ""),
+        ("1 Feb 2024 0:00 GMT+0100 (Paris)|2024-02-01T02:00+02:00[Asia/Gaza]", HOURS[:27], ""),
+        ("31.01.2024 23:00 - 01.02.2024 00:00|01.02.2024 00:00 - 01:00", HOURS[:27], ""),
+        ("31.1.2024 23.00|1.2.2024 0.00.00|1.2.2024 1.00", HOURS, ""),
+        ("20240131 230000|20240201 000000|20240201 010000", HOURS, ""),
+        ('=""2023-12-30""|=""2023-12-31""|=""2024-01-01""', DAYS, ""),
+        ("Dec 2023 [r]|Jan 2024*|Feb 2024 (p)", MONTHS, "M"),
         ("2023-12|2024-01|2024-02", MONTHS, "M"),
         ("2023M12|2024M01|2024M02", MONTHS, "M"),
         ("2023 DEC|2024 JAN|2024 FEB", MONTHS, "M"),
@@ -95,6 +103,15 @@ def test_times_are_found_by_their_spelling_under_any_name(read, cells, times, pe
         ("yearweek", "202101|202102", "2021-01-04 2021-01-11"),
         ("day,at", "2024-01-31,23:00|2024-01-31,24:00", "2024-01-31T23 2024-02-01"),
         ("Date", "45290|45291|45292", DAYS),
+        ("Date", "30122023|31122023|1012024", DAYS),
+        ("Date", "12302023|12312023|01012024", DAYS),
+        ("Date", "991230|991231|000101", "1999-12-30 1999-12-31 2000-01-01"),
+        ("Date", "200130|200131|200201", "2020-01-30 2020-01-31 2020-02-01"),
+        ("Date", "2023364|2023365|2024001", DAYS),
+        ("YEAR,DOY", "2023,364|2023,365|2024,1", DAYS),
+        ("<DATE>,<TIME>", "20240131,230000|20240201,000000|20240201,010000", HOURS),
+        ("year,doy,hour", "2024,31,2300|2024,32,0|2024,32,100", HOURS),
+        ("year,month", "2023,10|,11|,12|2024,1|,2", "2023-10 2023-11 " + MONTHS),
     ],
 )
 def test_times_in_several_columns(read, header, cells, times):
@@ -164,6 +181,8 @@ def test_the_time_column_can_be_named_or_set_aside(read):
     assert read(text, "y", time="").labels == {}
     with pytest.warns(UserWarning, match="'date' holds no dates that can be read"):
         read("date,y\nday 2,1\nday 1,2\n", "y")
+    with pytest.warns(UserWarning, match="'logged' holds no dates that can be read"):
+        read("logged,y\n2024-01-02 09:00 IST,1\n2024-01-01 10:00 IST,2\n", "y")
 
 
 SOURCES = {
@@ -214,6 +233,10 @@ SOURCES = {
     "german excel": ("Umsatz 2024;\n;\nDatum;Wert\n29.01.24;1,5\n30.01.24;#NV\n31.01.24;4\n", ""),
     "write.csv": ('"","d","v"\n"1",2024-01-02,1.5\n"2",2024-01-03,NA\n"3",2024-01-04,4\n', ""),
     "write.table": ('"d" "v"\n"1" 2024-01-02 1.5\n"2" 2024-01-03 NA\n"3" 2024-01-04 4\n', ""),
+    "unquoted": ("d\tv\n1\t2024-01-02\t1.5\n2\t2024-01-03\tNA\n3\t2024-01-04\t4\n", ""),
+    "dates as row names": ("v\n2024-01-02 1.5\n2024-01-03 NA\n2024-01-04 4\n", ""),
+    "destatis": (";;Index\n2023;Dezember;1,5\n2024;Januar;...\n2024;Februar;4\n", ""),
+    "stata": ("m,v\n2023m12,1.5\n2024m1,.a\n2024m2,4\n", ""),
     "to_csv": (",0\n2024-01-02,1.5\n2024-01-03,\n2024-01-04,4\n", ""),
     "no header": ("2024-01-02,1.5\n2024-01-03,\n2024-01-04,4\n", ""),
 }
@@ -234,6 +257,10 @@ def test_a_table_with_a_row_for_each_series_asks_which(read):
         read(SOURCES["world bank"][0], "GDP")
 
 
+def test_each_column_of_times_keeps_its_labels(read):
+    assert list(read(SOURCES["destatis"][0]).labels) == ["time", "column 2"]
+
+
 ABOVE = "month,y\n2023-11,1\n2023-12,2\n2024-01,4\n"
 
 
@@ -244,6 +271,7 @@ ABOVE = "month,y\n2023-11,1\n2023-12,2\n2024-01,4\n"
         "Total,7\nMittelwert,2.3\n",
         "\nAll of 2023,3\n",
         "2023,3\n2024,4\n",
+        "2020-2024,3\n",
         "\nForecast\nmonth,y\n2024-02,5\n2024-03,6\n",
         "\nmonth,y\n2023-11,5\n2023-12,6\n",
         "month,other\n2024-02,5\n",

@@ -1,3 +1,4 @@
+import bz2
 import os
 import warnings
 import zipfile
@@ -134,8 +135,8 @@ def test_counts_without_a_name_keep_their_zeros_and_missing_rows(file, dtype):
     # These are also the bytes of six counts with no header.
     whole = file(counts.dropna().astype(int).to_csv(index=False))
     assert io.read_series(whole, ["0"]).values[:, 0].tolist() == [0, 3, 0, 2, 0]
-    with pytest.raises(ValueError, match=r"may be a header or a count.*--column 0"):
-        io.read_series(whole)
+    with pytest.warns(UserWarning, match="0, is taken for the header"):
+        assert io.read_series(whole).values[:, 0].tolist() == [0, 3, 0, 2, 0]
 
 
 @pytest.mark.parametrize(
@@ -256,6 +257,14 @@ def test_an_archive_is_unpacked_within_the_limit_on_size(tmp_path, monkeypatch, 
         path.write_bytes(broken)
         with pytest.raises(ValueError, match="not a readable archive"):
             io.read_table(path)
+
+
+def test_an_archive_that_packs_too_well_is_refused_early(tmp_path, monkeypatch):
+    (path := tmp_path / "a.csv.bz2").write_bytes(bz2.compress(b"y\n" + b"1\n" * 10**5))
+    assert len(io.read_table(path)) == 10**5
+    monkeypatch.setattr(reading, "RATIO_FROM", 1000)
+    with pytest.raises(ValueError, match="over the limit.* times its size"):
+        io.read_table(path)
 
 
 def test_an_archive_must_hold_one_file(tmp_path):

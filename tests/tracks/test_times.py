@@ -16,6 +16,8 @@ PLACES = pd.DataFrame({"lon": 8 + np.arange(20) ** 2 / 1e4, "lat": 47.0})
         {"Zeitpunkt": "%d.%m.%y %H:%M:%S"},
         {"": "%d-%b-%y %H:%M:%S"},
         {"Datum": "%d.%m.%Y", "Uhrzeit": "%H:%M:%S"},
+        {"DATE": "%Y%m%d", "TIME": "%H%M%S"},
+        {"Year": "%Y", "DOY": "%j", "Time": "%H:%M:%S"},
         {"Year": "%Y", "Month": "%m", "Day": "%d", "Time": "%H:%M:%S"},
         {"year": "%Y", "month": "%m", "day": "%d", "hour": "%H", "minute": "%M", "second": "%S"},
     ],
