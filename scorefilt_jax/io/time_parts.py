@@ -79,11 +79,10 @@ def with_parts(table: Table, place: int) -> Found | None:
         beside = Dates.of("2000 " + head.strings(place + 1)[years])
         parts += [(place + 1, "")] * bool(2 * np.isin(beside.forms, [*"MQW"]).sum() > years.sum())
     part, letter = next((pair for pair in parts if pair[0] not in (None, place)), (None, ""))
-    if (ordinal := place_of("day of year", table.names)) is not None and years.any():
-        if matches(_whole(head, ordinal)[years], r"\d{1,3}").all():
-            cells = _whole(table, place) + _whole(table, ordinal).str.zfill(3)
-            if "D" in (dates := _days_of_years(cells)).units:
-                return (place, ordinal), dates
+    if (ordinal := place_of("day of year", table.names)) is not None:
+        dates = _days_of_years(_whole(table, place) + _whole(table, ordinal).str.zfill(3))
+        if 2 * np.sum(dates.units == "D") > len(table):
+            return (place, ordinal), dates
     if part is None or not years.any():
         return None
     year, number = _whole(table, place), _whole(table, part)

@@ -97,7 +97,7 @@ def test_each_series_of_a_file_gets_its_own_fit_and_forecast(command, shops):
         assert_array_equal(rows.loc[rows["Shop"] == name, "units"], fit.y)
         own = ahead[ahead["shop"] == name]
         assert list(own["day"]) == ["2020-01-01", "2020-02-01"]
-        assert_allclose(own["mean"].iloc[0], sf.forecast(fit, 1, future_x=[-1.0]).mean, rtol=1e-4)
+        assert_allclose(own["mean"], sf.forecast(fit, 2, future_x=[-1.0, 1.0]).mean, rtol=1e-4)
 
 
 def test_one_bad_series_is_left_out_with_a_warning(command, shops):

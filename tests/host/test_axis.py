@@ -141,11 +141,12 @@ def test_a_refusal_says_that_its_rows_were_moved():
 
 
 def test_a_loaded_fit_keeps_the_rows_that_it_was_made_from(tmp_path):
-    fit = sf.robust.fit(LEVEL, WHOLE.dropna().to_numpy(), method="classical")
+    y = WHOLE.dropna().to_numpy()
+    fit = sf.robust.fit(LEVEL, y, method="oracle", outliers=y == y.max())
     for index in (WHOLE.dropna().index, MONTHS[:28].repeat(2)):
         sf.save(replace(fit, y=pd.Series(fit.y, index)).presented(), tmp_path / "fit.json")
         loaded = sf.load(tmp_path / "fit.json")
-        assert_array_equal(sf.forecast(loaded, 2).upper, sf.forecast(fit, 2).upper)
+        assert_array_equal(sf.forecast(loaded, 3).upper, sf.forecast(fit, 3).upper)
     assert "Stability" in replace(sf.fit(SCORE, fit.y), y=loaded.y).summary()
 
 
@@ -163,7 +164,7 @@ def test_losses_pair_rows_by_their_times():
 def test_future_inputs_may_skip_no_time():
     model, dates = sf.kalman.Regression(), pd.date_range("2020", periods=4, freq="MS")
     ahead = pd.Series(1.0, dates)
-    assert sf.forecast(model, 4, y=GIVEN, x=X, future_x=ahead).index.equals(dates)
+    assert sf.forecast(model, 3, y=GIVEN, x=X, future_x=ahead[:3]).index.equals(dates[:3])
     for skipped in dates[[0, 2]]:
         with pytest.raises(ValueError, match=f"no row for {skipped.date()}"):
             sf.forecast(model, 3, y=GIVEN, x=X, future_x=ahead.drop(skipped))

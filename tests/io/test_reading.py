@@ -263,7 +263,7 @@ def test_an_archive_that_packs_too_well_is_refused_early(tmp_path, monkeypatch):
     (path := tmp_path / "a.csv.bz2").write_bytes(bz2.compress(b"y\n" + b"1\n" * 10**5))
     assert len(io.read_table(path)) == 10**5
     monkeypatch.setattr(reading, "RATIO_FROM", 1000)
-    with pytest.raises(ValueError, match="over the limit.* times its size"):
+    with pytest.raises(ValueError, match=r"over the limit.* times its size"):
         io.read_table(path)
 
 
