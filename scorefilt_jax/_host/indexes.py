@@ -15,7 +15,7 @@ from scorefilt_jax._host.timeline import latest
 _TIME_NAMES = re.compile(r"t|time|timestamp|period|date|years?|yr", re.I)
 _CLOCK_NAMES = re.compile(r"hour|minute|second|time|period|interval|slot|session", re.I)
 # Levels that make up a date, and the ranges that those after the year have.
-_PARTS = {
+_PARTS: dict[tuple[str, ...], list[tuple[tuple[int, int], ...]]] = {
     ("year", "quarter"): [((1, 4),)],
     ("year", "month"): [((1, 12),)],
     ("year", "week"): [],

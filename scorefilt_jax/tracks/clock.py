@@ -33,7 +33,7 @@ def time_by_contents(table: Table, known: str | None) -> tuple[Table, str | None
     found = find_time_column(table, list(filter(_LOCAL.search, table.names)))
     if found is None or not isinstance(found.values, Dates) or "D" not in found.values.units:
         return table, known
-    if packed and (len(found.places) < 2 or known not in (table.names[j] for j in found.places)):
+    if packed and (len(found.places) < 2 or known not in table.select(found.places).names):
         return table, known
     name = " + ".join(table.names[j] for j in found.places) or "time"
     if name in table.names:
