@@ -27,10 +27,12 @@ _CLOCK = (
     r"(?P<h>\d\d?)[:h](?P<m>\d\d)(?::(?P<s>\d\d)(?:[.,](?P<f>\d+))?)?\s*(?:(?P<half>[ap])\.?m\.?)?"
 )
 # Hours ahead of UTC. North America's names are as in RFC 5322; IST has three meanings.
-_ZONES = dict(HST=-10, AKST=-9, AKDT=-8, PST=-8, PDT=-7, MST=-7, MDT=-6, CST=-6, CDT=-5, ACST=9.5)
-_ZONES |= dict(EST=-5, EDT=-4, Z=0, UTC=0, GMT=0, BST=1, WET=0, WEST=1, CET=1, CEST=2, MEZ=1)
-_ZONES |= dict(MESZ=2, EET=2, EEST=3, SAST=2, MSK=3, HKT=8, JST=9, KST=9, AWST=8, ACDT=10.5)
-_ZONES |= dict(AEST=10, AEDT=11, NZST=12, NZDT=13)
+_OFFSETS = (
+    "HST -10, AKST -9, AKDT -8, PST -8, PDT -7, MST -7, MDT -6, CST -6, CDT -5, EST -5, EDT -4, "
+    "Z 0, UTC 0, GMT 0, BST 1, WET 0, WEST 1, CET 1, CEST 2, MEZ 1, MESZ 2, EET 2, EEST 3, SAST 2, "
+    "MSK 3, HKT 8, JST 9, KST 9, AWST 8, ACST 9.5, ACDT 10.5, AEST 10, AEDT 11, NZST 12, NZDT 13"
+)
+_ZONES = {name: float(hours) for name, hours in map(str.split, _OFFSETS.split(","))}
 _ZONE = rf"\s*(?:(?P<zone>{'|'.join(_ZONES)})\b)?\s*"
 # Java and JavaScript spell out the zone after its offset.
 _OFFSET = r"(?:(?P<sign>[+-])(?P<zh>\d\d?):?(?P<zm>\d\d)?(?: ?[(\[]\D+[)\]])?)?"

@@ -78,14 +78,14 @@ def read_rows(
     replace(table, faults=tuple(fault for fault in table.faults if fault[1])).raise_faults(timing)
     gaps = len(table.names) == 1 or set(table.names) <= set(names)
     rows = data_rows(table, clock, keep_gaps=gaps)
-    table = table if len(rows) == len(table) else table.take(rows)
+    whole, table = table, table if len(rows) == len(table) else table.take(rows)
     names = names or _only_numbers(table, used, taken)
     table.raise_faults(names)
-    if not columns and table.names == ("0",) and table.strings(0).str.isdigit().all():
-        warnings.warn(
-            "the first line, 0, is taken for the header that pandas gives a Series without a "
-            "name; if it is a count, add a header above it",
-            stacklevel=2,
+    # pandas heads a Series that has no name with 0, and writes any missing value as "".
+    if not columns and whole.names == ("0",) and whole.strings(0).str.isdigit().all():
+        raise ValueError(
+            f"the first line of {path}, 0, may be a header or a count; if it is the header that "
+            'pandas writes, give --column 0 (columns=["0"] in Python), and otherwise add a header'
         )
     times, period = np.arange(len(table)), ""
     if clock is None:

@@ -135,8 +135,8 @@ def test_counts_without_a_name_keep_their_zeros_and_missing_rows(file, dtype):
     # These are also the bytes of six counts with no header.
     whole = file(counts.dropna().astype(int).to_csv(index=False))
     assert io.read_series(whole, ["0"]).values[:, 0].tolist() == [0, 3, 0, 2, 0]
-    with pytest.warns(UserWarning, match="0, is taken for the header"):
-        assert io.read_series(whole).values[:, 0].tolist() == [0, 3, 0, 2, 0]
+    with pytest.raises(ValueError, match=r"may be a header or a count.*--column 0"):
+        io.read_series(whole)
 
 
 @pytest.mark.parametrize(
