@@ -100,6 +100,8 @@ _LAYOUTS = [
     }.items()
     for layout in layouts
 ]
+# The day of a time whose clock says it all.
+_EPOCH = np.array([1970, 1, 1], np.int32)
 
 
 def matches(cells: pd.Series, pattern: str) -> np.ndarray:
@@ -145,7 +147,7 @@ class Dates:
         times = pd.to_datetime(cells[iso], format="ISO8601", utc=True, errors="coerce", cache=False)
         clock = np.zeros(len(cells), dtype="timedelta64[us]")
         clock[iso] = times.to_numpy(dtype="datetime64[us]") - np.datetime64(0, "us")
-        forms, fields = np.where(iso, "D", ""), np.tile([1970, 1, 1], (len(cells), 1))
+        forms, fields = np.where(iso, "D", ""), np.tile(_EPOCH, (len(cells), 1))
         if cells.dtype.kind != "M" and not iso.all():
             days, clock[~iso] = _split_off_clock(cells[~iso])
             codes, spellings = pd.factorize(days)
@@ -212,6 +214,12 @@ class Dates:
         """The start of each row's day or period, and its clock; NaT if there is no such date."""
         if order not in DATE_ORDERS:
             raise ValueError(f"date_order must be one of {', '.join(DATE_ORDERS)}, not {order!r}")
+        if (
+            self.cells.dtype.kind == "M"
+            and np.all(self.forms == "D")
+            and not (self.fields != _EPOCH).any()
+        ):
+            return np.datetime64(0, "us") + self.clock
         fields, loose, units = self.fields.copy(), self.forms == "?", self.units
         fields[loose] = fields[loose][:, [order.index(letter) for letter in "ymd"]]
         year, part, day = fields.T
@@ -301,7 +309,8 @@ def on_the_wall(cells: pd.Series) -> pd.Series:
     """Times without their zone if all show one time of day, so that summer time moves no day."""
     if cells.dtype.kind == "M":
         local = cells.dt.tz_localize(None)
-        return local if (local - local.dt.normalize()).nunique() == 1 else cells
+        spans = (local[:200], local)
+        return local if all((t - t.dt.normalize()).nunique() <= 1 for t in spans) else cells
     clocks = cells[:200].str.extract(r"(\d\d?:\d\d(?::\d\d)?)\s*(?:[A-Z]{1,4}|[+-]\d)")[0].dropna()
     if clocks.nunique() != 1:
         return cells

@@ -62,3 +62,13 @@ class Labels:
             )
         columns = self.columns if like_data and shape[1:] == np.shape(self.columns) else None
         return pandas.DataFrame(np.array(rows), index=self.index, columns=columns)
+
+
+def regressor_names(x: Any) -> list[str]:
+    """Their pandas names, if those tell them apart."""
+    if x is None or isinstance(x, dict):
+        return []
+    labels, count = Labels.of(x), np.size(x) // len(x)
+    given: list[Hashable] = [labels.name] if labels.columns is None else list(labels.columns)
+    names = [str(name) for name in given if name is not None]
+    return names if len(set(names) - {"intercept"}) == count else [f"x[{j}]" for j in range(count)]

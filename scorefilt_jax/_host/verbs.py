@@ -19,7 +19,7 @@ from scorefilt_jax._core.model import Model, Simulation, is_built_in
 from scorefilt_jax._core.trees import Tree
 from scorefilt_jax._host.axis import TimeAxis
 from scorefilt_jax._host.inputs import as_inputs, as_rows, check_aligned
-from scorefilt_jax._host.labels import Labels
+from scorefilt_jax._host.labels import Labels, regressor_names
 
 # Series are checked together in blocks of about this many numbers, which fit a CPU's cache.
 BLOCK = 2**15
@@ -208,7 +208,10 @@ def log_likelihood(model: Model, y: Any, x: Any = None) -> Array:
 
 def smooth(model: Model, y: Any, x: Any = None) -> Any:
     """Estimate the state at each row from all rows. Arguments are those of ``filter``."""
-    return with_labels(*_on_rows("smooth", model, y, x))
+    result, labels = _on_rows("smooth", model, y, x)
+    if hasattr(result, "_with_regressors"):
+        result = result._with_regressors(regressor_names(x))
+    return with_labels(result, labels)
 
 
 def simulate(model: Model, n: int, *, key: Array | int, x: Any = None) -> Simulation:

@@ -49,7 +49,7 @@ def check_outputs(arguments: argparse.Namespace, *others: Path | None) -> None:
 
 
 def _is_csv(path: Path) -> bool:
-    return path.suffix.lower() in ("", ".csv")
+    return path.suffix.lower() in ("", ".csv", ".txt")
 
 
 def of_each(fits: Mapping[Id, Any], make: Callable[[Id, Any], Report]) -> dict[Id, Report]:

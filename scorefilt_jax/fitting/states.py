@@ -1,6 +1,5 @@
 """What a fitted Kalman model says of its states: components, effects and draws."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,12 +13,11 @@ from scorefilt_jax._backend.host import Numbers
 from scorefilt_jax._backend.programs import Program
 from scorefilt_jax._core.arrays import is_traced, without_flagged
 from scorefilt_jax._host import verbs
-from scorefilt_jax._host.labels import Labels
+from scorefilt_jax._host.labels import Labels, regressor_names
 from scorefilt_jax.kalman import passes
 from scorefilt_jax.kalman.columns import Moments
-from scorefilt_jax.kalman.components import effect_name
 from scorefilt_jax.kalman.model import StateSpaceModel, as_columns
-from scorefilt_jax.kalman.results import Band, Components, Widths, columns_of
+from scorefilt_jax.kalman.results import Band, Components, Widths, columns_of, with_effect_names
 from scorefilt_jax.kalman.runs import draw_states, side_by_side, widths_of
 from scorefilt_jax.kalman.structure import View
 from scorefilt_jax.kalman.system import System
@@ -105,9 +103,8 @@ class Posterior:
 
     def _widths(self) -> Widths:
         """With the pandas names of the regressors."""
-        names = {effect_name(f"x[{j}]"): effect_name(n) for j, n in enumerate(self.regressors)}
         widths = widths_of(self.model.views(self.rows.x), as_columns(self.rows.y).shape[1])
-        return tuple((names.get(name, name), width) for name, width in widths)
+        return with_effect_names(widths, self.regressors)
 
     def components(self) -> Components:
         """Labelled like the data as they were given."""
@@ -153,16 +150,6 @@ class Posterior:
         )
         named = {name: paths[..., at] for name, at in columns_of(self._widths()).items()}
         return Draws(states, signal.reshape(*states.shape[:2], *self.rows.y.shape[1:]), named)
-
-
-def regressor_names(x: Any) -> list[str]:
-    """Their pandas names, if those tell them apart."""
-    if x is None or isinstance(x, dict):
-        return []
-    labels, count = Labels.of(x), np.size(x) // len(x)
-    given: list[Hashable] = [labels.name] if labels.columns is None else list(labels.columns)
-    names = [str(name) for name in given if name is not None]
-    return names if len(set(names) - {"intercept"}) == count else [f"x[{j}]" for j in range(count)]
 
 
 @Program

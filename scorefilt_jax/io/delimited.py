@@ -3,23 +3,33 @@
 import csv
 import io
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pyarrow
 import pyarrow.csv
 
+from scorefilt_jax._host.dates import matches
 from scorefilt_jax.io.cells import DATE, kinds
 from scorefilt_jax.io.header import Header, Row, find_header
+from scorefilt_jax.io.numbers import decimal_mark
 from scorefilt_jax.io.table import SAMPLE_ROWS, Table
 
 # Stands for a file of one column, in which a comma can only be part of a number.
 _NONE = "\x1f"
+# From this many characters on, it pays to have pyarrow convert plain columns as it splits them.
+_LARGE = 2**21
+# Such a file has its header among its first few lines.
+_TOP_LINES = 24
+_DAY, _CLOCK = r"\d{4}-\d\d-\d\d", r"[T ]\d\d:\d\d(?::\d\d(?:\.\d{1,6})?)?"
 
 
 def read_delimited(text: str, keys: frozenset[str], check_cells: Callable[[int], None]) -> Table:
     """The header and every row below it that is not a blank line."""
+    if len(text) > _LARGE and (table := _read_typed(text, keys, check_cells)) is not None:
+        return table
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     *head, rest = (text + "\n").split("\n", SAMPLE_ROWS)
@@ -43,6 +53,53 @@ def read_delimited(text: str, keys: frozenset[str], check_cells: Callable[[int],
     )
     columns = tuple(column.str.strip().array for _, column in frame.items())
     return Table(header.names, columns, frame.index.to_numpy(), separator=separator, faults=faults)
+
+
+def _read_typed(
+    text: str, keys: frozenset[str], check_cells: Callable[[int], None]
+) -> Table | None:
+    """Dated rows as a program writes them; ``None`` if any row is unlike the first ones."""
+    head = [line.removesuffix("\r") for line in text[:_LARGE].split("\n", SAMPLE_ROWS)[:-1]]
+    if any(mark in line for line in head for mark in ";\t|"):
+        return None
+    rows = [_fields(line, ",") for line in head]
+    header = find_header(list(enumerate(rows[:_TOP_LINES], 1)), keys)
+    rows, width = rows[header.line :], len(header.names)
+    if width < 2 or 2 * header.line > _TOP_LINES or {len(row) for row in rows} != {width}:
+        return None
+    names, last = list(map(str, range(width))), len(text) - text.endswith("\n")
+    count = text.count("\n", 0, last) + 1 - header.line
+    check_cells(count * width)
+    types = [_plain_type(cells, width == 2) for cells in zip(*rows, strict=True)]
+    # Without a date among them, the commas may be decimal ones between spaces.
+    if not any(map(pyarrow.types.is_timestamp, types)):
+        return None
+    try:
+        table = pyarrow.csv.read_csv(
+            pyarrow.py_buffer(text.encode()),
+            pyarrow.csv.ReadOptions(skip_rows=header.line, column_names=names),
+            convert_options=pyarrow.csv.ConvertOptions(
+                column_types=dict(zip(names, types, strict=True)), null_values=["", "NA", "NaN"]
+            ),
+        )
+    except pyarrow.ArrowInvalid:
+        return None
+    if len(table) != count:
+        return None
+    typed = Table.from_frame(table.to_pandas())
+    lines = header.line + 1 + np.arange(count)
+    return replace(typed, names=header.names, lines=lines, row_word="line")
+
+
+def _plain_type(cells: Sequence[str], is_data: bool) -> pyarrow.DataType:
+    """Whole numbers that may be ids stay text, since their spelling matters."""
+    given = pd.Series([cell for cell in cells if cell], dtype="str")
+    for pattern, zone in ((f"{_DAY}(?:{_CLOCK})?", None), (f"{_DAY}{_CLOCK}Z", "UTC")):
+        if len(given) and matches(given, pattern).all():
+            return pyarrow.timestamp("us", zone)
+    is_plain = matches(given, r"-?(?:0|[1-9]\d{0,14})(?:\.\d+)?(?:[eE][-+]?\d+)?").all()
+    is_number = is_plain and (is_data or decimal_mark(given) == ".")
+    return pyarrow.float64() if is_number and len(given) else pyarrow.large_string()
 
 
 def _absent(lines: pd.Index) -> np.ndarray:

@@ -20,6 +20,7 @@ MAX_CELLS = 200 * 10**6
 MAX_RATIO, RATIO_FROM = 2000, 200 * 10**6
 
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_ENOUGH_BYTES = 2**17
 _OTHER_FORMATS = (
     *(".xls", ".ods", ".rds", ".rdata", ".dta", ".sav", ".sas7bdat", ".feather", ".json"),
     *(".gpkg", ".shp", ".kml", ".kmz"),
@@ -161,8 +162,9 @@ def _decode(path: Path, data: bytes, encoding: str | None) -> str:
     if encoding is None:
         import chardet
 
-        found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)
-        encoding = found["encoding"]
+        # An accent may come in any row, but seven-bit bytes say nothing that their start does not.
+        reach = _ENOUGH_BYTES if data.isascii() else len(data) + 1
+        encoding = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=reach)["encoding"]
     if encoding is None:
         raise ValueError(f"{path} is not text; a packed file needs the suffix .gz, .bz2 or .zip")
     try:

@@ -134,6 +134,8 @@ def resume(fit: Fit, y: Any, x: Any = None) -> Any:
         if isinstance(index, pd.DatetimeIndex | pd.PeriodIndex) and indexes[1][0] <= indexes[0][-1]:
             raise ValueError(f"y must hold only new rows, but the fit runs to {indexes[0][-1]}")
         y = Labels(index, Labels.of(fit.y).columns).attach(y, like_data=True)
+        if isinstance(fit.x, pd.DataFrame):
+            x = pd.DataFrame(x, index, fit.x.columns)
     if isinstance(fit, robust.RobustFit):
         options = fit.options if fit.method == "penalised" else {}
         if fit.keep is not None and fit.method == "penalised":

@@ -135,7 +135,8 @@ def _only_numbers(table: Table, times: Sequence[int], taken: Sequence[str]) -> t
         # Statistical offices repeat a number of decimals or a multiplier in every row.
         lambda j: table.strings(j).nunique() > 1,
     ):
-        places = list(filter(suits, places)) or places
+        if len(places) > 1:
+            places = list(filter(suits, places)) or places
     if len(places) != 1:
         raise ValueError(f"name the columns to read; the file has {table.listing()}")
     return (table.names[places[0]],)

@@ -21,8 +21,8 @@ from scorefilt_jax.kalman.components import (
     Setting,
     Trend,
     diagonal_matrix,
-    effect_name,
 )
+from scorefilt_jax.kalman.results import effect_name
 from scorefilt_jax.kalman.seasons import Season
 from scorefilt_jax.kalman.structure import MOST_STATES, Structure, View
 from scorefilt_jax.kalman.system import System

@@ -16,6 +16,7 @@ from scorefilt_jax._core.constraints import Constraint, Interval, Positive
 from scorefilt_jax._core.model import parameter
 from scorefilt_jax._core.module import Converted, MaybeConverted, Module
 from scorefilt_jax.kalman.clues import Clues
+from scorefilt_jax.kalman.results import effect_name
 from scorefilt_jax.kalman.structure import Form, States, Structure, View
 
 Values = Mapping[str, Array]
@@ -337,10 +338,6 @@ class Regressors(Component):
 
 def _are_variances(values: ArrayLike) -> bool:
     return np.ndim(values) < 2 and np.asarray(values).dtype.kind in "iuf"
-
-
-def effect_name(regressor: str) -> str:
-    return f"effect of {regressor}"
 
 
 def diagonal_matrix(variances: Array) -> Array:

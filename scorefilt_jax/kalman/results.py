@@ -1,9 +1,9 @@
 """What the Kalman filter and smoother return."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from statistics import NormalDist
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -117,6 +117,15 @@ class Components(Mapping[str, Band]):
         )
 
 
+def effect_name(regressor: str) -> str:
+    return f"effect of {regressor}"
+
+
+def with_effect_names(widths: Widths, regressors: Sequence[str]) -> Widths:
+    names = {effect_name(f"x[{j}]"): effect_name(name) for j, name in enumerate(regressors)}
+    return tuple((names.get(name, name), width) for name, width in widths)
+
+
 def columns_of(widths: Widths) -> dict[str, int | slice]:
     """Where each path lies, among the columns of all."""
     ends = np.cumsum([width for _, width in widths]).tolist()
@@ -202,6 +211,9 @@ class Smoothed(eqx.Module):
     def covariance(self) -> Array:
         """(n, m, m). A large model works it out only if it is read."""
         return _held(self._covariance)
+
+    def _with_regressors(self, names: Sequence[str]) -> Self:
+        return replace(self, _widths=with_effect_names(self._widths, names))
 
     @property
     def components(self) -> Components:

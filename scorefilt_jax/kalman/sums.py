@@ -24,11 +24,11 @@ from scorefilt_jax.kalman.components import (
     Level,
     Regressors,
     Trend,
-    effect_name,
     shares,
 )
 from scorefilt_jax.kalman.identification import check_identified
 from scorefilt_jax.kalman.model import StateSpaceModel, as_columns
+from scorefilt_jax.kalman.results import effect_name
 from scorefilt_jax.kalman.seasons import Cycle, Season
 from scorefilt_jax.kalman.structure import MOST_STATES, View
 from scorefilt_jax.kalman.system import System

@@ -294,7 +294,8 @@ def _listing(flags: Any) -> str:
     if not len(places):
         return "none"
     labelled = hasattr(flags, "index")
-    names = flags.index[places[:LISTED_ROWS]].astype(str) if labelled else places[:LISTED_ROWS]
+    names = places[:LISTED_ROWS]
+    names = flags.index.to_flat_index()[names].astype(str) if labelled else names
     listed = ", ".join(map(str, names)) + (", ..." if len(places) > LISTED_ROWS else "")
     return f"{len(places)}, at {listed}" + ("" if labelled else " (rows count from 0)")
 

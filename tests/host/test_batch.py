@@ -1,10 +1,12 @@
 """Checking the series of an array together."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import scorefilt_jax as sf
 from scorefilt_jax._host import verbs
+from scorefilt_jax._host.batch import Batch
 from scorefilt_jax.fitting.preparation import Preparer
 
 POISSON = sf.ScoreFilter(sf.densities.Poisson())
@@ -40,3 +42,11 @@ def test_a_users_own_check_sees_each_series():
 def test_names_may_be_of_mixed_types():
     record = Preparer(()).batch(POISSON, {7203: COUNTS[0], "AAPL": COUNTS[1]}, None)[1]
     assert list(record["names"]) == [7203, "AAPL"]
+
+
+def test_the_tables_of_a_batch_take_the_first_ones_order_of_columns():
+    x = pd.DataFrame({"price": [1.0, 2.0], "tax": [3.0, 5.0]})
+    batch = Batch.of(
+        verbs.prepare, sf.kalman.Regression(), np.ones((2, 2)), [x, x[["tax", "price"]]]
+    )
+    np.testing.assert_array_equal(batch.series[1].x, x)

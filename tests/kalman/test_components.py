@@ -167,7 +167,8 @@ def test_nothing_of_the_size_of_a_covariance_is_kept_for_each_row():
 
 def test_components_keep_the_labels_and_add_up_to_the_signal():
     index = pd.date_range("2001-01-01", periods=N, freq="D")
-    smoothed = sf.smooth(LARGE, pd.Series(Y, index), pd.DataFrame(X, index))
+    smoothed = sf.smooth(LARGE, pd.Series(Y, index), pd.DataFrame(X, index, ["price", "tax"]))
+    assert "effect of tax" in smoothed.components
     table = smoothed.components.table()
     assert table.index.equals(index) and (table["slope lower"] < table["slope"]).all()
     parts = ["level", "season_4", "season_6", "cycle", "arma", "regressors"]
