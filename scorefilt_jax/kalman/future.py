@@ -52,9 +52,10 @@ class GaussianFuture(Future):
         self, state: Array, key: Array, row: dict[str, Array]
     ) -> tuple[Array, GaussianPrediction, Draw]:
         matrices, (state_key, row_key) = self.system.matrices(row), jax.random.split(key)
-        centre = self.system.structure.move(matrices.transition, state[:, None])[:, 0]
-        centre += matrices.state_offset
-        state = gaussian_draw(state_key, centre, matrices.state_covariance)
+        structure = self.system.structure
+        normals = jax.random.normal(state_key, (len(structure.shaken),), state.dtype)
+        state = structure.move(matrices.transition, state[:, None])[:, 0] + matrices.state_offset
+        state += structure.shocks(matrices.state_covariance, normals)
         signal = matmul(matrices.observation, state) + matrices.observation_offset
         noise = matrices.observation_covariance
         prediction = prediction_of(steps.Forecast(signal, noise, jnp.asarray(False)))

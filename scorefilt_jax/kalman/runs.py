@@ -17,7 +17,7 @@ from scorefilt_jax.kalman.columns import Moments
 from scorefilt_jax.kalman.future import prediction_of
 from scorefilt_jax.kalman.results import Deferred, Filtered, Smoothed, Widths
 from scorefilt_jax.kalman.steps import AnyState
-from scorefilt_jax.kalman.structure import Structure, View, spread_rows
+from scorefilt_jax.kalman.structure import Structure, View, rows_of, spread_rows
 from scorefilt_jax.kalman.system import Matrices, Row, System
 
 
@@ -131,7 +131,8 @@ def simulate_system(system: System, n: int, key: Array, length: Array | None = N
     """Diffuse directions start at zero. ``y`` is (n, p), or (n,) for one series."""
     system = system.looking_ahead()
     system.check_rows(n)
-    m, p, states = system.n_states, system.n_series, system.structure.breakable
+    m, p, structure = system.n_states, system.n_series, system.structure
+    states = structure.breakable
     b = 0 if system.jumps is None else len(states)
     normals = jax.random.normal(key, (n + 1, m + p + b), system.transition.dtype)
 
@@ -145,8 +146,9 @@ def simulate_system(system: System, n: int, key: Array, length: Array | None = N
         y += drawn(
             own.observation_covariance, normal[m : m + p], row.get("observation_factor", 1.0)
         )
-        ahead = system.structure.move(own.transition, state[:, None])[:, 0] + own.state_offset
-        ahead += drawn(own.state_covariance, normal[:m], row.get("state_factor", 1.0))
+        ahead = structure.move(own.transition, state[:, None])[:, 0] + own.state_offset
+        shocks = structure.shocks(own.state_covariance, rows_of(normal, structure.shaken))
+        ahead += row.get("state_factor", 1.0) ** 0.5 * shocks
         if b:
             ahead += spread_rows(drawn(row["jumps"], normal[m + p :]), states, m)
         return ahead, (y, state)

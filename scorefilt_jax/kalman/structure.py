@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from scorefilt_jax._core.linalg import diagonal, product
+from scorefilt_jax._core.linalg import diagonal, matmul, product, semidefinite_factor
 
 States = tuple[int, ...]
 MOST_STATES = 1500
@@ -140,6 +140,21 @@ class Structure:
     def observe(self, observation: Array, columns: Array) -> Array:
         """``observation @ columns``."""
         return self.signal.of(columns, observation)
+
+    @property
+    def shaken(self) -> States:
+        """The states that take noise."""
+        return tuple(sorted(itertools.chain(self.noisy, *self.coupled)))
+
+    def shocks(self, noise: Array, normals: Array) -> Array:
+        """A draw (m,) with this covariance, from a standard normal for each state ``shaken``."""
+        normals, variances = spread_rows(normals, self.shaken, self.size), diagonal(noise)
+        is_alone = np.isin(np.arange(self.size), self.noisy) & (variances != 0)
+        drawn = jnp.where(is_alone, jnp.sqrt(jnp.where(is_alone, variances, 1.0)) * normals, 0.0)
+        for group in self.coupled:
+            part = matmul(semidefinite_factor(corner(noise, group)), rows_of(normals, group))
+            drawn += spread_rows(part, group, self.size)
+        return drawn
 
     def noise_entries(self, matrix: Array) -> Array:
         """Those entries of an (m, m) matrix at which the state noise is not zero."""

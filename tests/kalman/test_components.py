@@ -208,3 +208,9 @@ def test_a_level_beside_a_trend_is_its_level_and_a_model_without_one_has_a_mean(
     assert repr(both) == repr(k.Structural(k.Trend(0.5, 0.1)))
     assert "mean" not in both.parameters()
     assert "mean" in k.Structural(k.Cycle()).parameters()
+
+
+def test_paths_have_the_spread_of_the_exact_forecast():
+    forecast = sf.forecast(LARGE, AHEAD, y=Y, x=X, future_x=ALL_X[N:], paths=4000)
+    spread = (forecast.upper - forecast.lower) / (2 * 1.644854)
+    np.testing.assert_allclose(forecast.paths.std(axis=0), spread, rtol=0.04)
