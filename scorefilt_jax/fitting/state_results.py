@@ -10,7 +10,7 @@ from scorefilt_jax._backend.host import Numbers
 
 if TYPE_CHECKING:
     from scorefilt_jax.fitting.results import Fit
-    from scorefilt_jax.fitting.states import Draws, Posterior
+    from scorefilt_jax.fitting.states import StateDraws, States
     from scorefilt_jax.kalman.results import Band, Components
 
 Effects = dict[str, Numbers]
@@ -23,7 +23,7 @@ class StateResults:
         """The fields of ``states.Findings`` that it has."""
         return {}
 
-    def _posterior(self) -> "Posterior":
+    def _states(self) -> "States":
         from scorefilt_jax.fitting import states  # which loads the Kalman models
 
         fit = cast("Fit", self)
@@ -33,21 +33,21 @@ class StateResults:
             raise ValueError(
                 f"this fit has no data to smooth: {fit.errors.get(0, 'none were kept')}"
             )
-        return states.Posterior(fit.model, fit.y, fit.x, states.Findings(**self._findings()))
+        return states.States(fit.model, fit.y, fit.x, states.Findings(**self._findings()))
 
     @functools.cached_property
     def components(self) -> "Components":
         """The smoothed path and band of each component of a structural model, by name."""
-        return self._posterior().components()
+        return self._states().components()
 
     @property
     def signal(self) -> "Band":
         """The same for a Kalman model's whole signal, without observation noise."""
-        return self._posterior().signal()
+        return self._states().signal()
 
-    def draws(self, count: int = 100, key: Array | int = 0) -> "Draws":
+    def draws(self, count: int = 100, key: Array | int = 0) -> "StateDraws":
         """Paths of a Kalman model's states and components, drawn given the data."""
-        return self._posterior().draws(count, key)
+        return self._states().draws(count, key)
 
     @functools.cached_property
     def _effects(self) -> tuple[Effects, Effects]:
@@ -56,7 +56,7 @@ class StateResults:
         if not (has_inputs and fit.model.effects(["x"])) or (fit.errors and not fit.is_batch):
             return {}, {}
         if not fit.is_batch:
-            return self._posterior().effects()
+            return self._states().effects()
         each = [one._effects for one in fit]
         names = dict.fromkeys(name for effects, _ in each for name in effects)
         means, errors = (

@@ -36,7 +36,7 @@ class Findings(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Draws:
+class StateDraws:
     """Paths drawn from their joint distribution given the data, at the fitted parameters.
 
     Attributes:
@@ -83,7 +83,7 @@ class _Numbers(NamedTuple):
         return list(map(widened, views))
 
 
-class Posterior:
+class States:
     """The states of one fit, with the labels of its data."""
 
     def __init__(self, model: StateSpaceModel, y: Any, x: Any, findings: Findings) -> None:
@@ -132,7 +132,7 @@ class Posterior:
         means, errors = (dict(zip(states, self._trimmed(p)[-1], strict=True)) for p in paths)
         return means, errors
 
-    def draws(self, count: int, key: Array | int) -> Draws:
+    def draws(self, count: int, key: Array | int) -> StateDraws:
         if not isinstance(count, int | np.integer) or count < 1:
             raise ValueError(f"count must be a positive whole number, but it is {count!r}")
         if count * len(self.rows.y) * self.model.state_size(self.rows.x) > MOST_DRAWN:
@@ -149,7 +149,7 @@ class Posterior:
             for parts in zip(*blocks, strict=True)
         )
         named = {name: paths[..., at] for name, at in columns_of(self._widths()).items()}
-        return Draws(states, signal.reshape(*states.shape[:2], *self.rows.y.shape[1:]), named)
+        return StateDraws(states, signal.reshape(*states.shape[:2], *self.rows.y.shape[1:]), named)
 
 
 @Program

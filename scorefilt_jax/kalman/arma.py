@@ -145,7 +145,7 @@ class ARMA(Component):
         found = [(*pair, jnp.zeros(q)) for pair in zip(ar, variance, strict=True)]
         # Each guess is a factor of the AR polynomial, and one of the MA polynomial.
         guesses: list[tuple[Roots, Roots]] = []
-        if p and not clues.is_level:
+        if p and not clues.keeps_mean:
             guesses += [((0.8,), ()), ((0.3,), ())]
         if q:
             long, left = fitted(0.0, len(lags) - 1)
@@ -154,12 +154,12 @@ class ARMA(Component):
             guesses += _NEAR_ROOTS[min(p, q, 2)]
         for roots, zeros in guesses:
             rest, left = fitted(0.0, p - len(roots))
-            others = jnp.append(1.0, -rest if clues.is_level else 0 * rest)
+            others = jnp.append(1.0, -rest if clues.keeps_mean else 0 * rest)
             ar = -jnp.convolve(others, _polynomial(roots))[1:]
             found.append((ar, left, _padded(_polynomial(zeros)[1:], q)))
         ar, variance, ma = map(jnp.stack, zip(*found, strict=True))
         starts = {"ar": ar, "ma": ma, "variance": spread**2 * variance}
-        if not clues.is_level:
+        if not clues.keeps_mean:
             return starts | {"variance": starts["variance"] / 4}
         noise = jnp.append(noise, jnp.full(len(found) - len(noise), 0.1))
         return starts | {"observation_variance": spread**2 * room * noise}

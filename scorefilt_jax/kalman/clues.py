@@ -35,7 +35,7 @@ class Clues:
     has_noise: bool
 
     @property
-    def is_level(self) -> bool:
+    def keeps_mean(self) -> bool:
         """Whether the series, less the effects of regressors, keeps to one mean."""
         return not (self.wanders or self.periods)
 
@@ -66,7 +66,7 @@ class Clues:
         x = self.x - self.x[0] * self.wanders
         x /= jnp.sqrt(jnp.mean(x**2, axis=0, where=~jnp.isnan(self.y)[:, None]))
         both = jnp.where(jnp.isnan(self.y)[:, None], jnp.nan, jnp.column_stack([self.y, x]))
-        both = both if self.is_level else self._changes(both)
+        both = both if self.keeps_mean else self._changes(both)
         both = jnp.nan_to_num(both - jnp.nanmedian(both, axis=0))
         target, design = both[:, 0], both[:, 1:]
         floor, identity = 1e-6 * step_variance(self.y[:, None])[0], jnp.eye(x.shape[1])
@@ -93,7 +93,7 @@ class Clues:
 
     @property
     def stationary(self) -> Array:
-        return self.rest if self.is_level else self._rest_changes[:, 0]
+        return self.rest if self.keeps_mean else self._rest_changes[:, 0]
 
     @property
     def whitened(self) -> Array:

@@ -56,12 +56,10 @@ class Grid(NamedTuple):
 
     def walk(self, centres: ArrayLike = 0.0, damping: ArrayLike = 1.0) -> Array:
         """The spectra of walks that turn at these frequencies, along any leading axes."""
-        chords = as_parameter(4 * np.sin(self.angles / 2) ** 2)
-        if np.any(is_traced(centres) or centres):
-            arrays = jnp if is_traced(centres) else np
-            chords = as_parameter(
-                4 * arrays.sin((self.angles - arrays.expand_dims(centres, -1)) / 2) ** 2
-            )
+        # Those of a season are constants, and their sines are taken once, here.
+        arrays = jnp if is_traced(centres) else np
+        halves = (self.angles - arrays.expand_dims(centres, -1)) / 2
+        chords = as_parameter(4 * arrays.sin(halves) ** 2)
         return 1 / ((1 - damping) ** 2 + damping * chords + (np.pi / self.n) ** 2)
 
 

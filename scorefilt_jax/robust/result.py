@@ -2,7 +2,6 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -21,7 +20,7 @@ from scorefilt_jax._host.labels import Labels
 from scorefilt_jax._host.records import aside, pytree
 from scorefilt_jax._host.verbs import Padded, prepare
 from scorefilt_jax.fitting.results import Fit, Numbers
-from scorefilt_jax.fitting.states import Draws
+from scorefilt_jax.fitting.states import StateDraws
 from scorefilt_jax.kalman import passes
 from scorefilt_jax.kalman.model import StateSpaceModel
 from scorefilt_jax.kalman.results import Band
@@ -136,25 +135,18 @@ class RobustFit(Fit):
         names = "smoothed", "state_covariance", "swings", "widening"
         return {"story": self._story} | {name: getattr(self, name) for name in names}
 
-    def _for_each(self, rows: Callable[[Self], Numbers]) -> Numbers:
-        """What one fit works out if asked, for a batch too."""
-        if not self.is_batch:
-            return rows(self)
-        found = {i: rows(self[i]) for i in range(len(self)) if i not in self.errors}
-        n, shape = self.outliers.shape[np.ndim(self.status)], next(iter(found.values())).shape
-        blank = self._arrays.full((*shape[:-3], n, *shape[-2:]), np.nan)
-        rest = {i: blank[..., each.shape[-3] :, :, :] for i, each in found.items()}
-        whole = {i: self._arrays.concatenate([found[i], rest[i]], axis=-3) for i in found}
-        return self._arrays.stack([whole.get(i, blank) for i in range(len(self))])
-
     @property
     def covariance(self) -> Numbers:
         """(n, m, m), that of ``smoothed``. A large model works it out only if it is read."""
         if self.state_covariance is not None or self.smoothed is None:
             return self.state_covariance
-        return self._for_each(
-            lambda fit: fit.covariance if fit.is_batch else fit._posterior().covariance()
-        )
+        if not self.is_batch:
+            return self._states().covariance()
+        arrays, shape = self._arrays, self.smoothed.shape
+        blank = arrays.full((*shape[1:], shape[-1]), np.nan)
+        each = (blank if i in self.errors else self[i].covariance for i in range(len(self)))
+        filled = ([rows, blank[..., rows.shape[-3] :, :, :]] for rows in each)
+        return arrays.stack([arrays.concatenate(parts, axis=-3) for parts in filled])
 
     @property
     def signal(self) -> Band:
@@ -164,7 +156,7 @@ class RobustFit(Fit):
         variances = self.fitted_covariance.diagonal(axis1=1, axis2=2).reshape(self.fitted.shape)
         return Band(self.fitted, 0 * self.fitted + self._arrays.maximum(variances, 0) ** 0.5)
 
-    def draws(self, count: int = 100, key: Array | int = 0) -> Draws:
+    def draws(self, count: int = 100, key: Array | int = 0) -> StateDraws:
         """Paths of the states and components, given the data and the flags, breaks and scales."""
         if self.method in ("huber", "trimmed"):
             raise TypeError(
@@ -175,7 +167,7 @@ class RobustFit(Fit):
     @property
     def component_breaks(self) -> dict[str, Numbers]:
         """For each of the ``components`` of a concrete fit, whether it breaks at each row."""
-        found = self._posterior().breaks(self.state_shifts)
+        found = self._states().breaks(self.state_shifts)
         return {name: Labels.of(self.y).attach(rows) for name, rows in found.items()}
 
     @property

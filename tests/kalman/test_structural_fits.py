@@ -72,6 +72,14 @@ def test_a_large_robust_fit_works_out_its_covariances_when_they_are_read(robust,
     np.testing.assert_allclose(loaded.components["level"].mean, robust.smoothed[0])
 
 
+def test_so_does_a_ragged_batch(robust):
+    short = slice(-10)
+    fits = sf.robust.fit_many(MODEL, [DIRTY[short], DIRTY], [EASTER[short], EASTER])
+    np.testing.assert_allclose(fits.covariance[1], robust.covariance)
+    assert np.isnan(fits.covariance[0, :, 0, 0]).sum() == 10
+    assert fits.effects["easter"][1] == pytest.approx(robust.effects["easter"])
+
+
 def test_draws_have_the_smoothed_moments_and_jump_at_the_break(robust):
     draws, level = robust.draws(400, key=1), robust.components["level"]
     paths = draws.components["level"]
