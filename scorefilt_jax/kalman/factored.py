@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from scorefilt_jax._backend.jaxprs import varying
 from scorefilt_jax._core import linalg
 from scorefilt_jax._core.linalg import diagonal, product, total
 from scorefilt_jax._core.special import LOG_TWO_PI
@@ -115,7 +116,7 @@ class FactoredState(NamedTuple):
                 pivot == 0, 1.0, pivot
             ), None
 
-        first = jnp.eye(1, self.root.shape[1], dtype=self.root.dtype)[0]
+        first = varying(jnp.eye(1, self.root.shape[1], dtype=self.root.dtype)[0])
         mix = jax.lax.scan(substitute, first, self._rows(), reverse=True)[0]
         return self._replace(mean=product(self.means, mix[:, None])[:, 0])
 
