@@ -3,8 +3,10 @@
 import os
 
 SHARD = os.environ.get("SCOREFILT_TEST_SHARD")
-# These lean on JAX's internals, so they run in both shards.
+# These are compiled as a user's programs are.
 CORE = ("core/", "backend/", "solvers/", "score/test_filter", "kalman/test_engine")
+# These lean on JAX's internals, so they run in both shards. The last divides its own cases.
+BOTH = ("core/", "backend/", "solvers/test_implicit", "kalman/test_engine", "test_conformance")
 # These are divided case by case; the tests of other files share compiled code.
 ALTERNATING = ("test_docs", "test_notebooks")
 
@@ -22,7 +24,7 @@ def chosen(items):
     files = sorted({item.path for item in items})
 
     def belongs(item):
-        if is_core(item) or item.path.stem == "test_conformance":  # which divides its own cases
+        if any(part in item.path.as_posix() for part in BOTH):
             return True
         if item.path.stem in ALTERNATING:
             return takes([other for other in items if other.path == item.path].index(item))
