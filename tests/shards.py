@@ -7,8 +7,8 @@ SHARD = os.environ.get("SCOREFILT_TEST_SHARD")
 CORE = ("core/", "backend/", "solvers/", "score/test_filter", "kalman/test_engine")
 # These lean on JAX's internals, so they run in both shards. The last divides its own cases.
 BOTH = ("core/", "backend/", "solvers/test_implicit", "kalman/test_engine", "test_conformance")
-# These are divided case by case; the tests of other files share compiled code.
-ALTERNATING = ("test_docs", "test_notebooks")
+# These slow ones are divided case by case; the tests of other files share compiled code.
+ALTERNATING = ("test_docs", "test_notebooks", "test_disk", "test_kernels")
 
 
 def is_core(item):
@@ -24,10 +24,8 @@ def chosen(items):
     files = sorted({item.path for item in items})
 
     def belongs(item):
-        if any(part in item.path.as_posix() for part in BOTH):
-            return True
         if item.path.stem in ALTERNATING:
             return takes([other for other in items if other.path == item.path].index(item))
-        return takes(files.index(item.path))
+        return any(part in item.path.as_posix() for part in BOTH) or takes(files.index(item.path))
 
     return [item for item in items if belongs(item)]
